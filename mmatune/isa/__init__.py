@@ -1,0 +1,3 @@
+"""Facts about the hardware: types, instructions, shared-memory layouts and cards."""
+
+__all__: list[str] = []

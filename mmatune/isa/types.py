@@ -1,0 +1,68 @@
+"""Element types, by their PTX names."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class DType:
+    """An element type. `storage` holds one element in memory; tf32 lives in a whole f32."""
+
+    name: str
+    storage: np.dtype[Any]
+    fraction_bits: int = 0
+    min_exponent: int = 0
+    largest: float = 0.0
+
+    @property
+    def size(self) -> int:
+        return self.storage.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return self.fraction_bits > 0
+
+    def round(self, values: ArrayLike) -> Floats:
+        """Round to nearest even, once, on this type's grid. The range is not checked.
+
+        ml_dtypes converts a float64 by way of float32, which rounds twice.
+        """
+        exact = np.asarray(values, np.float64)
+        if not self.is_float:
+            return np.asarray(np.rint(exact))
+        last_bit = np.maximum(np.frexp(exact)[1] - 1, self.min_exponent) - self.fraction_bits
+        return np.asarray(np.ldexp(np.rint(np.ldexp(exact, -last_bit)), last_bit))
+
+    def encode(self, values: ArrayLike) -> NDArray[Any]:
+        """Round to nearest even and store. Overflow gives infinity, or NaN in e4m3, which has none."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            return self.round(values).astype(self.storage)
+
+
+def _float(name: str, storage: Any) -> DType:
+    info = ml_dtypes.finfo(storage)
+    return DType(name, np.dtype(storage), int(info.nmant), int(info.minexp), float(info.max))
+
+
+def _integer(name: str, storage: Any) -> DType:
+    return DType(name, np.dtype(storage), largest=float(np.iinfo(storage).max))
+
+
+F16 = _float("f16", np.float16)
+BF16 = _float("bf16", ml_dtypes.bfloat16)
+E4M3 = _float("e4m3", ml_dtypes.float8_e4m3fn)
+E5M2 = _float("e5m2", ml_dtypes.float8_e5m2)
+F32 = _float("f32", np.float32)
+F64 = _float("f64", np.float64)
+TF32 = DType("tf32", F32.storage, 10, F32.min_exponent, (2 - 2.0**-10) * 2.0**127)
+S8 = _integer("s8", np.int8)
+U8 = _integer("u8", np.uint8)
+S32 = _integer("s32", np.int32)
+
+TYPES = {t.name: t for t in (F16, BF16, E4M3, E5M2, TF32, F32, F64, S8, U8, S32)}

@@ -1,0 +1,72 @@
+"""How to start a kernel: the contents of `launch.json`."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import UNSET, Meta, UnsetType
+
+from mmatune.errors import InputError
+from mmatune.problem import Problem
+
+Tensor = Literal["a", "b", "c"]
+Positive = Annotated[int, Meta(ge=1)]
+Dim3 = tuple[Positive, Positive, Positive]
+
+
+class TensorMap(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The arguments of `cuTensorMapEncodeTiled`. Elements out of bounds load as zero.
+
+    `dims` and `box` count elements, innermost first; `stride_bytes` omits the innermost.
+    """
+
+    tensor: Tensor
+    dims: tuple[Positive, ...]
+    stride_bytes: tuple[Positive, ...]
+    box: tuple[Positive, ...]
+    swizzle: Literal[0, 32, 64, 128]
+
+
+class Param(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One kernel parameter. Exactly one field is set; a null `pointer` is the address 0."""
+
+    pointer: Tensor | UnsetType | None = UNSET
+    u32: Annotated[int, Meta(ge=0, lt=2**32)] | UnsetType = UNSET
+    u64: Annotated[int, Meta(ge=0)] | UnsetType = UNSET
+    f32: float | UnsetType = UNSET
+    tensor_map: TensorMap | UnsetType = UNSET
+
+    def __post_init__(self) -> None:
+        if sum(value is not UNSET for value in msgspec.structs.astuple(self)) != 1:
+            raise InputError(f"a parameter has exactly one of {', '.join(self.__struct_fields__)}")
+        if self.u64 is not UNSET and self.u64 >= 2**64:
+            raise InputError(f"{self.u64} does not fit a u64")
+
+
+class Launch(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One kernel launch. `shared_bytes` is dynamic shared memory; `params` are in `.entry` order."""
+
+    entry: str
+    arch: str
+    grid: Dim3
+    block: Dim3
+    cluster: Dim3
+    shared_bytes: Annotated[int, Meta(ge=0)]
+    problem: Problem
+    params: tuple[Param, ...]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An assembled kernel with the launch that runs it."""
+
+    ptx: str
+    cubin: bytes
+    launch: Launch
+
+
+def parse_launch(text: str | bytes) -> Launch:
+    try:
+        return msgspec.json.decode(text, type=Launch)
+    except msgspec.DecodeError as error:
+        raise InputError(f"not a launch description: {error}") from None

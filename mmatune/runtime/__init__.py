@@ -1,0 +1,3 @@
+"""Runs and times kernels on a GPU."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Checks on a kernel: legality, ptxas's verdict, arithmetic and results."""
+
+__all__: list[str] = []
