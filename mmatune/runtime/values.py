@@ -1,0 +1,60 @@
+"""What the runtime hands back. Importing this module does not touch CUDA."""
+
+from typing import Literal
+
+import msgspec
+
+
+class Device(msgspec.Struct, frozen=True):
+    """A card, as its driver describes it. `clock_mhz` and `dram_bytes_per_s` are nominal peaks."""
+
+    name: str
+    arch: str
+    sm_count: int
+    smem_per_block: int
+    l2_bytes: int
+    memory_bytes: int
+    clock_mhz: float
+    dram_bytes_per_s: float
+    driver: str
+    ordinal: int = 0
+    uuid: str = ""
+
+
+class Timing(msgspec.Struct, frozen=True, tag=True):
+    """The device time of one launch.
+
+    A sample is the time of a graph of `launches` launches, divided by their number. `time_us` is the
+    median of `samples` of them. `spread_us` is their interquartile range: the middle half of the
+    samples lie within a band this wide, and times that differ by less are a tie. `stopped_early` marks
+    a clear loser, which was given only a few samples.
+    """
+
+    time_us: float
+    spread_us: float
+    samples: int
+    launches: int
+    stopped_early: bool = False
+
+
+FailureKind = Literal["wrong", "fault", "timeout", "unavailable"]
+
+
+class Failure(msgspec.Struct, frozen=True, tag=True):
+    """Why there is no time.
+
+    "wrong" is a bad result or a write outside the output. "fault" is a CUDA error from loading,
+    launching or running the kernel. "timeout" is a kernel that did not end. "unavailable" is a baseline
+    that this machine lacks or that does not take the problem.
+    """
+
+    kind: FailureKind
+    detail: str
+
+
+class Final(msgspec.Struct, frozen=True, tag=True):
+    """One interleaved run. `timings` follows the order of the kernels; `notes` says how it was timed."""
+
+    timings: list[Timing | Failure]
+    baselines: dict[str, Timing | Failure]
+    notes: dict[str, str]
