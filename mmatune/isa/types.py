@@ -46,7 +46,7 @@ class DType:
 
 
 def _float(name: str, storage: Any) -> DType:
-    info = ml_dtypes.finfo(storage)
+    info = ml_dtypes.finfo(storage)  # type: ignore[no-untyped-call]
     return DType(name, np.dtype(storage), int(info.nmant), int(info.minexp), float(info.max))
 
 

@@ -1,0 +1,212 @@
+"""The tensor cores' arithmetic, bit for bit.
+
+A tensor core walks K in blocks. In each block it aligns the exact products and the accumulator to
+the largest exponent among them, cuts each toward zero, adds, and converts once. The PTX ISA leaves
+this open; the rules are those that Khattak and Mikaitis (arXiv 2512.07004) and Xie et al.
+(MMA-Sim) found by experiment. float64 carries every step exactly.
+"""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cache
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from mmatune.errors import InputError
+from mmatune.isa.types import BF16, E4M3, E5M2, F16, F32, F64, S8, S32, TF32, TYPES, U8, DType, Floats
+
+__all__ = ["dot", "fma"]
+
+_NO_EXPONENT = -10_000  # of a zero, which takes no part in the alignment
+_ARCHS = {"sm_80": 80, "sm_86": 80, "sm_87": 80, "sm_89": 89, "sm_90": 90, "sm_90a": 90}
+_ACCUMULATORS = {
+    F16: (F32, F16), BF16: (F32,), TF32: (F32,), E4M3: (F32, F16), E5M2: (F32, F16),
+    S8: (S32,), U8: (S32,), F64: (F64,),
+}  # fmt: skip
+_FOUR_BIT = {"s4": S8, "u4": U8}  # integer sums are exact, so only the signedness matters
+
+
+@dataclass(frozen=True)
+class _Block:
+    """How one step adds `length` products to the accumulator."""
+
+    a: DType
+    b: DType
+    acc: DType
+    length: int
+    aligned_bits: int  # fraction bits that a term keeps below the largest exponent
+    result_bits: int  # fraction bits of an f32 result
+    lowest_exponent: int
+
+
+def dot(
+    a: ArrayLike,
+    b: ArrayLike,
+    c: ArrayLike,
+    *,
+    arch: str,
+    family: str,
+    dtype: str,
+    acc: str,
+    b_dtype: str | None = None,
+    depth: int | None = None,
+    satfinite: bool = False,
+) -> Floats:
+    """Compute c + sum(a * b) over the last axis as a chain of tensor-core instructions does.
+
+    `a` and `b` have shape (..., K) and `c` has shape (...). They broadcast, so `a[:, None]` and
+    `b[None]` make a matrix product. All hold values of their types as float64. `depth` is the
+    instruction's k, by default the family's deepest; a short last instruction is filled with zeros.
+    """
+    version, a_type, b_type, acc_type = _instruction(arch, family, dtype, b_dtype or dtype, acc)
+    x, y, total = (np.asarray(v, np.float64) for v in (a, b, c))
+    if x.ndim == 0 or y.ndim == 0 or x.shape[-1] != y.shape[-1]:
+        raise InputError(f"a and b must share their last axis, K; their shapes are {x.shape} and {y.shape}")
+    shape = np.broadcast_shapes(x.shape[:-1], y.shape[:-1], total.shape)
+    total = np.broadcast_to(total, shape or (1,))
+    x, y = (_k_first(v, total.ndim) for v in (x, y))
+
+    with np.errstate(invalid="ignore", over="ignore"):
+        if acc_type is S32:
+            total = _integer_chain(x, y, total, depth or (64 if dtype in _FOUR_BIT else 32), satfinite)
+        elif acc_type is F64:
+            for p, q in zip(x, y, strict=True):
+                total = fma(p, q, total)
+        elif a_type.size == 1 and version == 90 and family == "mma":
+            total = _widened_fp8_chain(x, y, total, depth or 32, acc_type)
+        else:
+            if a_type is TF32:
+                x, y = _cut(x, TF32, TF32.fraction_bits), _cut(y, TF32, TF32.fraction_bits)
+            total = _chain(x, y, total, _block(version, family, a_type, b_type, acc_type, depth))
+    return np.array(total).reshape(shape)
+
+
+@cache
+def _instruction(arch: str, family: str, a: str, b: str, acc: str) -> tuple[int, DType, DType, DType]:
+    if arch not in _ARCHS:
+        raise InputError(f"no arithmetic is known for {arch!r}; it is for {', '.join(_ARCHS)}")
+    version, types = _ARCHS[arch], TYPES | _FOUR_BIT
+    if a in types and b in types and acc in TYPES:
+        a_type, b_type = types[a], types[b]
+        fp8 = a_type in (E4M3, E5M2)
+        paired = a == b or {a, b} in ({"e4m3", "e5m2"}, {"s8", "u8"}, {"s4", "u4"})
+        in_family = {
+            "wmma": a == b and not fp8,
+            "mma": version >= 89 or not fp8,
+            "wgmma": version == 90 and a_type is not F64 and a not in _FOUR_BIT,
+        }
+        if paired and in_family.get(family) and TYPES[acc] in _ACCUMULATORS.get(a_type, ()):
+            return version, a_type, b_type, TYPES[acc]
+    raise InputError(f"{arch} has no {family} instruction for {a} x {b} into {acc}")
+
+
+def _block(version: int, family: str, a: DType, b: DType, acc: DType, depth: int | None) -> _Block:
+    hopper = version == 90
+    length = (32 if hopper else 16) // a.size
+    if a is TF32 and family == "wmma":
+        length = 4  # ptxas lowers it to k4 steps
+    aligned_bits, result_bits = (13, 13) if a.size == 1 else (24 + hopper, 23)
+    lowest = (-20 if acc is F16 else -132) - hopper
+    return _Block(a, b, acc, min(length, depth or length), aligned_bits, result_bits, lowest)
+
+
+def _k_first(values: Floats, rank: int) -> Floats:
+    """Move K to the front, so that a block is a slice and its sum runs over whole rows."""
+    padded = values.reshape((1,) * (rank + 1 - values.ndim) + values.shape)
+    return np.ascontiguousarray(np.moveaxis(padded, -1, 0))
+
+
+def _exponent(values: Floats, dtype: DType) -> NDArray[np.int16]:
+    exponent = np.maximum(np.frexp(values)[1] - 1, dtype.min_exponent).astype(np.int16)
+    exponent[values == 0] = _NO_EXPONENT
+    return np.asarray(exponent)
+
+
+def _power_of_two(exponent: NDArray[np.integer]) -> Floats:
+    return ((exponent.astype(np.int64) + 1023) << 52).view(np.float64)
+
+
+def _cut(values: Floats, dtype: DType, bits: int) -> Floats:
+    scale = _power_of_two(bits - np.maximum(np.frexp(values)[1] - 1, dtype.min_exponent))
+    return np.asarray(np.trunc(values * scale) / scale)
+
+
+def _chain(x: Floats, y: Floats, total: Floats, block: _Block) -> Floats:
+    # Infinities and NaN need no case of their own: float64 spreads them as the hardware does.
+    x_exponent, y_exponent = _exponent(x, block.a), _exponent(y, block.b)
+    for start in range(0, len(x), block.length):
+        ks = slice(start, start + block.length)
+        # A product is not renormalised: its exponent is the sum of its factors'.
+        largest = np.maximum((x_exponent[ks] + y_exponent[ks]).max(axis=0), _exponent(total, block.acc))
+        scale = _power_of_two(block.aligned_bits - np.maximum(largest, block.lowest_exponent))
+        terms = x[ks] * scale
+        terms *= y[ks]
+        exact = (np.trunc(terms, out=terms).sum(axis=0) + np.trunc(total * scale)) / scale
+        total = _in_range(
+            F16.round(exact) if block.acc is F16 else _cut(exact, F32, block.result_bits), block.acc
+        )
+    return total
+
+
+def _in_range(values: Floats, dtype: DType) -> Floats:
+    """Overflow to infinity, and turn -0 into +0."""
+    return np.asarray(values.astype(dtype.storage).astype(np.float64) + 0.0)
+
+
+def _widened_fp8_chain(x: Floats, y: Floats, total: Floats, depth: int, acc: DType) -> Floats:
+    """Hopper has no fp8 mma.sync. ptxas makes two f16 instructions of it and adds c afterwards."""
+    block = _block(90, "mma", F16, F16, acc, None)
+    for start in range(0, len(x), depth):
+        ks = np.arange(start, min(start + depth, len(x)))
+        partial = np.zeros(total.shape)
+        for half in (ks[ks % 4 < 2], ks[ks % 4 >= 2]):
+            partial = _chain(x[half], y[half], partial, block)
+        total = acc.encode(partial + total).astype(np.float64)
+    return total
+
+
+def _integer_chain(x: Floats, y: Floats, total: Floats, depth: int, satfinite: bool) -> Floats:
+    for start in range(0, len(x), depth):
+        total = total + np.einsum("k...,k...->...", x[start : start + depth], y[start : start + depth])
+        total = np.clip(total, -(2**31), 2**31 - 1) if satfinite else (total + 2**31) % 2**32 - 2**31
+    return total
+
+
+def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Floats:
+    """a * b + c in float64, rounded once, to nearest even.
+
+    The product is split exactly in two and the small parts are added with rounding to odd (Boldo
+    and Melquiond, 2008). That fails near the ends of the range, where fractions take over.
+    """
+    x, y, z = np.broadcast_arrays(*(np.asarray(v, np.float64) for v in (a, b, c)))
+    shape = x.shape
+    x, y, z = x.ravel(), y.ravel(), z.ravel()
+    with np.errstate(all="ignore"):
+        product = x * y
+        (x_high, x_low), (y_high, y_low) = _halves(x), _halves(y)
+        product_error = ((x_high * y_high - product) + x_high * y_low + x_low * y_high) + x_low * y_low
+        high, low = _two_sum(z, product)
+        rest, error = _two_sum(low, product_error)
+        even = (rest.view(np.int64) & 1 == 0) & (error != 0)
+        result = high + np.where(even, np.nextafter(rest, np.copysign(np.inf, error)), rest)
+
+        exact_product = (x == 0) | (y == 0) | ~np.isfinite(x) | ~np.isfinite(y)
+        result = np.where(exact_product, product + z, np.where(np.isfinite(z), result, z))
+        extreme = (np.abs(np.frexp(np.stack([x, y, z]))[1]) > 400).any(axis=0)
+    for i in np.flatnonzero(extreme & ~exact_product & np.isfinite(z)):
+        exact = Fraction(x[i]) * Fraction(y[i]) + Fraction(z[i])
+        result[i] = float(exact) if abs(exact) < 2**1024 - 2**970 else np.inf * (1 if exact > 0 else -1)
+    return np.asarray(result).reshape(shape)
+
+
+def _halves(values: Floats) -> tuple[Floats, Floats]:
+    spread = values * (2.0**27 + 1)
+    high = spread - (spread - values)
+    return high, values - high
+
+
+def _two_sum(p: Floats, q: Floats) -> tuple[Floats, Floats]:
+    total = p + q
+    q_part = total - p
+    return total, (p - (total - q_part)) + (q - q_part)
