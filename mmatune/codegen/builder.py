@@ -1,0 +1,192 @@
+"""A PTX builder: registers with operators, and `with` blocks for control flow.
+
+A Python `for` unrolls; a `with` emits a branch. Constants fold, so callers need no special cases.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+_PREFIXES = {"pred": "%p", "b32": "%r", "b64": "%rd", "f32": "%f"}
+
+Value: TypeAlias = "Reg | int"
+Operand: TypeAlias = "Reg | int | str | Sequence[Value]"
+
+
+@dataclass(frozen=True, eq=False)
+class Reg:
+    """A register. Its operators are those of u32, or of a predicate; each makes a new register."""
+
+    ptx: "Builder"
+    name: str
+    kind: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    def _binary(self, opcode: str, other: Value, identity: int | None = None) -> "Reg":
+        if isinstance(other, int) and other == identity:
+            return self
+        return self.ptx.compute(self.kind, opcode, self, other)
+
+    def __add__(self, other: Value) -> "Reg":
+        return self._binary("add.u32", other, identity=0)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Value) -> "Reg":
+        return self._binary("sub.u32", other, identity=0)
+
+    def __mul__(self, other: Value) -> "Reg":
+        return self._binary("mul.lo.u32", other, identity=1)
+
+    def __floordiv__(self, other: Value) -> "Reg":
+        if isinstance(other, int) and other.bit_count() == 1:
+            return self >> other.bit_length() - 1
+        return self._binary("div.u32", other)
+
+    def __mod__(self, other: Value) -> "Reg":
+        if isinstance(other, int) and other.bit_count() == 1:
+            return self & other - 1
+        return self._binary("rem.u32", other)
+
+    def __lshift__(self, bits: int) -> "Reg":
+        return self._binary("shl.b32", bits, identity=0)
+
+    def __rshift__(self, bits: int) -> "Reg":
+        return self._binary("shr.u32", bits, identity=0)
+
+    def __and__(self, other: Value) -> "Reg":
+        return self._binary(f"and.{self.kind}", other)
+
+    def __or__(self, other: Value) -> "Reg":
+        return self._binary(f"or.{self.kind}", other, identity=0)
+
+    def __xor__(self, other: Value) -> "Reg":
+        return self._binary(f"xor.{self.kind}", other, identity=0)
+
+    def __invert__(self) -> "Reg":
+        return self.ptx.compute(self.kind, f"not.{self.kind}", self)
+
+    def _compare(self, relation: str, other: Value) -> "Reg":
+        return self.ptx.compute("pred", f"setp.{relation}.u32", self, other)
+
+    def __lt__(self, other: Value) -> "Reg":
+        return self._compare("lt", other)
+
+    def __gt__(self, other: Value) -> "Reg":
+        return self._compare("gt", other)
+
+    def __ge__(self, other: Value) -> "Reg":
+        return self._compare("ge", other)
+
+    def equals(self, other: Value) -> "Reg":
+        return self._compare("eq", other)
+
+    def at_most(self, other: Value) -> "Reg":
+        return self._binary("min.u32", other)
+
+    def ceil_div(self, divisor: int) -> "Reg":
+        return (self + (divisor - 1)) // divisor
+
+    def select(self, if_true: Value, if_false: Value) -> "Reg":
+        return self.ptx.compute("b32", "selp.b32", if_true, if_false, self)
+
+    def set(self, value: "Value | str") -> None:
+        self.ptx.emit(f"mov.{self.kind}", self, value)
+
+
+@dataclass(frozen=True)
+class Address:
+    """A register and a constant, which an instruction adds for free."""
+
+    base: Reg
+    offset: int = 0
+
+    def __add__(self, offset: int) -> "Address":
+        return Address(self.base, self.offset + offset)
+
+    def __str__(self) -> str:
+        return f"[{self.base}+{self.offset}]" if self.offset else f"[{self.base}]"
+
+
+def spell(operand: "Operand | Address") -> str:
+    if isinstance(operand, list | tuple):
+        return "{" + ", ".join(map(str, operand)) + "}"
+    return str(operand)
+
+
+class Builder:
+    """Collects the body of one kernel."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._counts: Counter[str] = Counter()
+        self._depth = 1
+
+    def reg(self, kind: str) -> Reg:
+        self._counts[kind] += 1
+        return Reg(self, f"{_PREFIXES[kind]}{self._counts[kind] - 1}", kind)
+
+    def variable(self, value: "Value | str", kind: str = "b32") -> Reg:
+        """A register of its own, safe to `set`. Operators may return one of their operands."""
+        return self.compute(kind, f"mov.{kind}", value)
+
+    def special(self, name: str) -> Reg:
+        return self.compute("b32", "mov.u32", name)
+
+    def emit(self, opcode: str, *operands: "Operand | Address", when: Reg | str | None = None) -> None:
+        guard = "" if when is None else f"@{when} "
+        self._line(f"{guard}{opcode} {', '.join(map(spell, operands))}".rstrip() + ";")
+
+    def compute(self, kind: str, opcode: str, *operands: "Operand | Address") -> Reg:
+        result = self.reg(kind)
+        self.emit(opcode, result, *operands)
+        return result
+
+    def comment(self, text: str) -> None:
+        self._line(f"// {text}")
+
+    def label(self, hint: str) -> str:
+        self._counts["label"] += 1
+        return f"${hint}_{self._counts['label']}"
+
+    def place(self, label: str) -> None:
+        self._line(f"{label}:")
+
+    @contextmanager
+    def when(self, condition: Reg, hint: str = "skip") -> Iterator[None]:
+        end = self.label(hint)
+        self.emit("bra", end, when=f"!{condition}")
+        with self._indented():
+            yield
+        self.place(end)
+
+    @contextmanager
+    def loop(self, hint: str, start: Value, stop: Value, step: Value = 1) -> Iterator[Reg]:
+        """Like `range`, but tested at the bottom: the body runs at least once."""
+        index, top = self.variable(start), self.label(hint)
+        self.place(top)
+        with self._indented():
+            yield index
+            self.emit("add.u32", index, index, step)
+            self.emit("bra", top, when=index < stop)
+
+    @contextmanager
+    def _indented(self) -> Iterator[None]:
+        self._depth += 1
+        yield
+        self._depth -= 1
+
+    def _line(self, text: str) -> None:
+        self._lines.append("  " * self._depth + text)
+
+    def body(self) -> str:
+        declarations = [
+            f"  .reg .{kind} {p}<{self._counts[kind]}>;"
+            for kind, p in _PREFIXES.items()
+            if self._counts[kind]
+        ]
+        return "\n".join(["{", *declarations, "", *self._lines, "}"])

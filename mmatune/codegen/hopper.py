@@ -1,0 +1,115 @@
+"""Hopper's asynchronous instructions, spelled in one place."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from mmatune.codegen.builder import Address, Builder, Reg, Value, spell
+
+_ALL_LANES = "0xffffffff"
+
+
+def uniform(ptx: Builder, value: Reg) -> Reg:
+    """Lane 0's value. ptxas then knows that the warp agrees, and can use its uniform registers."""
+    return ptx.compute("b32", "shfl.sync.idx.b32", value, 0, 31, _ALL_LANES)
+
+
+def elect(ptx: Builder) -> Reg:
+    """A predicate that is true in one lane of the warp, the same one each time."""
+    chosen = ptx.reg("pred")
+    ptx.emit("elect.sync", f"_|{chosen}", _ALL_LANES)
+    return chosen
+
+
+def set_registers(ptx: Builder, entry: int, count: int) -> None:
+    ptx.emit(f"setmaxnreg.{'inc' if count > entry else 'dec'}.sync.aligned.u32", count)
+
+
+def fence_async_proxy(ptx: Builder) -> None:
+    """Let TMA and wgmma see what this thread has written to shared memory."""
+    ptx.emit("fence.proxy.async.shared::cta")
+
+
+@dataclass(frozen=True)
+class Mbarrier:
+    ptx: Builder
+    address: Address
+
+    def init(self, arrivals: int) -> None:
+        self.ptx.emit("mbarrier.init.shared::cta.b64", self.address, arrivals)
+
+    def wait(self, parity: Value) -> None:
+        """Wait until the phase of this parity is over. A try may time out, so it loops."""
+        retry = self.ptx.label("wait")
+        self.ptx.place(retry)
+        done = self.ptx.compute("pred", "mbarrier.try_wait.parity.shared::cta.b64", self.address, parity)
+        self.ptx.emit("bra", retry, when=f"!{done}")
+
+    def arrive(self, when: Reg) -> None:
+        self.ptx.emit("mbarrier.arrive.shared::cta.b64", "_", self.address, when=when)
+
+    def arrive_expecting(self, nbytes: int) -> None:
+        self.ptx.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", self.address, nbytes)
+
+
+@dataclass(frozen=True)
+class Tma:
+    """A tensor map among the kernel's parameters. Coordinates are innermost first."""
+
+    ptx: Builder
+    map: Reg
+
+    @classmethod
+    def of_param(cls, ptx: Builder, name: str) -> "Tma":
+        return cls(ptx, ptx.compute("b64", "cvta.param.u64", ptx.variable(name, "b64")))
+
+    def prefetch(self) -> None:
+        self.ptx.emit("prefetch.tensormap", Address(self.map))
+
+    def load(self, destination: Address, at: Sequence[Reg], signal: Mbarrier) -> None:
+        opcode = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        self.ptx.emit(opcode, destination, f"[{self.map}, {spell(at)}]", signal.address)
+
+    def store(self, source: Address, at: Sequence[Reg]) -> None:
+        self.ptx.emit(
+            "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group", f"[{self.map}, {spell(at)}]", source
+        )
+
+
+def commit_stores(ptx: Builder) -> None:
+    ptx.emit("cp.async.bulk.commit_group")
+
+
+def wait_for_store_reads(ptx: Builder, when: Reg) -> None:
+    """Wait until this thread's TMA stores have read their shared memory."""
+    ptx.emit("cp.async.bulk.wait_group.read", 0, when=when)
+
+
+@contextmanager
+def wgmma_group(ptx: Builder) -> Iterator[None]:
+    ptx.emit("wgmma.fence.sync.aligned")
+    yield
+    ptx.emit("wgmma.commit_group.sync.aligned")
+
+
+def wgmma_wait(ptx: Builder, pending: int) -> None:
+    ptx.emit("wgmma.wait_group.sync.aligned", pending)
+
+
+@dataclass(frozen=True)
+class Wgmma:
+    """One wgmma instruction with both operands in shared memory."""
+
+    shape: tuple[int, int, int]
+    a: str
+    b: str
+    acc: str
+    transposed: tuple[bool, bool]
+
+    def issue(self, ptx: Builder, d: Sequence[Reg], a: Reg, b: Reg, accumulate: Value) -> None:
+        """d = a x b, plus the old d where `accumulate` holds."""
+        m, n, k = self.shape
+        # Only the 16-bit types have the transpose operands.
+        transposes = map(int, self.transposed) if self.a in ("f16", "bf16") else ()
+        opcode = f"wgmma.mma_async.sync.aligned.m{m}n{n}k{k}.{self.acc}.{self.a}.{self.b}"
+        ptx.emit(opcode, d, a, b, accumulate, 1, 1, *transposes)

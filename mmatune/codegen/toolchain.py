@@ -1,0 +1,52 @@
+"""NVIDIA's command-line tools: from their wheels, or else from a toolkit."""
+
+import re
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from cuda.pathfinder import find_nvidia_binary_utility
+
+from mmatune.errors import ToolError
+
+_WHEELS = {"ptxas": "nvidia-cuda-nvcc", "nvdisasm": "nvidia-cuda-nvdisasm"}
+_TIME_LIMIT_S = 120
+
+
+@cache
+def find_tool(name: str) -> str:
+    path = find_nvidia_binary_utility(name) or shutil.which(name)
+    if path is None:
+        raise ToolError(
+            f"{name} was not found; run `pip install {_WHEELS[name]}` or put a CUDA toolkit on PATH"
+        )
+    return str(path)
+
+
+def run_tool(name: str, *arguments: str, folder: str | None = None) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            [find_tool(name), *arguments], cwd=folder, capture_output=True, text=True, timeout=_TIME_LIMIT_S
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ToolError(f"{name} could not be run: {error}") from None
+
+
+@cache
+def tool_version(name: str) -> str:
+    output = run_tool(name, "--version").stdout
+    match = re.search(r"\bV(\d+(?:\.\d+)+)", output)
+    if not match:
+        raise ToolError(f"{find_tool(name)} --version gave no version")
+    return match[1]
+
+
+def disassemble(cubin: bytes) -> str:
+    with tempfile.TemporaryDirectory(prefix="mmatune-") as folder:
+        Path(folder, "kernel.cubin").write_bytes(cubin)
+        result = run_tool("nvdisasm", "--print-code", "kernel.cubin", folder=folder)
+    if result.returncode:
+        raise ToolError(f"nvdisasm failed: {' '.join(result.stderr.split())}")
+    return result.stdout
