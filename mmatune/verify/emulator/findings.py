@@ -1,0 +1,42 @@
+"""What a run reports."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A fault or a warning. `kind` is a stable name, and `line` counts PTX lines from 1."""
+
+    kind: str
+    line: int
+    message: str
+
+    def __str__(self) -> str:
+        return f"line {self.line}: {self.kind}: {self.message}"
+
+
+@dataclass
+class Findings:
+    """The outcome of one launch.
+
+    `finished` is false if a fault stopped it. `instructions` counts one for each instruction that a
+    warpgroup issues. `bank_conflicts` maps a PTX line to its extra passes over shared memory.
+    """
+
+    faults: list[Finding] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list)
+    finished: bool = False
+    instructions: int = 0
+    bank_conflicts: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        return self.finished and not self.faults
+
+
+class KernelFaultError(Exception):
+    """Stops a run. With no `line`, the fault is that of the instruction being executed."""
+
+    def __init__(self, kind: str, message: str, line: int | None = None) -> None:
+        super().__init__(message)
+        self.kind, self.message, self.line = kind, message, line
