@@ -1,0 +1,250 @@
+"""What the worker does with a request: check, then time."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmatune.isa.types import TYPES
+from mmatune.launch import Kernel
+from mmatune.problem import Problem
+from mmatune.runtime import driver, timer
+from mmatune.runtime.buffers import Buffers, Slot, require_room
+from mmatune.runtime.check import Checker, unwritten
+from mmatune.runtime.contenders import Contender, LoadedKernel, UnavailableError
+from mmatune.runtime.cublas import Cublas
+from mmatune.runtime.protocol import Lost, Status, Who
+from mmatune.runtime.turns import turn_on
+from mmatune.runtime.values import Device, Failure, Timing
+from mmatune.verify.compare import random_inputs, stored
+
+_STAGING_BYTES = 2**24
+_WARM_UP_ROUNDS = 3
+
+
+class ContextLostError(Exception):
+    """A sticky error. The process is of no more use."""
+
+    def __init__(self, lost: Lost) -> None:
+        self.lost = lost
+
+
+class _WrongError(Exception):
+    pass
+
+
+@dataclass
+class _Workload:
+    """One problem's data, kept between requests."""
+
+    problem: Problem
+    buffers: Buffers
+    checker: Checker
+    launches: int
+
+
+@dataclass
+class _Entry:
+    """A contender's way through one request."""
+
+    who: Who
+    contender: Contender = field(init=False)
+    graph: driver.Graph = field(init=False)
+    samples: list[float] = field(default_factory=list)
+    failure: Failure | None = None
+    cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    def enter(self, contender: Contender) -> None:
+        self.contender = contender
+        self.cleanup.callback(contender.close)
+
+
+class Bench:
+    """`report` tells the parent whose work is on the card, so that it can blame a hang or a crash."""
+
+    def __init__(self, device: Device, seed: int, report: Callable[[Status], None]) -> None:
+        driver.initialise()
+        driver.enter_context(device.ordinal)
+        self._device = device
+        self._seed = seed % 2**64
+        self._report = report
+        self._stream = driver.Stream()
+        self._timer = timer.Timer(self._stream)
+        self._staging = driver.allocate_pinned(_STAGING_BYTES)
+        self._workload: _Workload | None = None
+
+    def measure(self, kernel: Kernel, best_us: float | None) -> Timing | Failure:
+        work = self._prepare(kernel.launch.problem)
+        entry = _Entry(0)
+        loser = False
+        with turn_on(self._device), self._blaming(entry):
+            entry.enter(LoadedKernel(kernel, self._stream))
+            self._qualify(entry, work)
+            for slot in work.buffers.slots:
+                work.buffers.poison(slot)
+            entry.samples += self._sample(entry, work, timer.FIRST_SAMPLES)
+            fastest = min(entry.samples)
+            loser = best_us is not None and fastest > timer.LOSER_RATIO * best_us
+            if not loser:
+                entry.samples += self._sample(entry, work, timer.further_samples(fastest * work.launches))
+                self._check(work, work.buffers.slots[-1], "after repeated launches, ")
+        entry.cleanup.close()
+        return entry.failure or timer.summarise(entry.samples, work.launches, stopped_early=loser)
+
+    def final(
+        self, problem: Problem, kernels: dict[int, Kernel], baselines: tuple[str, ...]
+    ) -> tuple[dict[Who, Timing | Failure], dict[str, str]]:
+        work = self._prepare(problem)
+        entries = [*map(_Entry, kernels), *map(_Entry, baselines)]
+        notes = {
+            "driver": self._device.driver,
+            "data": f"random normal(0, 1), seed {self._seed}, the same for every contender",
+            "rotation": work.buffers.describe(),
+        }
+        with turn_on(self._device):
+            for entry in entries:
+                with self._blaming(entry):
+                    if isinstance(entry.who, int):
+                        entry.enter(LoadedKernel(kernels[entry.who], self._stream))
+                    else:
+                        library = self._library(entry.who, work)
+                        notes |= library.notes
+                        entry.enter(library)
+                    self._qualify(entry, work)
+            notes["regime"] = self._interleave(entries, work)
+            for entry in _standing(entries):
+                with self._blaming(entry):
+                    last = work.buffers.slots[-1]
+                    work.buffers.poison(last)
+                    self._sample(entry, work, 0)
+                    self._check(work, last, "after repeated launches, ")
+        for entry in entries:
+            entry.cleanup.close()
+        return {e.who: e.failure or timer.summarise(e.samples, work.launches) for e in entries}, notes
+
+    def run(self, kernel: Kernel, a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any] | Failure:
+        problem = kernel.launch.problem
+        output = np.empty((problem.m, problem.n), TYPES[problem.out].storage)
+        entry = _Entry(0)
+        with turn_on(self._device):
+            buffers = Buffers(problem, stored(problem, "a", a), stored(problem, "b", b), self._stream, 0)
+            entry.cleanup.callback(buffers.free)
+            (slot,) = buffers.slots
+            with self._blaming(entry):
+                entry.enter(LoadedKernel(kernel, self._stream))
+                self._launch_once(entry, buffers, slot)
+                self._stream.download(output, slot.c)
+                if flaw := buffers.guard_damage(slot) or unwritten(output, 0, buffers.poison_byte):
+                    raise _WrongError(flaw)
+        entry.cleanup.close()
+        return entry.failure or output
+
+    def _prepare(self, problem: Problem) -> _Workload:
+        if self._workload and self._workload.problem == problem:
+            return self._workload
+        if self._workload:
+            self._workload.buffers.free()
+            self._workload = None
+        require_room(problem)  # before the inputs are drawn, which is slow
+        a, b = random_inputs(problem, self._seed)
+        checker = Checker(problem, a, b, self._seed)
+        with turn_on(self._device):
+            inputs = stored(problem, "a", a), stored(problem, "b", b)
+            buffers = Buffers(problem, *inputs, self._stream, self._device.l2_bytes)
+        launches = timer.launches_per_graph(problem, self._device, buffers)
+        self._workload = _Workload(problem, buffers, checker, launches)
+        return self._workload
+
+    def _library(self, name: str, work: _Workload) -> Cublas:
+        stream, fast_accum = int(self._stream.handle), name == "cublas-fast-accum"
+        library = Cublas(
+            work.problem, work.buffers.slots, stream, self._device.ordinal, fast_accum=fast_accum
+        )
+        self._stream.wait()
+        return library
+
+    def _qualify(self, entry: _Entry, work: _Workload) -> None:
+        """Check one launch, and only then build the graph."""
+        first = work.buffers.slots[0]
+        self._launch_once(entry, work.buffers, first)
+        self._check(work, first)
+        entry.graph = self._timer.capture(entry.contender, work.buffers, work.launches)
+        entry.cleanup.callback(entry.graph.destroy)
+
+    def _launch_once(self, entry: _Entry, buffers: Buffers, slot: Slot) -> None:
+        buffers.poison(slot)
+        with self._time_limited(entry, "while being checked"):
+            entry.contender.enqueue(slot)
+            self._stream.wait()
+
+    def _check(self, work: _Workload, slot: Slot, when: str = "") -> None:
+        if flaw := work.checker.flaw(work.buffers, slot, self._staging):
+            raise _WrongError(when + flaw)
+
+    def _sample(self, entry: _Entry, work: _Workload, count: int) -> list[float]:
+        with self._time_limited(entry, "while being timed"):
+            return self._timer.sample(entry.graph, work.buffers, work.launches, count)
+
+    def _interleave(self, entries: list[_Entry], work: _Workload) -> str:
+        """Each round gives every contender one sample, in a new order. Returns a description of the run."""
+        shuffler = random.Random(self._seed)
+
+        def play_round() -> None:
+            order = _standing(entries)
+            shuffler.shuffle(order)
+            for entry in order:
+                with self._blaming(entry):
+                    entry.samples += self._sample(entry, work, 1)
+
+        for _ in range(_WARM_UP_ROUNDS):
+            play_round()
+        # A turn is two replays, of which the second is timed.
+        round_us = sum(2 * work.launches * min(entry.samples) for entry in _standing(entries))
+        if not round_us:
+            return "nothing was timed"
+        for entry in entries:
+            entry.samples.clear()
+        rounds = timer.final_rounds(round_us)
+        for _ in range(rounds):
+            play_round()
+        return (
+            f"{rounds} shuffled rounds of graphs of {work.launches} launches, after {_WARM_UP_ROUNDS} "
+            f"to warm up: {(rounds + _WARM_UP_ROUNDS) * round_us / 1e6:.2g} s of load, with clocks left free"
+        )
+
+    @contextlib.contextmanager
+    def _time_limited(self, entry: _Entry, running: str) -> Iterator[None]:
+        self._report(Status(entry.who, running))
+        try:
+            yield
+        except driver.CudaError as error:
+            error.add_note(running)
+            raise
+        finally:
+            self._report(Status(entry.who))
+
+    @contextlib.contextmanager
+    def _blaming(self, entry: _Entry) -> Iterator[None]:
+        """Turn whatever goes wrong inside into the entry's failure."""
+        self._report(Status(entry.who))
+        try:
+            yield
+        except _WrongError as error:
+            entry.failure = Failure("wrong", str(error))
+        except UnavailableError as error:
+            entry.failure = Failure("unavailable", str(error))
+        except driver.CudaError as error:
+            entry.failure = Failure("fault", " ".join([str(error), *getattr(error, "__notes__", [])]))
+        if entry.failure and not self._stream.is_usable():
+            raise ContextLostError(Lost(entry.who, Failure("fault", entry.failure.detail)))
+        self._report(Status(None))
+        if entry.failure and entry.failure.kind == "wrong" and self._workload:
+            self._workload.buffers.write_inputs()  # its stray writes may have hit them
+
+
+def _standing(entries: list[_Entry]) -> list[_Entry]:
+    return [entry for entry in entries if not entry.failure]

@@ -1,0 +1,181 @@
+"""The handle on a GPU. Kernels run in a worker process, so a hang or a sticky error costs one call."""
+
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmatune.errors import InputError, MmatuneError, ToolError
+from mmatune.isa.types import TYPES
+from mmatune.launch import Kernel
+from mmatune.runtime.protocol import BASELINES, Lost, Measure, Race, Request, Run, Start, Status, Who
+from mmatune.runtime.values import Device, Failure, Final, Timing
+
+# For what is no kernel's doing: making inputs, importing PyTorch, waiting for a turn on the card.
+_SETUP_LIMIT_S = 900
+# The driver has to take a hung kernel off the card before the process can end.
+_EXIT_LIMIT_S = 120
+
+
+class Card:
+    """Checks and times kernels on one GPU. The worker starts on first use, and again after it is lost.
+
+    `seed` fixes the inputs and the order of a final. `time_limit_s` bounds each wait for a kernel: its
+    checked launch, or one batch of timed launches. Calls from several threads take turns.
+    """
+
+    def __init__(self, device: Device, *, seed: int = 0, time_limit_s: float = 10.0) -> None:
+        if not 0 < time_limit_s < math.inf:
+            raise InputError(f"the time limit is {time_limit_s} s; it must be a positive number")
+        self.device = device
+        self._seed = seed
+        self._time_limit_s = time_limit_s
+        self._worker: _Worker | None = None
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.kill()
+
+    def measure(self, kernel: Kernel, *, best_us: float | None = None) -> Timing | Failure:
+        """Check the kernel's result, then time it. One far slower than `best_us` is stopped early."""
+        answer: Timing | Failure | Lost = self._ask(Measure(kernel, best_us))
+        return answer.failure if isinstance(answer, Lost) else answer
+
+    def final(self, kernels: Sequence[Kernel], *, baselines: Sequence[str] = ()) -> Final:
+        """Check and time kernels of one problem, and the named baselines, taking turns on the same data."""
+        problems = {kernel.launch.problem for kernel in kernels}
+        if len(problems) != 1:
+            raise InputError(f"a final needs kernels for exactly one problem, not {len(problems)}")
+        for name in baselines:
+            if name not in BASELINES:
+                raise InputError(f"unknown baseline {name!r}; the baselines are {', '.join(BASELINES)}")
+        (problem,) = problems
+        results: dict[Who, Timing | Failure] = {}
+        while True:
+            # Times from different workers were not interleaved, so after a loss the rest start again.
+            left = {index: kernel for index, kernel in enumerate(kernels) if index not in results}
+            rivals = tuple(name for name in dict.fromkeys(baselines) if name not in results)
+            answer = self._ask(Race(problem, left, rivals))
+            if not isinstance(answer, Lost):
+                break
+            results[answer.who] = answer.failure
+        finished, notes = answer
+        results |= finished
+        timings = [results[index] for index in range(len(kernels))]
+        return Final(timings, {name: results[name] for name in baselines}, notes)
+
+    def run(self, kernel: Kernel, a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any] | Failure:
+        """Launch once on A (MxK) and B (KxN), given in their storage types, and return C (MxN)."""
+        problem = kernel.launch.problem
+        for name, array, shape in ("a", a, (problem.m, problem.k)), ("b", b, (problem.k, problem.n)):
+            storage = TYPES[problem.dtype(name)].storage
+            if array.shape != shape or array.dtype != storage:
+                raise InputError(
+                    f"{name.upper()} is {array.dtype} {array.shape}; {problem} takes {storage} {shape}"
+                )
+        answer: NDArray[np.generic] | Failure | Lost = self._ask(Run(kernel, a, b))
+        return answer.failure if isinstance(answer, Lost) else answer
+
+    def _ask(self, request: Request) -> Any:
+        with self._lock:
+            try:
+                if self._worker and not self._worker.is_alive():
+                    self.close()
+                if not self._worker:
+                    self._worker = _Worker()
+                    self._worker.ask(Start(self.device, self._seed), self._time_limit_s)
+                answer = self._worker.ask(request, self._time_limit_s)
+            except BaseException:  # Ctrl-C too: the answer would otherwise come to the next question
+                self.close()
+                raise
+            if isinstance(answer, Lost):
+                self.close()
+            return answer
+
+
+class _Worker:
+    """One worker process."""
+
+    def __init__(self) -> None:
+        ours, theirs = socket.socketpair()
+        try:
+            self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `kill`)
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "mmatune.runtime.worker", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(str(path or ".") for path in sys.path)},
+                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+            )
+        except OSError as error:
+            ours.close()
+            raise ToolError(f"the GPU worker cannot start: {error}") from None
+        finally:
+            theirs.close()
+        self._connection = Connection(ours.detach())
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, request: Request, time_limit_s: float) -> Any:
+        status = Status(None)
+        try:
+            self._connection.send(request)
+            while self._connection.poll(time_limit_s if status.running else _SETUP_LIMIT_S):
+                message = self._connection.recv()
+                if isinstance(message, MmatuneError):
+                    raise message
+                if not isinstance(message, Status):
+                    return message
+                status = message
+        except (EOFError, OSError):
+            if status.who is None:
+                raise ToolError(f"the GPU worker {self._last_words()}") from None
+            return Lost(status.who, Failure("fault", f"the GPU worker {self._last_words()}"))
+        if status.who is None:
+            raise ToolError(f"the GPU worker was silent for {_SETUP_LIMIT_S} s while setting up")
+        if not status.running:
+            return Lost(status.who, Failure("timeout", f"not ready to run after {_SETUP_LIMIT_S} s"))
+        return Lost(
+            status.who, Failure("timeout", f"still running after {time_limit_s:g} s {status.running}")
+        )
+
+    def _last_words(self) -> str:
+        code = self._wait()
+        ending = f"died of a signal ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+        self._output.seek(0)
+        lines = self._output.read().decode(errors="replace").strip().splitlines()
+        return f"{ending}: {lines[-1]}" if lines else ending
+
+    def _wait(self) -> int:
+        try:
+            return self._process.wait(_EXIT_LIMIT_S)
+        except subprocess.TimeoutExpired:
+            raise ToolError(f"the GPU worker (process {self._process.pid}) is stuck in the driver") from None
+
+    def kill(self) -> None:
+        """The worker holds nothing that needs saving, and the driver frees what a dead process held."""
+        self._process.kill()
+        self._connection.close()
+        self._output.close()
+        self._wait()

@@ -1,0 +1,73 @@
+"""Finds the card."""
+
+import re
+from pathlib import Path
+
+from mmatune.errors import ToolError
+from mmatune.runtime.values import Device
+
+_OLDEST_CUDA = 13000
+_REASONS = {
+    "CUDA_ERROR_NO_DEVICE": "the NVIDIA driver sees no GPU (is CUDA_VISIBLE_DEVICES hiding it?)",
+    "CUDA_ERROR_STUB_LIBRARY": "libcuda.so.1 is the toolkit's link-time stub, not a driver",
+    "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": "libcuda.so.1 and the NVIDIA kernel module differ in version",
+}
+
+
+def probe(ordinal: int = 0) -> Device:
+    """Describe a card, or raise `ToolError` with the reason why there is none. No context is created."""
+    try:
+        from mmatune.runtime import driver  # here, so that commands that need no card do not load it
+    except ImportError as error:
+        raise ToolError(f"cuda-bindings cannot be imported: {error}") from None
+
+    try:
+        cuda = driver.version()
+    except driver.CudaError as error:
+        raise ToolError(_REASONS.get(error.name, f"the NVIDIA driver does not answer: {error}")) from None
+    except (RuntimeError, OSError):  # the type depends on the version of the bindings
+        raise ToolError("no NVIDIA driver: libcuda.so.1 cannot be loaded") from None
+    if cuda < _OLDEST_CUDA:
+        raise ToolError(
+            f"the NVIDIA driver is too old: it runs CUDA {_dotted(cuda)}, "
+            f"and {_dotted(_OLDEST_CUDA)} (driver 580) is needed"
+        )
+
+    def attribute(name: str) -> int:
+        return driver.device_attribute(ordinal, name)
+
+    try:
+        driver.initialise()
+        count = driver.device_count()
+        if not 0 <= ordinal < count:
+            raise ToolError(f"there is no GPU {ordinal}: the NVIDIA driver sees {count}")
+        capability = f"{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}"
+        transfers_per_s = 2 * 1000 * attribute("MEMORY_CLOCK_RATE")  # in kHz, at double data rate
+        return Device(
+            name=driver.device_name(ordinal),
+            arch="sm_90a" if capability == "90" else f"sm_{capability}",
+            sm_count=attribute("MULTIPROCESSOR_COUNT"),
+            smem_per_block=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            l2_bytes=attribute("L2_CACHE_SIZE"),
+            memory_bytes=driver.device_memory(ordinal),
+            clock_mhz=attribute("CLOCK_RATE") / 1000,
+            dram_bytes_per_s=transfers_per_s * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8,
+            driver=_describe_driver(cuda),
+            ordinal=ordinal,
+            uuid=driver.device_uuid(ordinal),
+        )
+    except driver.CudaError as error:
+        raise ToolError(_REASONS.get(error.name, f"the NVIDIA driver does not start: {error}")) from None
+
+
+def _dotted(cuda: int) -> str:
+    return f"{cuda // 1000}.{cuda % 1000 // 10}"
+
+
+def _describe_driver(cuda: int) -> str:
+    """The driver API does not give the release number, but the loaded library's file name does."""
+    try:
+        release = re.search(rb"/libcuda\.so\.(\d+(?:\.\d+)+)", Path("/proc/self/maps").read_bytes())
+    except OSError:
+        release = None
+    return f"{release[1].decode()} (CUDA {_dotted(cuda)})" if release else f"CUDA {_dotted(cuda)}"

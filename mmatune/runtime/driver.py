@@ -1,0 +1,267 @@
+"""The CUDA driver API. No other module imports `cuda.bindings`, and every return code is checked."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+from numpy.typing import NDArray
+
+from mmatune.launch import Launch, TensorMap
+
+Handle = Any  # the bindings' opaque CUstream, CUevent, CUfunction...
+Bytes = NDArray[np.uint8]
+
+TENSOR_MAP_BYTES = 128
+_PORTABLE_CLUSTER_SIZE = 8
+
+# CUtensorMapDataType. tf32 travels as plain f32, since the TFLOAT32 code would round it on the way.
+_MAP_TYPES = {
+    "e4m3": 0, "e5m2": 0, "s8": 0, "u8": 0, "s32": 3, "f16": 6, "f32": 7, "tf32": 7, "f64": 8, "bf16": 9,
+}  # fmt: skip
+_MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+_INTERLEAVE_NONE, _L2_PROMOTION_128B, _FILL_ZERO = 0, 2, 0
+
+
+class CudaError(Exception):
+    """A driver call that did not return CUDA_SUCCESS."""
+
+    def __init__(self, function: str, code: int) -> None:
+        try:
+            self.name: str = cu.CUresult(code).name
+        except ValueError:
+            self.name = f"CUDA error {code}"
+        super().__init__(f"{self.name} from {function}")
+
+
+def _call(function: str, *arguments: Any) -> Any:
+    """Call the driver, and return its first result if it has any."""
+    status, *results = getattr(cu, function)(*arguments)
+    if int(status):
+        raise CudaError(function, int(status))
+    return results[0] if results else None
+
+
+def initialise() -> None:
+    _call("cuInit", 0)
+
+
+def version() -> int:
+    """The newest CUDA that the driver runs, as 1000 * major + 10 * minor."""
+    return int(_call("cuDriverGetVersion"))
+
+
+def device_count() -> int:
+    return int(_call("cuDeviceGetCount"))
+
+
+def device_name(ordinal: int) -> str:
+    name: bytes = _call("cuDeviceGetName", 256, _call("cuDeviceGet", ordinal))
+    return name.split(b"\0")[0].decode(errors="replace").strip()
+
+
+def device_uuid(ordinal: int) -> str:
+    uuid = _call("cuDeviceGetUuid", _call("cuDeviceGet", ordinal))
+    return ctypes.string_at(uuid.getPtr(), 16).hex()
+
+
+def device_memory(ordinal: int) -> int:
+    return int(_call("cuDeviceTotalMem", _call("cuDeviceGet", ordinal)))
+
+
+def device_attribute(ordinal: int, name: str) -> int:
+    attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(_call("cuDeviceGetAttribute", attribute, _call("cuDeviceGet", ordinal)))
+
+
+def enter_context(ordinal: int) -> None:
+    """Make the card's primary context current. PyTorch uses the same one, so the two share memory."""
+    _call("cuCtxSetCurrent", _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", ordinal)))
+
+
+def free_memory() -> int:
+    return int(_call("cuMemGetInfo"))
+
+
+def allocate(nbytes: int) -> int:
+    return int(_call("cuMemAlloc", nbytes))
+
+
+def free(address: int) -> None:
+    _call("cuMemFree", address)
+
+
+def allocate_pinned(nbytes: int) -> Bytes:
+    """Page-locked host memory, which the card fills at the full rate of its link. It is never freed."""
+    address = int(_call("cuMemHostAlloc", nbytes, 0))
+    return np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(address))
+
+
+def aligned_bytes(nbytes: int, alignment: int = 128) -> Bytes:
+    spare = np.zeros(nbytes + alignment, np.uint8)
+    start = -spare.ctypes.data % alignment
+    return spare[start : start + nbytes]
+
+
+@functools.cache
+def _tensor_map_encoder() -> Callable[..., int]:
+    # The driver wants the map aligned to 64 bytes. The bindings' wrapper puts it inside a Python object,
+    # which is aligned to 16, so call the entry point itself.
+    address = int(_call("cuGetProcAddress", b"cuTensorMapEncodeTiled", 12000, 0))
+    if not address:
+        raise CudaError("cuGetProcAddress", int(cu.CUresult.CUDA_ERROR_NOT_FOUND))
+    pointer, enum = ctypes.c_void_p, ctypes.c_int
+    return ctypes.CFUNCTYPE(enum, pointer, enum, ctypes.c_uint32, *[pointer] * 5, *[enum] * 4)(address)
+
+
+def encode_tensor_map(tensor_map: TensorMap, dtype: str, address: int) -> Bytes:
+    encoded = aligned_bytes(TENSOR_MAP_BYTES)
+    rank = len(tensor_map.dims)
+    status = _tensor_map_encoder()(
+        encoded.ctypes.data,
+        _MAP_TYPES[dtype],
+        rank,
+        address,
+        (ctypes.c_uint64 * rank)(*tensor_map.dims),
+        (ctypes.c_uint64 * rank)(*tensor_map.stride_bytes),
+        (ctypes.c_uint32 * rank)(*tensor_map.box),
+        (ctypes.c_uint32 * rank)(*[1] * rank),
+        _INTERLEAVE_NONE,
+        _MAP_SWIZZLES[tensor_map.swizzle],
+        _L2_PROMOTION_128B,
+        _FILL_ZERO,
+    )
+    if status:
+        raise CudaError("cuTensorMapEncodeTiled", status)
+    return encoded
+
+
+class Arguments:
+    """A kernel's parameter values, and the array of pointers to them that a launch takes."""
+
+    def __init__(self, values: Sequence[NDArray[Any]]) -> None:
+        self._values = list(values)  # the pointers below do not keep them alive
+        self._pointers = np.array([value.ctypes.data for value in values], np.uint64)
+        self.address: int = self._pointers.ctypes.data
+
+
+class Function:
+    """A loaded cubin's entry, set up for one launch geometry on one stream."""
+
+    def __init__(self, cubin: bytes, launch: Launch, stream: "Stream") -> None:
+        self._image = aligned_bytes(len(cubin))  # lazy loading may read it again later
+        self._image[:] = np.frombuffer(cubin, np.uint8)
+        self._module = _call("cuModuleLoadData", self._image.ctypes.data)
+        try:
+            self._function = _call("cuModuleGetFunction", self._module, launch.entry.encode())
+            self._allow("MAX_DYNAMIC_SHARED_SIZE_BYTES", launch.shared_bytes)
+            if np.prod(launch.cluster) > _PORTABLE_CLUSTER_SIZE:
+                self._allow("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
+        except CudaError:
+            self.unload()
+            raise
+        self._config = _launch_config(launch, stream)
+
+    def _allow(self, name: str, value: int) -> None:
+        attribute = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+        _call("cuFuncSetAttribute", self._function, attribute, value)
+
+    def launch(self, arguments: Arguments) -> None:
+        _call("cuLaunchKernelEx", self._config, self._function, arguments.address, 0)
+
+    def unload(self) -> None:
+        _call("cuModuleUnload", self._module)
+
+
+def _launch_config(launch: Launch, stream: "Stream") -> Handle:
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
+    config.sharedMemBytes = launch.shared_bytes
+    config.hStream = stream.handle
+    config.numAttrs = 0
+    if launch.cluster != (1, 1, 1):
+        cluster = cu.CUlaunchAttribute()
+        cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        extent = cluster.value.clusterDim
+        extent.x, extent.y, extent.z = launch.cluster
+        config.attrs = [cluster]
+        config.numAttrs = 1
+    return config
+
+
+class Event:
+    def __init__(self) -> None:
+        self.handle = _call("cuEventCreate", 0)
+
+    def microseconds_since(self, start: "Event") -> float:
+        return 1000 * float(_call("cuEventElapsedTime", start.handle, self.handle))
+
+
+class Graph:
+    """An instantiated graph."""
+
+    def __init__(self, handle: Handle) -> None:
+        self.handle = handle
+
+    def destroy(self) -> None:
+        _call("cuGraphExecDestroy", self.handle)
+
+
+class Stream:
+    """The one stream that carries all work, copies included, so that everything is ordered."""
+
+    def __init__(self) -> None:
+        self.handle = _call("cuStreamCreate", int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+    def wait(self) -> None:
+        _call("cuStreamSynchronize", self.handle)
+
+    def is_usable(self) -> bool:
+        """False after a sticky error, which only a new process gets rid of."""
+        try:
+            self.wait()
+        except CudaError:
+            return False
+        return True
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None:
+        _call("cuMemsetD8Async", address, byte, nbytes, self.handle)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        _call("cuMemcpyDtoDAsync", target, source, nbytes, self.handle)
+
+    def upload(self, address: int, array: NDArray[Any]) -> None:
+        """Copy a C-contiguous array to the card, and wait."""
+        _call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.handle)
+        self.wait()
+
+    def download(self, array: NDArray[Any], address: int) -> None:
+        """Fill a C-contiguous array from the card, and wait."""
+        _call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self.handle)
+        self.wait()
+
+    def record(self, event: Event) -> None:
+        _call("cuEventRecord", event.handle, self.handle)
+
+    def capture(self, enqueue: Callable[[], None]) -> Graph:
+        """Record, without running, the work that `enqueue` puts on this stream."""
+        # Relaxed mode, because a library that is captured may allocate memory meanwhile.
+        _call("cuStreamBeginCapture", self.handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            enqueue()
+        except BaseException:
+            status, broken = cu.cuStreamEndCapture(self.handle)
+            if not int(status):
+                cu.cuGraphDestroy(broken)
+            raise
+        graph = _call("cuStreamEndCapture", self.handle)
+        try:
+            return Graph(_call("cuGraphInstantiate", graph, 0))
+        finally:
+            _call("cuGraphDestroy", graph)
+
+    def replay(self, graph: Graph) -> None:
+        _call("cuGraphLaunch", graph.handle, self.handle)

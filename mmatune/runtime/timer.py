@@ -1,0 +1,77 @@
+"""Device time: graphs of many launches between events."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from mmatune.problem import Problem
+from mmatune.runtime.buffers import MAX_SLOTS, Buffers, data_bytes
+from mmatune.runtime.contenders import Contender
+from mmatune.runtime.driver import Event, Graph, Stream
+from mmatune.runtime.values import Device, Timing
+
+# Long enough that starting a graph, a few microseconds, is a fraction of a percent of a sample.
+_GRAPH_US = 1500
+_SHORTEST_LAUNCH_US = 3
+_FLOPS_PER_CLOCK_PER_SM = 4096  # Hopper's 16-bit rate; only the order of magnitude matters here
+
+FIRST_SAMPLES = 3
+LOSER_RATIO = 1.15
+_CANDIDATE_US = 30_000
+_FINAL_US = 3_000_000
+
+
+def launches_per_graph(problem: Problem, device: Device, buffers: Buffers) -> int:
+    """Whole turns of the rotation. It depends on the problem alone, so rivals are timed alike."""
+    slots = len(buffers.slots)
+    if buffers.flush_bytes:
+        return slots  # a second turn would find its data in L2
+    flops_per_us = _FLOPS_PER_CLOCK_PER_SM * device.sm_count * max(device.clock_mhz, 1)
+    bytes_per_us = max(device.dram_bytes_per_s / 1e6, 1)
+    floor_us = max(problem.flops / flops_per_us, data_bytes(problem) / bytes_per_us, _SHORTEST_LAUNCH_US)
+    return slots * min(math.ceil(_GRAPH_US / (floor_us * slots)), MAX_SLOTS // slots)
+
+
+def further_samples(graph_us: float) -> int:
+    """How many samples a promising candidate gets after its first few."""
+    return min(max(round(_CANDIDATE_US / graph_us), 2), 18)
+
+
+def final_rounds(round_us: float) -> int:
+    return min(max(round(_FINAL_US / round_us), 7), 31)
+
+
+def summarise(samples: Sequence[float], launches: int, *, stopped_early: bool = False) -> Timing:
+    low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
+    return Timing(median, high - low, len(samples), launches, stopped_early)
+
+
+class Timer:
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._events: list[tuple[Event, Event]] = []
+
+    def capture(self, contender: Contender, buffers: Buffers, launches: int) -> Graph:
+        def enqueue() -> None:
+            for index in range(launches):
+                contender.enqueue(buffers.slots[index % len(buffers.slots)])
+
+        return self._stream.capture(enqueue)
+
+    def sample(self, graph: Graph, buffers: Buffers, launches: int, count: int) -> list[float]:
+        """Microseconds a launch, from each of `count` replays.
+
+        One untimed replay goes first. It warms the card up, and keeps it busy while the host queues the
+        rest, so that no sample includes a wait for the host.
+        """
+        while len(self._events) < count:
+            self._events.append((Event(), Event()))
+        events = self._events[:count]
+        self._stream.replay(graph)
+        for start, stop in events:
+            buffers.flush_l2()
+            self._stream.record(start)
+            self._stream.replay(graph)
+            self._stream.record(stop)
+        self._stream.wait()
+        return [stop.microseconds_since(start) / launches for start, stop in events]
