@@ -149,7 +149,7 @@ class Bench:
         if self._workload:
             self._workload.buffers.free()
             self._workload = None
-        require_room(problem)  # before the inputs are drawn, which is slow
+        require_room(problem, self._device.l2_bytes)  # before the inputs are drawn, which is slow
         a, b = random_inputs(problem, self._seed)
         checker = Checker(problem, a, b, self._seed)
         with turn_on(self._device):

@@ -43,10 +43,10 @@ def guard_bytes(problem: Problem) -> int:
     return min(-(-row // 4096) * 4096, 2**20)
 
 
-def require_room(problem: Problem) -> int:
-    """How many slots fit the card's free memory. It is an error if none does."""
+def require_room(problem: Problem, l2_bytes: int) -> int:
+    """How many slots fit the card's free memory, beside a buffer to flush L2. It is an error if none does."""
     needed = data_bytes(problem) + 2 * guard_bytes(problem)
-    available = int(driver.free_memory() * (1 - _SPARE_FRACTION))
+    available = max(int(driver.free_memory() * (1 - _SPARE_FRACTION)) - 2 * l2_bytes, 0)
     if needed > available:
         raise InputError(f"{problem} needs {needed:,} bytes of GPU memory, and {available:,} are available")
     return available // needed
@@ -67,7 +67,7 @@ class Buffers:
         self._guard = guard_bytes(problem)
         self._allocations: list[int] = []
         wanted = slots_to_evict(problem, l2_bytes)
-        count = min(wanted, MAX_SLOTS, require_room(problem))
+        count = min(wanted, MAX_SLOTS, require_room(problem, l2_bytes))
         # Where rotation alone cannot clear L2, a scratch buffer is overwritten before every sample.
         self.flush_bytes = 2 * l2_bytes if count < wanted else 0
         try:

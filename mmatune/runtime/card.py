@@ -39,7 +39,7 @@ class Card:
             raise InputError(f"the time limit is {time_limit_s} s; it must be a positive number")
         self.device = device
         self._seed = seed
-        self._time_limit_s = time_limit_s
+        self.time_limit_s = time_limit_s
         self._worker: _Worker | None = None
         self._lock = threading.Lock()
 
@@ -101,8 +101,8 @@ class Card:
                     self.close()
                 if not self._worker:
                     self._worker = _Worker()
-                    self._worker.ask(Start(self.device, self._seed), self._time_limit_s)
-                answer = self._worker.ask(request, self._time_limit_s)
+                    self._worker.ask(Start(self.device, self._seed), self.time_limit_s)
+                answer = self._worker.ask(request, self.time_limit_s)
             except BaseException:  # Ctrl-C too: the answer would otherwise come to the next question
                 self.close()
                 raise

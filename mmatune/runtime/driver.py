@@ -1,15 +1,18 @@
 """The CUDA driver API. No other module imports `cuda.bindings`, and every return code is checked."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
-from mmatune.launch import Launch, TensorMap
+if TYPE_CHECKING:  # probing the card should not wait for ml_dtypes to load
+    from mmatune.launch import Launch, TensorMap
 
 Handle = Any  # the bindings' opaque CUstream, CUevent, CUfunction...
 Bytes = NDArray[np.uint8]
@@ -150,7 +153,7 @@ class Arguments:
 class Function:
     """A loaded cubin's entry, set up for one launch geometry on one stream."""
 
-    def __init__(self, cubin: bytes, launch: Launch, stream: "Stream") -> None:
+    def __init__(self, cubin: bytes, launch: Launch, stream: Stream) -> None:
         self._image = aligned_bytes(len(cubin))  # lazy loading may read it again later
         self._image[:] = np.frombuffer(cubin, np.uint8)
         self._module = _call("cuModuleLoadData", self._image.ctypes.data)
@@ -175,7 +178,7 @@ class Function:
         _call("cuModuleUnload", self._module)
 
 
-def _launch_config(launch: Launch, stream: "Stream") -> Handle:
+def _launch_config(launch: Launch, stream: Stream) -> Handle:
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
@@ -196,7 +199,7 @@ class Event:
     def __init__(self) -> None:
         self.handle = _call("cuEventCreate", 0)
 
-    def microseconds_since(self, start: "Event") -> float:
+    def microseconds_since(self, start: Event) -> float:
         return 1000 * float(_call("cuEventElapsedTime", start.handle, self.handle))
 
 
