@@ -1,7 +1,4 @@
-"""The stub's entry points, which check their arguments as the driver API's reference states them.
-
-Work on a stream is queued, and runs only when the stream is synchronised, so a missing wait shows.
-"""
+"""The stub's entry points, which check their arguments as the driver API's reference states them."""
 
 import ctypes
 import itertools
@@ -16,6 +13,7 @@ from tests.stub_driver import modules
 from tests.stub_driver.gpu import BUS_BITS, Bound, Call, Gpu
 from tests.stub_driver.memory import Map
 from tests.stub_driver.status import Code, Hang, Refusal, require
+from tests.stub_driver.stream import Stream
 
 NAME = b"Stub driver for tests (not a GPU)"
 POINTER = c_uint64
@@ -90,39 +88,6 @@ def destroy(kind, handle):
 def host(address, nbytes):
     require(address, "a host pointer is null")
     return np.ctypeslib.as_array((c_ubyte * nbytes).from_address(address))
-
-
-class Stream:
-    def __init__(self):
-        self.queue = []
-        self.captured = None
-        self.invalidated = False
-
-    def forbid_capture(self, what):
-        if self.captured is not None:
-            self.invalidated = True
-            raise Refusal(Code.STREAM_CAPTURE_UNSUPPORTED, f"{what} on a stream under capture")
-
-    def push(self, work, what):
-        """The stub captures only launches; the real driver would take copies and events too."""
-        self.forbid_capture(what)
-        self.queue.append(work)
-
-    def push_launches(self, launches, *, in_graph):
-        if not any(getattr(work, "is_launch", False) for work in self.queue):
-            self.push(gpu.wake, "a launch")
-
-        def work():
-            gpu.run(launches, in_graph=in_graph)
-
-        work.is_launch = True
-        self.push(work, "a graph launch")
-
-    def drain(self):
-        self.forbid_capture("a wait")
-        queue, self.queue = self.queue, []
-        for work in queue:
-            work()
 
 
 def drain_all():
@@ -369,7 +334,7 @@ def cuLaunchKernelEx(address, handle, params, extra):
 @entry(POINTER, c_uint)
 def cuStreamCreate(handle, flags):
     require(flags in (0, 1), f"the flags are {flags}")
-    create(handle, "stream", Stream())
+    create(handle, "stream", Stream(gpu))
 
 
 @entry(POINTER)

@@ -27,7 +27,7 @@ class Allocation:
 
 
 class Memory:
-    """Addresses are never used twice, and allocations are aligned only to the 256 bytes that CUDA promises."""
+    """Addresses are never used twice, and are aligned only to the 256 bytes that CUDA promises."""
 
     def __init__(self, capacity):
         self.free_bytes = capacity

@@ -1,0 +1,45 @@
+"""What only a real card can show about the runtime."""
+
+import numpy as np
+import pytest
+
+from mmatune.runtime.card import Card
+from mmatune.runtime.device import probe
+from mmatune.runtime.values import Timing
+from mmatune.verify.compare import random_inputs
+from tests.kernels import kernel_for, plan_for
+from tests.runtime.broken import HANG, IDLE, STRAY_STORE, with_body
+
+pytestmark = pytest.mark.gpu
+
+WIDE = "instr=64x128x{} tile=128x128x{} warps=8x1 stages=4"
+
+
+@pytest.fixture(scope="module")
+def card():
+    with Card(probe(), time_limit_s=3) as card:
+        yield card
+
+
+def test_small_integers_are_exact(card):
+    plan = plan_for(shape="200x136x328", out_dtype="f32")
+    a, b = random_inputs(plan.problem, 0, "integers")
+    assert np.array_equal(card.run(kernel_for(plan), a, b), a.astype(np.float64) @ b.astype(np.float64))
+
+
+@pytest.mark.parametrize(("body", "kind"), [(IDLE, "wrong"), (STRAY_STORE, "fault"), (HANG, "timeout")])
+def test_a_bad_kernel_costs_one_call(card, body, kind):
+    good = kernel_for(plan_for())
+    assert card.measure(with_body(good, body)).kind == kind
+    assert isinstance(card.measure(good), Timing)
+
+
+@pytest.mark.parametrize(("dtype", "out"), [("bf16", "bf16"), ("f16", "f32"), ("e4m3", "bf16")])
+def test_cublas_is_timed_beside_us_and_neither_beats_dram(card, dtype, out):
+    pytest.importorskip("torch")
+    fp8 = dtype == "e4m3"
+    plan = plan_for(WIDE.format(*((32, 128) if fp8 else (16, 64))), "16x4096x4096", dtype, out_dtype=out)
+    final = card.final([kernel_for(plan)], baselines=["cublas", "cublas-fast-accum"][: 1 + fp8])
+    for timing in (*final.timings, *final.baselines.values()):
+        assert isinstance(timing, Timing), timing
+        assert timing.time_us >= 1e6 * plan.problem.nbytes("b") / card.device.dram_bytes_per_s

@@ -1,0 +1,37 @@
+"""A stream queues its work and runs it only when synchronised, so that a missing wait shows."""
+
+from tests.stub_driver.status import Code, Refusal
+
+
+class Stream:
+    def __init__(self, gpu):
+        self._gpu = gpu
+        self.queue = []
+        self.captured = None
+        self.invalidated = False
+
+    def forbid_capture(self, what):
+        if self.captured is not None:
+            self.invalidated = True
+            raise Refusal(Code.STREAM_CAPTURE_UNSUPPORTED, f"{what} on a stream under capture")
+
+    def push(self, work, what):
+        """The stub captures only launches; the real driver would take copies and events too."""
+        self.forbid_capture(what)
+        self.queue.append(work)
+
+    def push_launches(self, launches, *, in_graph):
+        if not any(getattr(work, "is_launch", False) for work in self.queue):
+            self.push(self._gpu.wake, "a launch")
+
+        def work():
+            self._gpu.run(launches, in_graph=in_graph)
+
+        work.is_launch = True
+        self.push(work, "a graph launch")
+
+    def drain(self):
+        self.forbid_capture("a wait")
+        queue, self.queue = self.queue, []
+        for work in queue:
+            work()
