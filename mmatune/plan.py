@@ -86,7 +86,7 @@ class Plan:
     @property
     def warpgroups(self) -> tuple[int, int]:
         """Consumer warpgroups along M and N."""
-        return self.config.warps[0] // WARPGROUP_WARPS, self.config.warps[1]
+        return ceil_div(self.config.warps[0], WARPGROUP_WARPS), self.config.warps[1]
 
     @property
     def consumers(self) -> int:

@@ -1,8 +1,26 @@
 """A small problem on which a kernel's own PTX shows all of its behaviour."""
 
+from dataclasses import dataclass
+
 from mmatune.isa.smem import TMA_ALIGNMENT
 from mmatune.launch import Launch
 from mmatune.plan import Plan
+from mmatune.verify.emulator import emulate
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    ok: bool
+    detail: str
+
+
+def rehearse(plan: Plan, ptx: str) -> Rehearsal:
+    """Run the text in the emulator, strictly, and compare with float64."""
+    launch = small_launch(plan)
+    run = emulate(ptx, launch, strict=True)
+    if run.faults or run.comparison is None:
+        return Rehearsal(False, "; ".join(map(str, run.faults)))
+    return Rehearsal(run.ok, f"on {launch.problem.shape}, {run.comparison.detail}, with no race")
 
 
 def small_launch(plan: Plan) -> Launch:

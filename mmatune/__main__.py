@@ -1,0 +1,3 @@
+from mmatune.cli import main
+
+main()

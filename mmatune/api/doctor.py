@@ -1,0 +1,60 @@
+"""What this machine has, and what to do about what it lacks."""
+
+import importlib.metadata
+import platform
+
+import msgspec
+
+from mmatune import __version__
+from mmatune.codegen.ptxas import cache_folder
+from mmatune.codegen.toolchain import find_tool, tool_version
+from mmatune.errors import ToolError
+from mmatune.runtime.device import probe
+
+
+class Check(msgspec.Struct, frozen=True):
+    """Only a `required` item stops mmatune from working when it is missing."""
+
+    name: str
+    ok: bool
+    detail: str
+    required: bool = False
+
+
+def examine() -> list[Check]:
+    return [
+        Check("mmatune", True, f"{__version__} on Python {platform.python_version()}"),
+        _tool("ptxas", required=True),
+        _tool("nvdisasm", required=False),
+        _gpu(),
+        _torch(),
+        Check("cache", True, f"{cache_folder()} (safe to delete)"),
+    ]
+
+
+def _tool(name: str, *, required: bool) -> Check:
+    try:
+        return Check(name, True, f"{tool_version(name)} at {find_tool(name)}", required)
+    except ToolError as error:
+        return Check(name, False, str(error), required)
+
+
+def _gpu() -> Check:
+    advice = "searches will predict times instead of measuring them"
+    try:
+        device = probe()
+    except ToolError as error:
+        return Check("GPU", False, f"{error}; {advice}")
+    found = f"{device.name}, {device.arch}, {device.sm_count} SMs, driver {device.driver}"
+    hopper = device.arch == "sm_90a"
+    return Check("GPU", hopper, found if hopper else f"{found}; it is not a Hopper card, so {advice}")
+
+
+def _torch() -> Check:
+    advice = "the cuBLAS baseline needs a CUDA build: pip install torch"
+    try:
+        version = importlib.metadata.version("torch")
+    except importlib.metadata.PackageNotFoundError:
+        return Check("PyTorch", False, f"not installed; {advice}")
+    cpu_only = version.endswith("+cpu")
+    return Check("PyTorch", not cpu_only, f"{version}; {advice}" if cpu_only else version)

@@ -1,0 +1,47 @@
+"""Questions about one config, with no search and no database."""
+
+import msgspec
+
+from mmatune.api.brief import Brief
+from mmatune.api.finals import Finals
+from mmatune.api.machine import Machine
+from mmatune.api.trials import Trials
+from mmatune.api.workshop import Workshop, build
+from mmatune.config import Config, Pins
+from mmatune.isa.gpus import Gpu
+from mmatune.launch import Kernel
+from mmatune.problem import Problem
+from mmatune.records import Result, Verdict
+from mmatune.search.guesses import best_guesses
+from mmatune.search.model import predict
+from mmatune.search.nearest import nearest_legal
+from mmatune.search.space import Space
+
+_FALLBACKS = 8  # guesses to try, in case ptxas refuses the first
+
+
+def verify(problem: Problem, gpu: Gpu, pins: Pins) -> Verdict:
+    """Whether some legal config has these pins. Knobs left open take the cost model's choice."""
+    space = Space(problem, gpu, pins)
+    if broken := space.obstacles():
+        return Verdict(False, None, tuple(broken), nearest_legal(problem, gpu, pins))
+    guesses = best_guesses(space, lambda config: predict(space.plan(config)).time_us)
+    refused: list[Verdict] = []
+    for config in guesses[:_FALLBACKS]:
+        plan = space.plan(config)
+        report = build(plan).report
+        verdict = Verdict(True, config, (), None, plan.threads, plan.shared_bytes, report.registers)
+        if report.rejection is None:
+            return verdict
+        refused.append(msgspec.structs.replace(verdict, legal=False, broken=(report.rejection,)))
+    return refused[0]
+
+
+def emit(brief: Brief, machine: Machine) -> tuple[Result, Kernel]:
+    """The cost model's choice within the brief, assembled and emulated. Its time is a prediction."""
+    with Workshop() as workshop:
+        evaluator = Trials(brief, workshop, card=None)
+        candidates: list[Config] = brief.guesses()[:_FALLBACKS]
+        trials = [evaluator.evaluate(config) for config in candidates]
+        result, kernels = Finals(brief, machine, workshop, None, trials).settle(len(trials), size=1)
+    return result, kernels[0]

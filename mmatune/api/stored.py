@@ -1,0 +1,55 @@
+"""Reading earlier searches back."""
+
+from pathlib import Path
+
+from mmatune.errors import InputError
+from mmatune.launch import Kernel
+from mmatune.problem import Problem, parse_shape, parse_type
+from mmatune.records import Result, Trial
+from mmatune.store import Store
+from mmatune.store.database import StoredSearch
+
+
+def _matching(
+    store: Store, db: Path, shape: str | None, dtype: str | None, search_id: int | None
+) -> list[StoredSearch]:
+    searches = store.searches()
+    extents, input_type = shape and parse_shape(shape), dtype and parse_type(dtype)
+    matching = [
+        search
+        for search in searches
+        if extents in (None, (search.problem.m, search.problem.n, search.problem.k))
+        and input_type in (None, search.problem.a)
+        and search_id in (None, search.id)
+    ]
+    if not matching:
+        held = list(
+            dict.fromkeys(f"{search.problem.shape} {search.problem.a}" for search in reversed(searches))
+        )
+        contents = f"it has {', '.join(held[:8])}{', ...' * (len(held) > 8)}" if held else "it is empty"
+        raise InputError(f"{db} has no such search; {contents}")
+    return matching
+
+
+def latest_searches(
+    db: Path, shape: str | None = None, dtype: str | None = None, search_id: int | None = None
+) -> list[tuple[StoredSearch, list[Trial]]]:
+    """The last search of each problem that matches. Trials come only with one that never finished."""
+    with Store(db) as store:
+        last: dict[tuple[Problem, bool], StoredSearch] = {}
+        for search in _matching(store, db, shape, dtype, search_id):
+            earlier = last.pop((search.problem, search.measured), search)
+            last[search.problem, search.measured] = (
+                earlier if earlier.result and not search.result else search
+            )
+        return [(search, [] if search.result else store.trials(search.id)) for search in last.values()]
+
+
+def latest_winner(
+    db: Path, shape: str | None = None, dtype: str | None = None, search_id: int | None = None
+) -> tuple[Result, Kernel]:
+    with Store(db) as store:
+        for search in reversed(_matching(store, db, shape, dtype, search_id)):
+            if search.result:
+                return search.result, store.kernels(search.id)[0]
+    raise InputError(f"that search in {db} has no winner; run the same `mmatune search` again to finish it")

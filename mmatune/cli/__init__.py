@@ -1,0 +1,75 @@
+"""The command line. A command parses, calls the API and prints.
+
+Commands import what they use when they run, so that `--help` loads neither numpy nor optuna.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from mmatune import __version__
+from mmatune.cli import facts, hardware, kernels, searching
+from mmatune.errors import MmatuneError
+
+__all__ = ["app", "main"]
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"mmatune {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Find the fastest tensor-core matrix multiply for a shape, and check that it is right.
+
+    Exit status: 0 done; 1 the answer is no; 2 bad usage or input.
+    """
+
+
+def _in_one_line(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        try:
+            command(**options)
+        except MmatuneError as error:
+            typer.echo(f"mmatune: {' '.join(str(error).split())}", err=True)
+            raise typer.Exit(error.exit_status) from None
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            typer.echo(f"mmatune: {error}", err=True)
+            raise typer.Exit(2) from None
+
+    return run
+
+
+for _command in (
+    searching.search,
+    searching.report,
+    searching.export,
+    kernels.verify,
+    kernels.emit,
+    kernels.emulate,
+    hardware.bench,
+    hardware.run,
+    hardware.checklist,
+    facts.instructions,
+    facts.knobs,
+    facts.schema,
+    facts.doctor,
+):
+    app.command()(_in_one_line(_command))
+
+
+def main() -> None:
+    app(prog_name="mmatune")

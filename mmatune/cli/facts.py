@@ -1,0 +1,68 @@
+"""instructions, knobs, schema and doctor: commands that only tell."""
+
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from mmatune.cli import options as o
+from mmatune.errors import InputError
+
+
+def instructions(
+    arch: Annotated[str, Option(metavar="NAME", help="sm_80, sm_89 or sm_90a.")] = "sm_90a",
+    as_json: o.AsJson = False,
+) -> None:
+    """List an architecture's legal tensor-core instructions.
+
+    Example: mmatune instructions --arch sm_90a --json
+    """
+    from mmatune.isa import instructions as table
+    from mmatune.report.console import console
+    from mmatune.report.facts import print_instructions
+
+    name = {"sm_90": "sm_90a"}.get(arch.lower(), arch.lower())
+    if name not in table.ARCHS:
+        raise InputError(f"unknown architecture {arch!r}; use {', '.join(table.ARCHS)}")
+    if as_json:
+        o.print_json(table.instructions(name))
+    else:
+        print_instructions(console(), table.instructions(name))
+
+
+def knobs() -> None:
+    """List the knobs that --set can pin.
+
+    Example: mmatune knobs
+    """
+    from mmatune.config import KNOBS
+    from mmatune.report.console import console, fields
+
+    console().print(fields({f"{name}={knob.example}": knob.description for name, knob in KNOBS.items()}))
+
+
+def schema(
+    name: Annotated[str, Argument(metavar="best|launch", help="Which file's schema.")] = "best",
+) -> None:
+    """Print the JSON Schema of best.json or launch.json.
+
+    Example: mmatune schema best
+    """
+    from mmatune.export.schema import json_schema
+
+    o.print_json(json_schema(name))
+
+
+def doctor(as_json: o.AsJson = False) -> None:
+    """Say what this machine has, and what to do about what it lacks.
+
+    Example: mmatune doctor
+    """
+    from mmatune.api.doctor import examine
+    from mmatune.report.console import console, fields
+
+    checks = examine()
+    if as_json:
+        o.print_json(checks)
+    else:
+        console().print(fields({f"{'ok' if c.ok else '--'} {c.name}": c.detail for c in checks}))
+    raise Exit(1 if any(check.required and not check.ok for check in checks) else 0)

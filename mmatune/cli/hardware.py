@@ -1,0 +1,137 @@
+"""bench, run and checklist: the commands that need a GPU."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, echo
+
+from mmatune.cli import options as o
+from mmatune.errors import InputError, NoAnswerError
+
+Shapes = Annotated[list[str] | None, Argument(metavar="[MxNxK...]", help="Shapes in place of the suite.")]
+
+
+def bench(
+    shapes: Shapes = None,
+    dtype: o.Dtype = "bf16",
+    out_dtype: o.OutDtype = None,
+    a_layout: o.ALayout = "row",
+    b_layout: o.BLayout = "col",
+    trials: o.Trials = None,
+    seconds: o.Seconds = None,
+    seed: o.Seed = 0,
+    db: o.Db = o.DEFAULT_DB,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="For the raw figures. [default: under results/]")
+    ] = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Search each shape, then time its winner beside cuBLAS in one run.
+
+    Example: mmatune bench 4096x4096x4096 16x4096x4096
+    """
+    from mmatune.api import bench as api
+    from mmatune.api.machine import find_machine
+    from mmatune.api.suite import quick_suite
+    from mmatune.api.tuner import Tuner
+    from mmatune.files import write_atomically
+    from mmatune.problem import parse_problem
+    from mmatune.records import Results, to_json
+    from mmatune.report.console import console
+    from mmatune.report.progress import watching
+    from mmatune.report.results import print_bench
+
+    problems = [
+        parse_problem(s, dtype, out_dtype=out_dtype, a_layout=a_layout, b_layout=b_layout)
+        for s in shapes or ()
+    ]
+    budget, machine = o.budget(trials, seconds), find_machine()
+    machine.require_device("bench")
+    briefs = [api.fair_brief(problem, machine.gpu) for problem in problems or quick_suite()]
+    out = out or api.default_output(machine)
+    if out.is_dir():
+        raise InputError(f"--out {out} is a folder; name a file")
+    out.parent.mkdir(parents=True, exist_ok=True)
+
+    results = Results(1, ())
+    with Tuner(machine, o.database(db), seed=seed) as tuner:
+        for brief in briefs:
+            with watching(brief.problem, budget.trials, measured=True) as on_trial:
+                results = Results(1, (*results.results, api.bench(tuner, brief, budget, on_trial)))
+            write_atomically(out, to_json(results))
+    if as_json:
+        o.print_json(results)
+    else:
+        print_bench(console(), results.results)
+        echo(f"The raw figures are in {out}.")
+
+
+def run(
+    ptx: o.PtxFile,
+    launch: o.LaunchFile,
+    once: Annotated[
+        bool, Option("--once", help="Launch once and do not time: for ncu or compute-sanitizer.")
+    ] = False,
+    seed: o.Seed = 0,
+    kernel_limit: o.KernelLimit = 10,
+) -> None:
+    """Check any GEMM's PTX on the GPU, and time it.
+
+    Example: mmatune run gemm/kernel.ptx gemm/launch.json
+    """
+    from mmatune.api.foreign import run_files
+    from mmatune.report.console import microseconds
+    from mmatune.runtime.values import Failure, Timing
+
+    outcome = run_files(ptx, launch, once=once, seed=seed, limit_s=kernel_limit)
+    if isinstance(outcome, Failure):
+        raise NoAnswerError(f"{outcome.kind}: {outcome.detail}")
+    if isinstance(outcome, Timing):
+        echo(f"ok: {microseconds(outcome.time_us, outcome.spread_us)} µs, measured")
+    elif outcome.ok:
+        echo(f"ok: {outcome.detail}")
+    else:
+        raise NoAnswerError(f"wrong: {outcome.detail}")
+
+
+def checklist(
+    shapes: Shapes = None,
+    dtype: o.Dtype = "bf16",
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="For the records. [default: results/GPU-DIGEST]")
+    ] = None,
+    seconds: Annotated[float, Option("--time", metavar="SECONDS", help="Time for the whole run.")] = 540,
+    step: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Only this of right, numerics, fast and record. May be repeated."),
+    ] = None,
+) -> None:
+    """Test, compare, tune and record on the GPU, in under ten minutes. Run it again to resume.
+
+    Example: mmatune checklist --step right --step numerics
+    """
+    from mmatune.api.checklist import Checklist, choose_steps
+    from mmatune.api.machine import find_machine, generator_digest
+    from mmatune.api.suite import quick_suite
+    from mmatune.api.tuner import Tuner
+    from mmatune.problem import parse_problem
+    from mmatune.report.progress import counting
+
+    problems = [parse_problem(shape, dtype) for shape in shapes or ()] or quick_suite()
+    steps, machine = choose_steps(step or (), o.positive(seconds, "--time")), find_machine()
+    machine.require_device("checklist")
+    out = out or Path("results", f"{machine.gpu.name}-{generator_digest(True)}")
+    out.mkdir(parents=True, exist_ok=True)
+    faults = 0
+    with Tuner(machine, out / "trials.db") as tuner:
+        work = Checklist(tuner, out, problems)
+        for name, allowed in steps:
+            with counting(name) as on_item:
+                outcome = work.run(name, allowed, on_item)
+            rest = "" if outcome.done == outcome.total else "; run again for the rest"
+            echo(f"{name}: {outcome.done} of {outcome.total} done, {len(outcome.wrong)} wrong{rest}")
+            for row in outcome.wrong[:3]:
+                echo(f"  {row['shape']} {row['a']} {row['config']}: {row['status']}: {row['detail']}")
+            faults += len(outcome.wrong)
+    echo(f"The records are in {out}.")
+    raise Exit(1 if faults else 0)

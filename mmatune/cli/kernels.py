@@ -1,0 +1,130 @@
+"""verify, emit and emulate: one kernel at a time."""
+
+import math
+import re
+from typing import Annotated
+
+from typer import Exit, Option
+
+from mmatune.cli import options as o
+from mmatune.errors import InputError
+
+
+def verify(
+    shape: o.Shape,
+    dtype: o.Dtype = "bf16",
+    b_dtype: o.BDtype = None,
+    acc: o.Acc = None,
+    out_dtype: o.OutDtype = None,
+    a_layout: o.ALayout = "row",
+    b_layout: o.BLayout = "col",
+    gpu: o.GpuName = None,
+    settings: o.Settings = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Say whether a config is legal; if not, why, and what is.
+
+    Example: mmatune verify 4096x4096x4096 --set tile=128x256x64 --set stages=5
+    """
+    from mmatune.api import single
+    from mmatune.api.machine import find_machine
+    from mmatune.config import parse_pins
+    from mmatune.problem import parse_problem
+    from mmatune.report.console import console
+    from mmatune.report.verdicts import print_verdict
+
+    problem = parse_problem(
+        shape, dtype, b_dtype=b_dtype, acc=acc, out_dtype=out_dtype, a_layout=a_layout, b_layout=b_layout
+    )
+    pins = parse_pins(settings or ())
+    verdict = single.verify(problem, find_machine(gpu, predict=True).gpu, pins)
+    if as_json:
+        o.print_json(verdict)
+    else:
+        print_verdict(console(), verdict)
+    raise Exit(0 if verdict.legal else 1)
+
+
+def emit(
+    shape: o.Shape,
+    out: o.Out,
+    dtype: o.Dtype = "bf16",
+    b_dtype: o.BDtype = None,
+    acc: o.Acc = None,
+    out_dtype: o.OutDtype = None,
+    a_layout: o.ALayout = "row",
+    b_layout: o.BLayout = "col",
+    gpu: o.GpuName = None,
+    settings: o.Settings = None,
+    max_error: Annotated[
+        float | None,
+        Option(metavar="E", help="The largest relative error. [default: 0.01, or any if promote_k is set]"),
+    ] = None,
+    inputs: o.Inputs = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Write one config's bundle. Open knobs take the cost model's choice.
+
+    Example: mmatune emit 200x328x520 --set tile=128x256x64 --out gemm
+    """
+    from mmatune.api import single
+    from mmatune.api.brief import DEFAULT_MAX_ERROR, Brief
+    from mmatune.api.machine import find_machine
+    from mmatune.config import parse_pins
+    from mmatune.export import write_bundle
+    from mmatune.problem import parse_problem
+    from mmatune.records import Results
+    from mmatune.report.console import console
+    from mmatune.report.results import print_bundle
+
+    problem = parse_problem(
+        shape, dtype, b_dtype=b_dtype, acc=acc, out_dtype=out_dtype, a_layout=a_layout, b_layout=b_layout
+    )
+    pins, machine = parse_pins(settings or ()), find_machine(gpu, predict=True)
+    if max_error is None:
+        max_error = math.inf if "promote_k" in pins else DEFAULT_MAX_ERROR
+    result, kernel = single.emit(Brief(problem, machine.gpu, pins, max_error, inputs), machine)
+    files = write_bundle(out, result, kernel)
+    if as_json:
+        o.print_json(Results(1, (result,)))
+    else:
+        print_bundle(console(), result, files)
+
+
+def emulate(
+    ptx: o.PtxFile,
+    launch: o.LaunchFile,
+    strict: Annotated[bool, Option("--strict", help="Treat warnings as faults.")] = False,
+    cta: Annotated[
+        list[str] | None,
+        Option(
+            metavar="X[,Y[,Z]]",
+            help="Run only this CTA, with its cluster, and compare what it writes. May be repeated.",
+        ),
+    ] = None,
+    seed: o.Seed = 0,
+    as_json: o.AsJson = False,
+) -> None:
+    """Run any GEMM's PTX on the CPU; check its result and its synchronisation.
+
+    Example: mmatune emulate gemm/kernel.ptx gemm/launch.json --strict
+    """
+    from mmatune.api.foreign import emulate_files
+    from mmatune.report.console import console
+    from mmatune.report.verdicts import print_emulation
+
+    report = emulate_files(
+        ptx, launch, strict=strict, seed=seed, ctas=[_cta(text) for text in cta] if cta else None
+    )
+    if as_json:
+        o.print_json(report)
+    else:
+        print_emulation(console(), report)
+    raise Exit(0 if report.ok else 1)
+
+
+def _cta(text: str) -> tuple[int, int, int]:
+    if not re.fullmatch(r"[0-9]{1,10}(,[0-9]{1,10}){0,2}", text):
+        raise InputError(f"bad CTA {text!r}; write X, X,Y or X,Y,Z")
+    x, y, z, *_ = (*map(int, text.split(",")), 0, 0)
+    return x, y, z

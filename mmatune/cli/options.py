@@ -1,0 +1,89 @@
+"""Options that several commands share."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from mmatune.errors import InputError
+
+if TYPE_CHECKING:
+    from mmatune.search.study import Budget
+
+DEFAULT_DB = Path("results/mmatune.db")
+DEFAULT_TRIALS = 200
+
+Shape = Annotated[str, Argument(metavar="MxNxK", help="C is MxN, A is MxK and B is KxN.")]
+Dtype = Annotated[str, Option(metavar="TYPE", help="Input type: f16, bf16, e4m3 or e5m2.")]
+BDtype = Annotated[str | None, Option(metavar="TYPE", help="B's type, to mix e4m3 and e5m2.")]
+Acc = Annotated[str | None, Option(metavar="TYPE", help="Accumulator type: f32.")]
+OutDtype = Annotated[
+    str | None,
+    Option(metavar="TYPE", help="Output type: f16, bf16 or f32. [default: the input's; bf16 for fp8]"),
+]
+ALayout = Annotated[str, Option(metavar="row|col", help="A's layout.")]
+BLayout = Annotated[str, Option(metavar="row|col", help="B's layout. A linear layer's weight is col.")]
+GpuName = Annotated[
+    str | None,
+    Option("--gpu", metavar="NAME", help="h100 or h200. [default: the card that is present, else h100]"),
+]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KNOB=VALUE", help="Pin a knob; see `mmatune knobs`. May be repeated."),
+]
+MaxError = Annotated[float, Option(metavar="E", help="The largest relative error that a winner may have.")]
+Inputs = Annotated[
+    str | None,
+    Option(metavar="normal|uniform", help="The data that error is judged on. [default: the worse]"),
+]
+Trials = Annotated[
+    int | None,
+    Option(
+        metavar="N",
+        help=f"Trials for each shape, resumed ones included. [default: {DEFAULT_TRIALS} without --time]",
+    ),
+]
+Seconds = Annotated[
+    float | None, Option("--time", metavar="SECONDS", help="Time for each shape's trials in this run.")
+]
+Seed = Annotated[
+    int, Option(metavar="N", min=0, max=2**63 - 1, help="Seeds the search and the random inputs.")
+]
+Db = Annotated[Path, Option(metavar="FILE", help="The SQLite database of trials.")]
+Out = Annotated[Path, Option(metavar="DIR", help="The folder for the bundle.")]
+KernelLimit = Annotated[
+    float, Option(metavar="SECONDS", help="How long a kernel may run before it counts as hung.")
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
+PtxFile = Annotated[Path, Argument(metavar="KERNEL.ptx", help="The kernel's PTX.")]
+LaunchFile = Annotated[Path, Argument(metavar="LAUNCH.json", help="Its launch description.")]
+
+
+def positive(value: float, option: str) -> float:
+    if not 0 < value < math.inf:
+        raise InputError(f"{option} is {value:g}; it must be a positive number")
+    return value
+
+
+def budget(trials: int | None, seconds: float | None) -> "Budget":
+    from mmatune.search.study import Budget
+
+    for value, option in ((trials, "--trials"), (seconds, "--time")):
+        if value is not None:
+            positive(value, option)
+    return Budget(DEFAULT_TRIALS if trials is None and seconds is None else trials, seconds)
+
+
+def database(path: Path) -> Path:
+    """The default database's folder is made on first use. A mistyped one is not."""
+    if path == DEFAULT_DB:
+        path.parent.mkdir(exist_ok=True)
+    return path
+
+
+def print_json(value: object) -> None:
+    from mmatune.records import to_json
+
+    typer.echo(to_json(value).decode(), nl=False)

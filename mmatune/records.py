@@ -1,0 +1,185 @@
+"""What a search is asked and what it finds. These declarations are also the JSON and its schema."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from mmatune.config import Config
+from mmatune.problem import Problem
+
+Status = Literal["ok", "illegal", "failed"]
+
+
+class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What a search was for. `device` and `driver` are null unless a card was used."""
+
+    gpu: str
+    arch: str
+    ptxas: str
+    device: str | None = None
+    driver: str | None = None
+
+
+class Request(msgspec.Struct, frozen=True):
+    """What makes one search differ from another. Asking the same again resumes it.
+
+    `generator` is a digest of the code that makes, and predicts or times, the kernels.
+    """
+
+    problem: Problem
+    target: Target
+    measured: bool
+    generator: str
+    pins: str
+    max_error: float
+    inputs: str | None
+    seed: int
+
+
+class Trial(msgspec.Struct, frozen=True):
+    """One proposal: illegal if it broke a rule, failed if ptxas, the emulator or the card refused it.
+
+    Only a trial that is ok has a time: measured or predicted, as its search is. `reused` marks a
+    result that came from another search of the same problem on the same target.
+    """
+
+    config: Config
+    status: Status
+    reason: str | None = None
+    detail: str | None = None
+    time_us: float | None = None
+    spread_us: float | None = None
+    predicted_us: float | None = None
+    rel_error: float | None = None
+    registers: int | None = None
+    spill_bytes: int | None = None
+    reused: bool = False
+
+    @property
+    def counts(self) -> bool:
+        """Whether it used some of the trial budget."""
+        return self.status != "illegal"
+
+
+class Counts(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """`new` and `reused` together are the trials of the budget."""
+
+    new: Annotated[int, Meta(description="trials that this run evaluated")]
+    reused: Annotated[int, Meta(description="trials that were already in the database")]
+    rejected: Annotated[int, Meta(description="proposals that broke a rule; they use none of the budget")]
+    failed: Annotated[int, Meta(description="trials that ptxas, the emulator or the card refused")]
+
+
+class Leader(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A finalist. Its time is measured or predicted, as the result's is."""
+
+    config: Config
+    time_us: float
+    spread_us: Annotated[float | None, Meta(description="interquartile range; null for a prediction")]
+    tflops: float
+    peak_share: Annotated[float, Meta(description="of the card's quoted dense peak for these types")]
+    rel_error: float
+    registers: int | None
+    shared_bytes: int
+    bound: Annotated[str, Meta(description="what limits the config, in the cost model's view")]
+    tied: Annotated[bool, Meta(description="within the spread of the fastest, as another leader is too")]
+
+
+class Baseline(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A peer that was timed in the same run as the leaders, or the reason why it was not."""
+
+    name: str
+    time_us: float | None = None
+    spread_us: float | None = None
+    ratio: Annotated[
+        float | None, Meta(description="its time over the winner's: above 1, ours is faster")
+    ] = None
+    detail: str | None = None
+
+
+class Refusal(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Configs that were turned down for one reason."""
+
+    reason: str
+    count: int
+    example: str
+
+
+class Result(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The winner for one problem."""
+
+    problem: Problem
+    target: Target
+    config: Config
+    measured: Annotated[
+        bool, Meta(description="true if times come from a card, false if from the cost model")
+    ]
+    time_us: float
+    rel_error: Annotated[
+        float,
+        Meta(
+            description="Frobenius error against float64, before the output's cast, from the bit-exact model"
+        ),
+    ]
+    checked_on: Annotated[
+        Literal["emulator", "gpu"],
+        Meta(description="where the result was checked; gpu means the emulator too"),
+    ]
+    trials: Counts
+    leaders: Annotated[tuple[Leader, ...], Meta(description="the winner, then the other finalists")] = ()
+    baselines: tuple[Baseline, ...] = ()
+    refusals: tuple[Refusal, ...] = ()
+    notes: Annotated[dict[str, str], Meta(description="how the result was obtained, for people")] = {}
+
+
+class Results(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The contents of `best.json`, and the output of `mmatune search --json`."""
+
+    format: Literal[1]
+    results: tuple[Result, ...]
+
+
+class Rejection(msgspec.Struct, frozen=True):
+    """A broken rule, with its numbers."""
+
+    rule: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.rule}: {self.detail}"
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    """The answer of `mmatune verify`. `config` is null if the rules left nothing to assemble."""
+
+    legal: bool
+    config: Config | None
+    broken: tuple[Rejection, ...]
+    nearest: Config | None
+    threads: int | None = None
+    shared_bytes: int | None = None
+    registers: int | None = None
+
+
+class Remark(msgspec.Struct, frozen=True):
+    """A fault or a warning of the emulator, with its PTX line."""
+
+    kind: str
+    line: int
+    message: str
+
+
+class EmulationReport(msgspec.Struct, frozen=True):
+    """The answer of `mmatune emulate`. `rel_error` includes the output's cast, and is null after a fault."""
+
+    ok: bool
+    problem: Problem
+    detail: str
+    rel_error: float | None
+    faults: tuple[Remark, ...]
+    warnings: tuple[Remark, ...]
+
+
+def to_json(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n"

@@ -1,0 +1,127 @@
+"""The report of a search."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import geometric_mean
+
+from msgspec.structs import asdict
+from rich.console import Console
+
+from mmatune.config import Config, format_pins
+from mmatune.problem import Problem
+from mmatune.records import Baseline, Result, Trial
+from mmatune.report.console import fields, microseconds, table
+
+
+def print_result(out: Console, result: Result) -> None:
+    target, counts = result.target, result.trials
+    out.print(f"{result.problem} on {target.device or target.gpu} ({target.arch})", style="bold")
+    if result.measured:
+        out.print(f"Times are measured, with driver {target.driver}; ± is half the interquartile range.")
+    else:
+        why = result.notes.get("predicted", "no GPU was used")
+        out.print(f"Times are predicted by the cost model, not measured ({why}).", style="yellow")
+    out.print()
+
+    kind = "measured" if result.measured else "predicted"
+    leaders = table("#", f"{kind} µs", "TFLOP/s", "of peak", "error", "config", left=("config",))
+    for rank, leader in enumerate(result.leaders, 1):
+        leaders.add_row(
+            f"{rank}{'=' * leader.tied}",
+            microseconds(leader.time_us, leader.spread_us),
+            f"{leader.tflops:.0f}" if leader.tflops >= 10 else f"{leader.tflops:.2g}",
+            f"{leader.peak_share:.0%}",
+            f"{leader.rel_error:.1e}",
+            "the winner" if rank == 1 else _differences(leader.config, result.config),
+            style="bold green" if rank == 1 else None,
+        )
+    out.print(leaders)
+    out.print()
+
+    checked = f"in the emulator {result.notes.get('emulator', '')}"
+    summary = {"Winner": str(result.config)}
+    if result.leaders:
+        winner = result.leaders[0]
+        summary["Uses"] = f"{winner.registers} registers at entry, {winner.shared_bytes} B of shared memory"
+        summary["Limit"] = f"{winner.bound}, by the cost model"
+        if winner.tied:
+            summary["Tie"] = (
+                "rows marked = are within the noise; the lower error, then the better prediction, wins"
+            )
+    summary["Checked"] = f"on the GPU at full size, and {checked}" if result.checked_on == "gpu" else checked
+    summary |= {baseline.name: _baseline(baseline) for baseline in result.baselines}
+    summary["Trials"] = f"{counts.new} new, {counts.reused} reused, {counts.failed} of them failed; " + (
+        f"{counts.rejected} illegal proposals cost nothing"
+    )
+    out.print(fields(summary))
+
+    if result.refusals:
+        refusals = table("count", "rejected by", "for example", left=("for example",))
+        for refusal in result.refusals:
+            refusals.add_row(str(refusal.count), refusal.reason, refusal.example)
+        out.print()
+        out.print(refusals)
+    out.print()
+
+
+def _differences(config: Config, winner: Config) -> str:
+    return format_pins(
+        {knob: value for knob, value in asdict(config).items() if value != getattr(winner, knob)}
+    )
+
+
+def _baseline(baseline: Baseline) -> str:
+    if baseline.time_us is None:
+        return f"not timed: {baseline.detail}"
+    time = microseconds(baseline.time_us, baseline.spread_us)
+    return f"{time} µs; the winner runs at {baseline.ratio:.2f}x its speed"
+
+
+def print_unfinished(out: Console, problem: Problem, measured: bool, trials: Sequence[Trial]) -> None:
+    out.print(str(problem), style="bold")
+    out.print(f"This search has no winner yet, after {sum(trial.counts for trial in trials)} trials.")
+    if timed := [(trial.time_us, trial.config) for trial in trials if trial.time_us is not None]:
+        time_us, config = min(timed, key=lambda pair: pair[0])
+        kind = "measured" if measured else "predicted"
+        out.print(f"The best so far, {microseconds(time_us)} µs {kind}, is {config}.")
+    out.print("Run the same `mmatune search` again to resume it.\n")
+
+
+def print_next(out: Console, *words: object) -> None:
+    out.print(f"Next: {shlex.join(['mmatune', *map(str, words)])}", soft_wrap=True)
+
+
+def print_bundle(out: Console, result: Result, files: Sequence[Path]) -> None:
+    kind = "measured" if result.measured else "predicted, not measured"
+    out.print(
+        f"{result.problem}: {microseconds(result.time_us)} µs {kind}; error {result.rel_error:.1e}",
+        soft_wrap=True,
+    )
+    out.print(str(result.config), soft_wrap=True)
+    out.print(f"Wrote {', '.join(file.name for file in files)} to {files[0].parent}", soft_wrap=True)
+
+
+def print_bench(out: Console, results: Sequence[Result]) -> None:
+    """Ratios are the peer's time over ours."""
+    target = results[0].target
+    names = list(dict.fromkeys(b.name for result in results for b in result.baselines if b.ratio))
+    out.print(f"Measured on {target.device}, driver {target.driver}. Above 1.00x, mmatune is faster.")
+    rows = table("shape", "type", "µs", "TFLOP/s", *names, left=tuple(names))
+    ratios = [{b.name: b.ratio for b in result.baselines if b.ratio} for result in results]
+    for result, ratio in zip(results, ratios, strict=True):
+        rows.add_row(
+            result.problem.shape,
+            result.problem.a,
+            microseconds(result.time_us, result.leaders[0].spread_us),
+            f"{result.leaders[0].tflops:.0f}",
+            *(f"{ratio[name]:.2f}x" if name in ratio else "-" for name in names),
+        )
+    if names:
+        means = (geometric_mean(ratio[name] for ratio in ratios if name in ratio) for name in names)
+        rows.add_row("geometric mean", "", "", "", *(f"{mean:.2f}x" for mean in means), style="bold")
+    out.print(rows)
+    for name, detail in dict.fromkeys(
+        (b.name, b.detail) for r in results for b in r.baselines if not b.ratio
+    ):
+        out.print(f"{name} was not timed: {detail}")

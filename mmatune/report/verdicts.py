@@ -1,0 +1,35 @@
+"""The reports of `verify` and `emulate`."""
+
+from rich.console import Console
+
+from mmatune.records import EmulationReport, Verdict
+from mmatune.report.console import fields
+
+
+def print_verdict(out: Console, verdict: Verdict) -> None:
+    if verdict.legal:
+        out.print(f"legal: {verdict.config}", style="green", soft_wrap=True)
+        out.print(
+            f"{verdict.threads} threads, {verdict.registers} registers at entry, {verdict.shared_bytes} B of "
+            "shared memory; ptxas reports no spills and no serialised wgmma."
+        )
+        return
+    out.print(f"illegal: {verdict.config}" if verdict.config else "illegal", style="red", soft_wrap=True)
+    out.print(fields({rejection.rule: rejection.detail for rejection in verdict.broken}))
+    if verdict.nearest:
+        out.print(f"nearest legal: {verdict.nearest}", soft_wrap=True)
+
+
+def print_emulation(out: Console, report: EmulationReport) -> None:
+    for kind, style, findings in (("warning", "yellow", report.warnings), ("fault", "red", report.faults)):
+        for finding in findings:
+            out.print(
+                f"{kind}: line {finding.line}: {finding.kind}: {finding.message}", style=style, soft_wrap=True
+            )
+    verdict = "ok" if report.ok else "FAILED"
+    error = "" if report.rel_error is None else f" (relative error {report.rel_error:.1e})"
+    out.print(
+        f"{verdict}: {report.problem}: {report.detail}{error}",
+        style="green" if report.ok else "red",
+        soft_wrap=True,
+    )

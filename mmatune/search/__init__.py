@@ -1,0 +1,3 @@
+"""The space of configs, the cost model, and the study that explores one with the other."""
+
+__all__: list[str] = []

@@ -1,0 +1,168 @@
+"""search, report and export with predicted times."""
+
+import json
+import shlex
+import sqlite3
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from mmatune.api import workshop
+from mmatune.codegen.toolchain import disassemble
+from tests.cli import TINY, mmatune, result_of, words
+
+
+def search(*arguments, shape="64x32x256", **options):
+    return mmatune("search", shape, "--predict", *arguments, **options)
+
+
+def query(sql, db="results/mmatune.db"):
+    connection = sqlite3.connect(db)
+    try:
+        return connection.execute(sql).fetchall()
+    finally:
+        connection.close()
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "opcode"), [("4096x4096x4096", "bf16", "HGMMA"), ("4096x4096x7168", "e4m3", "QGMMA")]
+)
+def test_the_main_job(shape, dtype, opcode):
+    result = result_of(search("--dtype", dtype, "--trials", 30, "--json", shape=shape))
+    assert (result["measured"], result["checked_on"]) == (False, "emulator")
+    assert result["rel_error"] <= 1e-2
+    assert result["trials"]["new"] == 30
+    assert (result["config"]["promote_k"] is None) == (dtype == "bf16")
+
+    mmatune("export", "--out", "bundle")
+    assert json.loads(Path("bundle/best.json").read_text())["results"] == [result]
+    for name in ("best", "launch"):
+        schema = json.loads(mmatune("schema", name).stdout)
+        jsonschema.validate(json.loads(Path(f"bundle/{name}.json").read_text()), schema)
+    sass = disassemble(Path("bundle/kernel.cubin").read_bytes())
+    assert [name for name in (opcode, "UTMALDG", "UTMASTG", "USETMAXREG") if name not in sass] == []
+    assert " STL" not in sass
+    assert (
+        "ok" in mmatune("emulate", "bundle/kernel.ptx", "bundle/launch.json", "--cta", 0, "--strict").stdout
+    )
+
+
+def test_the_report_says_predicted_and_its_next_command_works():
+    done = search(*TINY, "--trials", 6, "--db", "my [bold]trials'.db")
+    assert "predicted by the cost model, not measured" in words(done)
+    assert "measured µs" not in done.stdout
+    assert max(map(len, done.stdout.splitlines()[:-1])) <= 80
+    mmatune(*shlex.split(done.stdout.splitlines()[-1].removeprefix("Next: mmatune")))
+    assert len(list(Path("gemm-64x32x256").iterdir())) == 4
+    again = mmatune("report", "--db", "my [bold]trials'.db")
+    assert again.stdout.split("Next")[0] == done.stdout.split("Next")[0]
+
+
+def test_the_same_command_resumes():
+    counts = [result_of(search(*TINY, "--trials", n, "--json"))["trials"] for n in (6, 6, 10)]
+    assert [(c["new"], c["reused"]) for c in counts] == [(6, 0), (0, 6), (4, 6)]
+    assert query("select count(*), count(distinct config) from trials where status != 'illegal'") == [
+        (10, 10)
+    ]
+    assert query("select count(*) from trials where rel_error is null or measured") == [(0,)]
+
+
+def test_a_looser_budget_searches_afresh_and_reuses_what_it_can():
+    fp8 = [
+        "--dtype",
+        "e4m3",
+        "--set",
+        "instr=64x16x32 tile=64x16x128 warps=4x1 swizzle=128 stages=3",
+        "--json",
+    ]
+    tight = result_of(search(*fp8, "--max-error", 1e-4, "--trials", 999, shape="64x16x2048"))
+    loose = result_of(search(*fp8, "--max-error", 1, "--trials", 999, shape="64x16x2048"))
+    assert tight["rel_error"] <= 1e-4 < loose["rel_error"]
+    assert loose["time_us"] < tight["time_us"]
+    assert loose["trials"]["reused"] == tight["trials"]["new"]
+    assert tight["refusals"][0]["reason"] == "max_error"
+
+
+def test_an_error_budget_that_nothing_meets():
+    done = search("--dtype", "e4m3", "--max-error", 1e-9, status=1)
+    assert "best error that can be had is 4." in done.stderr
+    assert "promote_k=32" in done.stderr
+
+
+def test_pins_that_nothing_meets():
+    assert (
+        "shared_memory: 9 stages" in search("--set", "tile=128x256x64", "--set", "stages=9", status=1).stderr
+    )
+
+
+def test_several_shapes_and_choosing_among_them():
+    done = search("128x48x64", *TINY, "--trials", 2, "--json")
+    assert [r["problem"]["m"] for r in json.loads(done.stdout)["results"]] == [64, 128]
+    for selection, m in ((["64x32x256"], 64), ([], 128), (["--search", 1], 64)):
+        mmatune("export", *selection, "--out", "bundle")
+        assert json.loads(Path("bundle/launch.json").read_text())["problem"]["m"] == m
+    assert "it has 128x48x64 bf16" in mmatune("export", "8x8x8", "--out", "bundle", status=2).stderr
+
+
+def test_a_leader_that_the_emulator_fails_does_not_win(monkeypatch):
+    arguments = [*TINY, "--trials", 4, "--json"]
+    first = result_of(search(*arguments, "--db", "first.db"))["config"]
+    generate = workshop.generate
+
+    def careless(plan):
+        ptx = generate(plan)
+        return (
+            ptx.replace("fence.proxy.async.shared::cta;", "")
+            if plan.config.stages == first["stages"]
+            else ptx
+        )
+
+    monkeypatch.setattr(workshop, "generate", careless)
+    result = result_of(search(*TINY, "--trials", 12, "--json"))
+    assert result["config"]["stages"] != first["stages"]
+    assert query("select distinct reason from trials where status = 'failed'") == [("emulator",)]
+
+
+def test_an_interrupted_search_keeps_its_trials(monkeypatch):
+    from mmatune.api.finals import Finals
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Finals, "settle", interrupt)
+        assert "best so far" in " ".join(search(*TINY, "--trials", 5, status=130).stderr.split())
+    assert "no winner yet, after 5 trials" in words(mmatune("report"))
+    assert "no winner" in mmatune("export", "--out", "bundle", status=2).stderr
+    assert result_of(search(*TINY, "--trials", 5, "--json"))["trials"]["reused"] == 5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["4096x4096"], "bad shape"),
+        (["64x64x1001"], "pad K to 1008"),
+        (["999999x999992x999992"], "has"),
+        (["64x64x2097152"], "K up to"),
+        (["64x64x64", "--dtype", "f17"], "unknown type"),
+        (["64x64x64", "--dtype", "f32"], "inputs are"),
+        (["64x64x64", "--out-dtype", "e4m3"], "outputs are"),
+        (["64x64x64", "--a-layout", "diagonal"], "row or col"),
+        (["64x64x64", "--gpu", "a100"], "sm_90a"),
+        (["64x64x64", "--gpu", "tpu"], "unknown GPU"),
+        (["64x64x64", "--set", "colour=red"], "unknown knob"),
+        (["64x64x64", "--set", "stages=many\nmore"], "bad value"),
+        (["64x64x64", "--trials", "0"], "--trials"),
+        (["64x64x64", "--time", "nan"], "--time"),
+        (["64x64x64", "--max-error", "-1"], "error budget"),
+        (["64x64x64", "--inputs", "zeros"], "unknown inputs"),
+        (["64x64x64", "--db", "no/such/folder.db"], "no folder"),
+        (["64x64x64", "--db", "."], "is a folder"),
+    ],
+)
+def test_bad_input_gets_one_line_and_exit_2(arguments, cause):
+    done = mmatune("search", "--predict", *arguments, status=2)
+    assert cause in done.stderr
+    assert (done.stderr.count("\n"), done.stdout) == (1, "")
+    assert list(Path().iterdir()) == []

@@ -1,0 +1,107 @@
+"""The GPU path of each command, through the real bindings and the stub driver. Its times are synthetic."""
+
+import csv
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.cli import TINY, mmatune, result_of, spawn, words
+from tests.cli.test_search import query
+
+SEARCH = ["search", "64x32x128", *TINY, "--no-cublas"]
+
+
+def test_a_search_measures_and_exports_what_was_timed(stub):
+    stub.configure(times_us={3: 1.0})
+    result = result_of(spawn(stub.env, *SEARCH, "--trials", 6, "--json"))
+    assert (result["measured"], result["checked_on"]) == (True, "gpu")
+    assert "stub" in result["target"]["device"].lower()
+    third = query("select config from trials where status = 'ok' order by id")[2][0]
+    assert result["config"] == json.loads(third)
+    assert stub.errors() == []
+
+    mmatune("export", "--out", "gemm")
+    assert "measured" in spawn(stub.env, "run", "gemm/kernel.ptx", "gemm/launch.json").stdout
+    assert "Times are measured" in words(mmatune("report"))
+
+    predicted = result_of(spawn(stub.env, *SEARCH, "--trials", 6, "--json", "--predict"))
+    assert (predicted["measured"], predicted["trials"]["reused"]) == (False, 0)
+
+
+def test_a_bad_kernel_costs_one_trial_and_is_not_retried(stub):
+    stub.configure(faults={2: "fault", 3: "no-write", 4: "hang", 5: "fault-timed"})
+    arguments = [*SEARCH, "--kernel-limit", 4, "--json", "--trials"]
+    assert result_of(spawn(stub.env, *arguments, 7))["trials"]["failed"] == 4
+    reasons = query("select reason from trials where status != 'illegal' order by id")
+    assert [reason for (reason,) in reasons] == [None, "fault", "wrong", "timeout", "fault", None, None]
+    counts = result_of(spawn(stub.env, *arguments, 8))["trials"]
+    assert (counts["new"], counts["reused"], counts["failed"]) == (1, 7, 4)
+
+
+def test_no_kernel_passing_is_the_answer_no(stub):
+    stub.configure(faults={1: "wrong-last", 2: "wrong-last"})
+    assert "2 x wrong" in spawn(stub.env, *SEARCH, "--trials", 2, status=1).stderr
+
+
+def test_a_tie_is_reported_and_not_left_to_noise(stub):
+    stub.configure(times_us={1: 50.1, 2: 50.0}, noise=0.02)
+    result = result_of(spawn(stub.env, *SEARCH, "--set", "promote_k=never", "--trials", 2, "--json"))
+    assert [leader["tied"] for leader in result["leaders"]] == [True, True]
+    assert result["config"] == json.loads(
+        query("select config from trials where status = 'ok' order by predicted_us")[0][0]
+    )
+
+
+def test_another_kind_of_card_falls_back_to_predictions(stub):
+    stub.configure(capability=(8, 0))
+    result = result_of(spawn(stub.env, *SEARCH, "--trials", 2, "--json"))
+    assert (result["measured"], result["target"]["gpu"]) == (False, "h100")
+    assert "sm_80" in result["notes"]["predicted"]
+
+
+def test_bench_times_the_winner_afresh_and_keeps_the_figures(stub):
+    done = spawn(stub.env, "bench", "64x32x64", "--trials", 2, "--out", "figures.json")
+    assert "cublas was not timed" in words(done)
+    (result,) = json.loads(Path("figures.json").read_text())["results"]
+    assert (result["measured"], result["baselines"][0]["name"]) == (True, "cublas")
+
+
+@pytest.mark.parametrize("command", ["bench", "checklist"])
+def test_with_no_card_there_is_nothing_to_measure(command):
+    done = spawn(os.environ | {"CUDA_VISIBLE_DEVICES": ""}, command, status=2)
+    assert "needs a Hopper GPU" in done.stderr
+    assert list(Path().iterdir()) == []
+
+
+def rows(step):
+    with Path("records", f"{step}.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_checklist_does_every_step_and_resumes(stub):
+    arguments = ["checklist", "64x32x64", "--out", "records", "--time", 0.001]
+    assert "run again for the rest" in spawn(stub.env, *arguments).stdout
+    steps = ("right", "numerics", "fast", "record")
+    assert [[row["status"] for row in rows(step)] for step in steps] == [["ok"]] * 4
+    assert json.loads(Path("records/machine.json").read_text())["target"]["ptxas"]
+
+    spawn(stub.env, *arguments, "--step", "numerics", "--step", "fast")
+    assert [len(rows(step)) for step in steps] == [1, 2, 1, 1]
+
+    stub.configure(cuda_version=13010)
+    assert "another card, driver" in spawn(stub.env, *arguments, status=2).stderr
+
+
+def test_the_checklist_fails_when_the_card_disagrees(stub):
+    stub.configure(faults={1: "wrong-last"})
+    done = spawn(stub.env, "checklist", "--out", "records", "--time", 0.001, "--step", "numerics", status=1)
+    assert "1 of 4096 elements differ" in done.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("step", ["right", "numerics"])
+def test_on_a_real_card(step):
+    done = spawn(os.environ, "checklist", "--out", "records", "--step", step)
+    assert "run again" not in done.stdout

@@ -1,0 +1,40 @@
+import pytest
+
+from mmatune.codegen import generate, toolchain
+from mmatune.codegen.ptxas import assemble, cache_folder
+from mmatune.errors import ToolError
+from tests.kernels import plan_for
+
+
+@pytest.fixture
+def ptx(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return generate(plan_for())
+
+
+def test_a_cubin_is_assembled_once(ptx):
+    first, second = assemble(ptx, "sm_90a"), assemble(ptx, "sm_90a")
+    assert (first.cached, second.cached) == (False, True)
+    assert (first.cubin, first.log) == (second.cubin, second.log)
+
+
+@pytest.mark.parametrize("suffix", ["cubin", "json"])
+def test_a_damaged_entry_is_made_again(ptx, suffix):
+    good = assemble(ptx, "sm_90a")
+    (path,) = cache_folder().glob(f"*.{suffix}")
+    path.write_bytes(path.read_bytes()[:40])
+    again = assemble(ptx, "sm_90a")
+    assert (again.cached, again.cubin) == (False, good.cubin)
+    assert assemble(ptx, "sm_90a").cached
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(ptx):
+    cache_folder().write_text("a file in the way")
+    assert assemble(ptx, "sm_90a").cubin.startswith(b"\x7fELF")
+
+
+def test_a_missing_tool_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(toolchain, "find_nvidia_binary_utility", lambda _: None)
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(ToolError, match="pip install nvidia-cuda-nvcc"):
+        toolchain.find_tool.__wrapped__("ptxas")

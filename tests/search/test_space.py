@@ -1,0 +1,54 @@
+import random
+
+import pytest
+
+from mmatune.config import parse_pins
+from mmatune.isa.gpus import GPUS
+from mmatune.problem import parse_problem
+from mmatune.search.nearest import nearest_legal
+from mmatune.search.space import Space
+from mmatune.verify.rules import check
+
+PROBLEM, GPU = parse_problem("4096x4096x4096"), GPUS["h100"]
+
+
+def space_for(settings="", problem=PROBLEM):
+    return Space(problem, GPU, parse_pins([settings] if settings else []))
+
+
+@pytest.mark.parametrize("settings", ["", "tile=128x192x96", "instr=64x40x16 stages=7", "promote_k=384"])
+@pytest.mark.parametrize("problem", [PROBLEM, parse_problem("512x512x512", a_layout="col", b_layout="row")])
+def test_samples_and_their_neighbours_are_legal_and_keep_the_pins(settings, problem):
+    space, rng = space_for(settings, problem), random.Random(0)
+    for _ in range(10):
+        config = space.sample(rng)
+        assert space.config(space.point(config)) == config
+        for each in (config, *space.neighbours(config)):
+            assert check(space.plan(each)) == []
+            assert all(getattr(each, knob) == value for knob, value in space.pins.items())
+
+
+def test_pruning_part_way_loses_no_legal_config():
+    space = space_for("warps=8x1 stages=4 swizzle=64")
+    points = [{}]
+    for axis in space.axes:
+        points = [point | {axis.name: value} for point in points for value in axis.values]
+    legal = {config for config in map(space.config, points) if not check(space.plan(config))}
+    assert set(space.shuffled(random.Random(0))) == legal
+    assert 0 < len(legal) < len(points)
+
+
+@pytest.mark.parametrize(
+    ("settings", "rule", "repair"),
+    [
+        ("instr=64x12x16", "instruction", "instr=64x16x16"),
+        ("tile=256x256x64", "register_budget", "tile=256x208x64"),
+        ("tile=128x256x64 stages=9", "shared_memory", "tile=128x256x64 stages=4"),
+        ("tile=128x256x32 swizzle=128 stages=8", "swizzle_width", "tile=128x256x32 swizzle=64 stages=8"),
+    ],
+)
+def test_an_empty_space_says_why_and_what_is_nearest(settings, rule, repair):
+    assert [rejection.rule for rejection in space_for(settings).obstacles()] == [rule]
+    nearest = nearest_legal(PROBLEM, GPU, parse_pins([settings]))
+    assert check(space_for().plan(nearest)) == []
+    assert {knob: getattr(nearest, knob) for knob in parse_pins([repair])} == parse_pins([repair])

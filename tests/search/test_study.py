@@ -1,0 +1,65 @@
+"""The search loop, on a made-up landscape. These tests are of its book-keeping, not of its quality."""
+
+from mmatune.records import Trial
+from mmatune.search.study import Budget, explore
+from tests.search.test_space import space_for
+
+
+class Landscape:
+    def __init__(self):
+        self.prepared, self.most_ahead = [], 0
+
+    def prepare(self, config):
+        self.prepared.append(config)
+        self.most_ahead = max(self.most_ahead, len(self.prepared))
+
+    def evaluate(self, config):
+        assert self.prepared.pop(0) == config
+        if config.swizzle == 32:
+            return Trial(config, "failed", "fault")
+        return Trial(config, "ok", time_us=1 + abs(config.instr[1] - 200) + 50 / config.stages)
+
+    def reject(self, config, rejection):
+        return Trial(config, "illegal", rejection.rule)
+
+
+def run(space, trials=None, seconds=None, history=(), guesses=(), seed=0, landscape=None):
+    return list(explore(space, guesses, landscape or Landscape(), history, Budget(trials, seconds), seed))
+
+
+def test_illegal_and_repeated_proposals_use_none_of_the_budget():
+    trials = run(space_for(), 40)
+    assert sum(trial.counts for trial in trials) == 40
+    assert {trial.status for trial in trials} == {"ok", "illegal", "failed"}
+    assert len({trial.config for trial in trials}) == len(trials)
+
+
+def test_a_seed_fixes_the_search():
+    assert run(space_for(), 15) == run(space_for(), 15) != run(space_for(), 15, seed=1)
+
+
+def test_the_guesses_go_first_and_work_is_prepared_ahead():
+    space, landscape = space_for(), Landscape()
+    guesses = list(space.walk(["instr_n"]))[:5]
+    trials = run(space, 20, guesses=guesses, landscape=landscape)
+    assert [trial.config for trial in trials if trial.counts][:5] == guesses
+    assert landscape.most_ahead > 1
+    assert landscape.prepared == []
+
+
+def test_a_resumed_search_tops_up_to_the_total():
+    first = run(space_for(), 12)
+    second = run(space_for(), 20, history=first)
+    assert sum(trial.counts for trial in second) == 8
+    assert not {trial.config for trial in first} & {trial.config for trial in second}
+    assert run(space_for(), 12, history=first) == []
+
+
+def test_a_pinned_space_is_used_up():
+    space = space_for("instr=64x128x16 tile=128x128x64 warps=8x1 promote_k=never stages=3")
+    everything = set(space.walk([axis.name for axis in space.axes]))
+    assert {trial.config for trial in run(space, 10_000) if trial.counts} == everything
+
+
+def test_a_spent_time_budget_still_gives_one_result():
+    assert sum(trial.status == "ok" for trial in run(space_for(), seconds=1e-9)) == 1

@@ -1,0 +1,86 @@
+"""Problems, knobs and launches, as they are read from users."""
+
+import msgspec
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mmatune.config import Config, check_pins, parse_pins
+from mmatune.errors import InputError
+from mmatune.isa.types import BF16
+from mmatune.launch import parse_launch
+from mmatune.problem import parse_problem
+from mmatune.records import to_json
+from tests.kernels import plan_for
+
+
+@pytest.mark.parametrize(
+    ("dtype", "a", "acc", "out"),
+    [("BF16", "bf16", "f32", "bf16"), ("torch.float16", "f16", "f32", "f16"), ("fp8", "e4m3", "f32", "bf16")],
+)
+def test_types_and_their_defaults(dtype, a, acc, out):
+    problem = parse_problem("16X1280X1024", dtype)
+    assert (problem.m, problem.n, problem.k, problem.a, problem.acc, problem.out) == (
+        16,
+        1280,
+        1024,
+        a,
+        acc,
+        out,
+    )
+
+
+@pytest.mark.parametrize("shape", ["", "64x64", "0x8x8", "8x8x1e3", "8x-8x8", "8x8x8x8", "8x8x" + "9" * 15])
+def test_bad_shapes(shape):
+    with pytest.raises(InputError, match=r"shape|must be from"):
+        parse_problem(shape)
+
+
+def test_settings_in_any_spelling():
+    pins = parse_pins(["Promote-K=NEVER", "tile=128X256X64, swizzle = none stages=4"])
+    assert pins == {"tile": (128, 256, 64), "swizzle": 0, "promote_k": None, "stages": 4}
+    assert check_pins({"tile": [128, 256, 64]}) == {"tile": (128, 256, 64)}
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("stage=4", "did you mean stages"),
+        ("stages", "knob=value"),
+        ("stages=", "bad value"),
+        ("stages=0", "bad value"),
+        ("stages=never", "bad value"),
+        ("swizzle=48", "none, 32, 64 or 128"),
+        ("tile=128x256", "as in tile=128x256x64"),
+        ("family=wgmma;ret", "bad value"),
+        ("stages=3 stages=4", "twice"),
+    ],
+)
+def test_bad_settings_name_the_cause(setting, cause):
+    with pytest.raises(InputError, match=cause):
+        parse_pins([setting])
+
+
+@settings(max_examples=200, derandomize=True, database=None, deadline=None)
+@given(st.sampled_from(Config.__struct_fields__), st.text("0123456789xnever-. ", max_size=12))
+def test_a_setting_is_refused_or_survives_printing(knob, text):
+    try:
+        pins = parse_pins([f"{knob}={text}"])
+    except InputError as error:
+        assert knob in str(error)
+    else:
+        config = msgspec.structs.replace(plan_for().config, **pins)
+        assert Config(**parse_pins([str(config)])) == config
+
+
+def test_a_launch_survives_json():
+    launch = plan_for().launch()
+    assert parse_launch(to_json(launch)) == launch
+    with pytest.raises(InputError, match="exactly one"):
+        parse_launch(to_json(launch).replace(b'"u32": 256', b'"u32": 256, "u64": 1'))
+
+
+def test_encoding_rounds_once():
+    just_over_a_tie = 1 + 2.0**-8 + 2.0**-40
+    assert BF16.encode(just_over_a_tie).astype(np.float64) == 1 + 2.0**-7

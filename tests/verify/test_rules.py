@@ -1,0 +1,110 @@
+from dataclasses import replace
+
+import pytest
+from msgspec.structs import asdict
+
+from mmatune.codegen import generate
+from mmatune.codegen.ptxas import assemble
+from mmatune.config import Config, parse_pins
+from mmatune.isa.gpus import GPUS
+from mmatune.verify.assembly import read_report
+from mmatune.verify.rules import RULES, check
+from tests.kernels import plan_for
+
+BIG = "instr=64x256x16 tile=128x256x64 warps=8x1 stages=4"
+
+# rule: what is changed in BIG, the problem, and figures that the refusal must give
+CASES = {
+    "types": ("", {"out_dtype": "e4m3"}, ["e4m3"]),
+    "operand_layout": ("instr=64x256x32 tile=128x256x128", {"dtype": "e4m3", "b_layout": "row"}, ["e4m3"]),
+    "tma_stride": ("", {"shape": "64x64x1001"}, ["1001", "2002 B", "1008"]),
+    "device_memory": ("", {"shape": "1000000x1000000x64"}, ["2000256000000 B"]),
+    "family": ("family=wmma", {}, ["wmma"]),
+    "instruction": ("instr=64x256x32", {}, ["64x256x32", "K is 16"]),
+    "warpgroups": ("warps=6x1", {}, ["6"]),
+    "threads": ("warps=8x4 instr=64x64x16 stages=2", {}, ["1152", "1024"]),
+    "tile_divisibility": ("instr=64x96x16", {}, ["256", "96"]),
+    "tile_depth": ("tile=128x256x24 swizzle=none", {}, ["24", "16"]),
+    "promotion": ("instr=64x128x16 tile=128x128x64 promote_k=96", {}, ["96", "64"]),
+    "swizzle_width": ("tile=128x256x32", {}, ["64 B", "128 B"]),
+    "entry_registers": ("warps=12x1 tile=192x256x64 stages=3", {}, ["154", "128"]),
+    "register_budget": ("promote_k=128", {}, ["272", "504", "240"]),
+    "ring_depth": ("stages=1", {}, ["1", "2"]),
+    "shared_memory": ("stages=5", {}, ["49152 B", "232448 B"]),
+}
+
+
+def changed(settings, **problem):
+    plan = plan_for(BIG, **problem)
+    return replace(plan, config=Config(**asdict(plan.config) | parse_pins([settings] if settings else [])))
+
+
+def test_the_usual_kernel_is_legal():
+    assert check(changed("")) == []
+
+
+@pytest.mark.parametrize("rule", CASES)
+def test_a_refusal_gives_the_rule_and_its_numbers(rule):
+    settings, problem, figures = CASES[rule]
+    (rejection,) = check(changed(settings, **problem))
+    assert rejection.rule == rule
+    assert [figure for figure in figures if figure not in rejection.detail] == []
+
+
+def test_every_rule_has_a_case():
+    assert check(replace(changed(""), gpu=GPUS["a100"]))[0].rule == "architecture"
+    assert {rule.name for rule in RULES} == {*CASES, "architecture"}
+
+
+def test_a_transposed_operand_needs_whole_slabs():
+    plan = changed("instr=64x208x16 tile=128x208x64", b_layout="row")
+    assert [rejection.rule for rejection in check(plan)] == ["swizzle_width"]
+
+
+@pytest.mark.parametrize("warps", ["8x1", "12x1", "8x2", "20x1", "24x1"])
+def test_setmaxnreg_never_asks_for_more_than_the_pool(warps):
+    plan = changed(f"warps={warps}")
+    r = plan.registers
+    assert r.entry * plan.threads <= 65536
+    assert r.producer + plan.consumers * r.consumer <= r.entry * (plan.consumers + 1)
+    assert 24 <= r.producer < r.entry < r.consumer <= 256
+
+
+def verdict(plan, edit=lambda ptx: ptx):
+    rejection = read_report(assemble(edit(generate(plan)), "sm_90a").log, plan).rejection
+    return rejection and rejection.rule
+
+
+@pytest.mark.parametrize(
+    ("last_legal", "first_illegal", "outcome"),
+    [
+        ("instr=64x208x16 tile=256x208x64", "instr=64x216x16 tile=256x216x64", "spills"),
+        (
+            "warps=12x1 instr=64x200x16 tile=192x200x64",
+            "warps=12x1 instr=64x208x16 tile=192x208x64",
+            "ptxas_error",
+        ),
+    ],
+)
+def test_the_register_rules_end_where_ptxas_does(last_legal, first_illegal, outcome):
+    legal, illegal = changed(f"{last_legal} stages=2"), changed(f"{first_illegal} stages=2")
+    assert (check(legal), verdict(legal)) == ([], None)
+    assert check(illegal)
+    assert verdict(illegal) == outcome
+
+
+def test_what_ptxas_only_mentions_is_a_verdict():
+    plan = changed("instr=64x64x16 tile=128x64x64 promote_k=64")
+    wait = "wgmma.wait_group.sync.aligned 0"
+    assert verdict(plan) is None
+    assert verdict(plan, lambda ptx: ptx.replace(wait, wait[:-1] + "1")) in (
+        "serialised_wgmma",
+        "ptxas_remark",
+    )
+    log = "ptxas info : (C7514) wgmma.mma_async instructions are serialized\nptxas info : Used 168 registers"
+    assert read_report(log, plan).rejection.rule == "serialised_wgmma"
+
+
+def test_a_smaller_pool_than_setmaxnreg_counts_on_is_a_verdict():
+    plan = changed("instr=64x64x16 tile=128x64x64")
+    assert verdict(plan, lambda ptx: ptx.replace(".reqntid 384", ".reqntid 512")) == "register_pool"
