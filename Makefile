@@ -1,23 +1,37 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+HEAVY := $(VENV)-heavy
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-heavy test-all lint benchmarks wheels
 
 demo: $(VENV)/.run
 	$(BIN)/mmatune search 4096x4096x4096 --dtype bf16
 	$(BIN)/mmatune search 4096x4096x7168 --dtype e4m3
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 -m "not heavy"
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m "not heavy"
+
+# The tests that need large packages get an environment of their own. Each skips if its package is missing.
+test-heavy: $(HEAVY)/.installed
+	$(HEAVY)/bin/python -m pytest -n auto --maxprocesses 4 -m heavy
+
+test-all: test test-heavy
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+benchmarks: $(VENV)/.dev
+	for name in sweep speed emulator mutants; do $(BIN)/python -m benchmarks.$$name || exit; done
+
+# For an offline GPU machine with Python 3.12, a CUDA toolkit, numpy and PyTorch. See docs/hardware.md.
+wheels: $(VENV)/.dev
+	$(BIN)/python scripts/gather_wheels.py wheels
+
+%/bin/python:
+	$(PYTHON) -m venv $*
 
 $(VENV)/.run: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
@@ -26,3 +40,11 @@ $(VENV)/.run: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@ $(VENV)/.run
+
+$(HEAVY)/.installed: pyproject.toml | $(HEAVY)/bin/python
+	$(HEAVY)/bin/python -m pip install --quiet --editable ".[dev]"
+	-$(HEAVY)/bin/python -m pip install --quiet --editable ".[heavy]"
+	-$(HEAVY)/bin/python -m pip install --quiet torch==2.13.0
+	touch $@
+
+.PRECIOUS: %/bin/python
