@@ -1,9 +1,28 @@
-"""Runs PTX text on the CPU, and checks its synchronisation."""
+"""Runs PTX text on the CPU, and checks its synchronisation.
+
+`emulate` takes a GEMM and its launch description. `parse`, `GlobalMemory`, `encode_tensor_map` and
+`run` take any kernel. Layouts, swizzles and descriptors are derived here from the PTX ISA, and none
+of that code is shared with the generator, so that one misreading cannot cancel out.
+"""
 
 from mmatune.verify.emulator.findings import Finding, Findings
+from mmatune.verify.emulator.gemm import Emulation, emulate
+from mmatune.verify.emulator.launcher import run
 from mmatune.verify.emulator.memory import GlobalMemory
 from mmatune.verify.emulator.parser import parse
+from mmatune.verify.emulator.scheduler import Budget
 from mmatune.verify.emulator.syntax import Module
 from mmatune.verify.emulator.tensor_map import encode_tensor_map
 
-__all__ = ["Finding", "Findings", "GlobalMemory", "Module", "encode_tensor_map", "parse"]
+__all__ = [
+    "Budget",
+    "Emulation",
+    "Finding",
+    "Findings",
+    "GlobalMemory",
+    "Module",
+    "emulate",
+    "encode_tensor_map",
+    "parse",
+    "run",
+]

@@ -1,0 +1,105 @@
+"""The state of barriers and mbarriers, and the clocks that they hand on."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mmatune.verify.emulator.clocks import Agents, Clocks
+from mmatune.verify.emulator.findings import KernelFaultError
+from mmatune.verify.emulator.lanes import Lanes
+from mmatune.verify.emulator.memory import Array
+
+MAX_COUNT = 2**20 - 1
+
+
+@dataclass
+class Round:
+    """One use of a barrier. `arrivals` has the tick at which each thread of the cluster came, or 0."""
+
+    clock: Array
+    arrivals: Array
+    expected: int | None = None
+    votes: list[bool] = field(default_factory=list)
+    done: bool = False
+
+
+class Barrier:
+    """A named barrier, a warp's or a cluster's."""
+
+    def __init__(self, agents: Agents) -> None:
+        self._agents = agents
+        self.completed = 0
+        self.previous, self.current = self._round(), self._round()
+
+    def _round(self) -> Round:
+        return Round(self._agents.blank(), np.zeros(self._agents.threads, np.int32))
+
+    def arrive(self, clocks: Clocks, lanes: Lanes, *, relaxed: bool = False) -> Round:
+        this = self.current
+        this.arrivals[clocks.thread[lanes.index]] = self._agents.timeline.tick()
+        np.maximum(this.clock, clocks.release(lanes, relaxed=relaxed), out=this.clock)
+        return this
+
+    def complete(self) -> None:
+        self.current.done = True
+        self.completed += 1
+        self.previous, self.current = self.current, self._round()
+
+
+class Mbarrier:
+    """`phase` counts completed phases, and `ticks` has the times of the last two completions."""
+
+    def __init__(self, agents: Agents, agent: int, offset: int, count: int, init: Array) -> None:
+        self._agents, self.agent, self.init = agents, agent, init
+        self.name = f"the mbarrier at {offset:#x}"
+        self.expected = self.pending = count
+        self.bytes = self.phase = 0
+        self.ticks = (0, 0)
+        self.gathered, self.published = agents.blank(), agents.blank()
+        self.informed: dict[object, int] = {}  # each warpgroup's lanes that are ordered after the init
+        self.last_use = np.zeros(agents.threads, np.int64)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name}, whose phase {self.phase} still needs {self.pending} of {self.expected} "
+            f"arrivals and {self.bytes} bytes"
+        )
+
+    def join_phase(self, clocks: Clocks, lanes: Lanes, verb: str) -> None:
+        """Refuse an operation that, with other timing, would count toward the previous phase."""
+        if not clocks.all_know(lanes, self.agent, self.ticks[1]):
+            raise KernelFaultError(
+                "mbarrier",
+                f"this {verb} falls in phase {self.phase} of {self.name}, but no wait orders it after "
+                f"phase {self.phase - 1}, which ended at line {self._agents.timeline.lines[self.ticks[1]]}; "
+                "an arrival count, an expect_tx count or a parity is wrong, or a wait is missing",
+            )
+
+    def update(self, clock: Array | None, arrivals: int = 0, nbytes: int = 0) -> None:
+        """Count arrivals, add `nbytes` to the bytes outstanding, and end the phase if nothing is left."""
+        if arrivals > self.pending:
+            raise KernelFaultError("mbarrier", f"{arrivals} more arrivals overrun {self}")
+        self.pending -= arrivals
+        self.bytes += nbytes
+        if abs(self.bytes) > MAX_COUNT:
+            raise KernelFaultError(
+                "mbarrier", f"the byte count of {self.name} is {self.bytes}, past 2^20 - 1"
+            )
+        if clock is not None:
+            np.maximum(self.gathered, clock, out=self.gathered)
+        if self.pending == 0 and self.bytes == 0:
+            self.ticks = (self.ticks[1], self._agents.timeline.tick())
+            self.gathered[self.agent] = self.ticks[1]
+            self.published = self.gathered.copy()
+            self.phase += 1
+            self.pending = self.expected
+
+    def observe(self, clocks: Clocks, lanes: Lanes) -> None:
+        """A wait has succeeded. It must not have been able to succeed two phases earlier."""
+        if not clocks.all_know(lanes, self.agent, self.ticks[0]):
+            raise KernelFaultError(
+                "mbarrier",
+                f"this wait saw phase {self.phase - 1} of {self.name} end, but nothing orders it after phase "
+                f"{self.phase - 2}, so with other timing the same parity would let it pass too early",
+            )
+        clocks.acquire(lanes, self.published)

@@ -1,0 +1,168 @@
+"""Checks a launch as the driver would, and runs it."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from mmatune.errors import InputError
+from mmatune.verify.emulator.findings import Finding, Findings, KernelFaultError
+from mmatune.verify.emulator.lanes import WIDTH
+from mmatune.verify.emulator.linker import link
+from mmatune.verify.emulator.machine import Device, Dim3, unravel
+from mmatune.verify.emulator.memory import GlobalMemory
+from mmatune.verify.emulator.program import SHARED_START, Program
+from mmatune.verify.emulator.regions import ConstantMemory
+from mmatune.verify.emulator.scheduler import Budget, run_clusters
+from mmatune.verify.emulator.syntax import Function, Module, bad_ptx
+
+MAX_WARPGROUPS = 2**14  # that one launch runs
+DEFAULT_BUDGET = Budget(effort=10**8, products=2**36)
+
+_REGISTER_FILE = 65536
+_MAX_GRID = (2**31 - 1, 65535, 65535)
+_MAX_CLUSTER = 16
+# For each target: the shared memory that one CTA may have, and the SMs of its best-known card.
+_TARGETS = {
+    "sm_80": (166912, 108), "sm_86": (101376, 84), "sm_87": (166912, 16), "sm_89": (101376, 128),
+    "sm_90": (232448, 132), "sm_90a": (232448, 132),
+}  # fmt: skip
+
+
+def find_entry(module: Module, name: str) -> Function:
+    if name not in module.entries:
+        raise InputError(f"the PTX has no entry {name!r}; it has {', '.join(module.entries) or 'none'}")
+    return module.entries[name]
+
+
+def run(
+    module: Module,
+    entry: str,
+    *,
+    grid: Dim3,
+    block: Dim3,
+    cluster: Dim3 = (1, 1, 1),
+    shared_bytes: int = 0,
+    params: Sequence[bytes],
+    memory: GlobalMemory,
+    strict: bool = False,
+    ctas: Sequence[Dim3] | None = None,
+    count_bank_conflicts: bool = False,
+    budget: Budget = DEFAULT_BUDGET,
+) -> Findings:
+    """Run one launch on `memory`, or with `ctas` only the clusters of those CTAs.
+
+    A launch that the driver would refuse raises InputError. What the kernel does wrong is returned.
+    """
+    function = find_entry(module, entry)
+    if module.target not in _TARGETS:
+        raise InputError(f"the target is {module.target}; the emulator runs {', '.join(_TARGETS)}")
+    program = link(module, function)
+    _check_shape(function, module.target, grid, block, cluster)
+    shared = _check_shared(program, function, shared_bytes)
+    positions = _clusters_to_run(grid, block, cluster, ctas)
+    registers = _entry_registers(program, function, block)
+    packed = ConstantMemory("the parameters", _pack(program, function, params))
+    constants = ConstantMemory("constant memory", bytes(program.constants))
+    variables = {v: memory.allocate(max(v.size, 1), v.name) for v in program.globals}
+    device = Device(
+        program, memory, packed, constants, variables, grid, block, cluster, shared_bytes, registers,
+        strict, count_bank_conflicts,
+    )  # fmt: skip
+    # How many CTAs the card can hold at once decides whether those that wait on each other ever meet.
+    largest, sms = _TARGETS[module.target]
+    per_sm = min((largest + SHARED_START) // (shared + SHARED_START), 2048 // math.prod(block), 32)
+    try:
+        for variable, address in variables.items():
+            memory.write(address, program.globals[variable])
+        with np.errstate(all="ignore"):
+            run_clusters(device, positions, sms * per_sm // math.prod(cluster), budget)
+        device.findings.finished = True
+    except KernelFaultError as fault:
+        device.findings.faults.append(Finding(fault.kind, fault.line or device.timeline.line, fault.message))
+    finally:
+        for address in variables.values():
+            memory.free(address)
+    return device.findings
+
+
+def _check_shape(entry: Function, target: str, grid: Dim3, block: Dim3, cluster: Dim3) -> None:
+    bounds, threads, size = entry.directives, math.prod(block), math.prod(cluster)
+    if min(*grid, *block, *cluster) < 1:
+        raise InputError("the grid, the block and the cluster need extents of 1 or more")
+    rules = {
+        f"the block {block} is too large: at most 1024 threads, and 64 along z": threads <= 1024
+        and block[2] <= 64,
+        f"the grid {grid} is past {_MAX_GRID}": all(
+            g <= most for g, most in zip(grid, _MAX_GRID, strict=True)
+        ),
+        f"a cluster has at most {_MAX_CLUSTER} CTAs, not {size}": size <= _MAX_CLUSTER,
+        f"clusters need sm_90, and the target is {target}": size == 1 or target >= "sm_90",
+        f"the grid {grid} is not a whole number of clusters {cluster}": not any(np.mod(grid, cluster)),
+        f"the block is {block}, but .reqntid is {bounds.get('reqntid')}": (
+            bounds.get("reqntid", block) == tuple(block)
+        ),
+        f"the block is {block}, past .maxntid {bounds.get('maxntid')}": (
+            threads <= math.prod(bounds.get("maxntid", block))
+        ),
+        f"the cluster is {cluster}, but .reqnctapercluster is {bounds.get('reqnctapercluster')}": (
+            bounds.get("reqnctapercluster", cluster) == tuple(cluster)
+        ),
+        f"the cluster {cluster} is past .maxclusterrank": size <= bounds.get("maxclusterrank", (size,))[0],
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise bad_ptx(entry.line, rule)
+
+
+def _check_shared(program: Program, entry: Function, dynamic: int) -> int:
+    total, limit = program.dynamic_start - SHARED_START + dynamic, _TARGETS[program.arch][0]
+    if dynamic < 0 or total > limit:
+        raise bad_ptx(
+            entry.line, f"the launch needs {total} bytes of shared memory; {program.arch} has {limit}"
+        )
+    return total
+
+
+def _clusters_to_run(grid: Dim3, block: Dim3, cluster: Dim3, ctas: Sequence[Dim3] | None) -> list[Dim3]:
+    def in_clusters(position: Dim3) -> Dim3:
+        return position[0] // cluster[0], position[1] // cluster[1], position[2] // cluster[2]
+
+    for cta in ctas or ():
+        if len(cta) != 3 or not all(0 <= i < n for i, n in zip(cta, grid, strict=True)):
+            raise InputError(f"the grid {grid} has no CTA {cta}")
+    chosen = None if ctas is None else list(dict.fromkeys(map(in_clusters, ctas)))
+    count = math.prod(in_clusters(grid)) if chosen is None else len(chosen)
+    if not count:
+        raise InputError("no CTA was chosen to run")
+    if count * math.prod(cluster) * -(-math.prod(block) // WIDTH) > MAX_WARPGROUPS:
+        raise InputError(
+            f"the launch is too large to emulate: {count * math.prod(cluster)} CTAs of {math.prod(block)} "
+            f"threads, where the limit is {MAX_WARPGROUPS} warpgroups; use a smaller problem or chosen CTAs"
+        )
+    return chosen or [unravel(index, in_clusters(grid)) for index in range(count)]
+
+
+def _entry_registers(program: Program, entry: Function, block: Dim3) -> int:
+    """The registers that a thread starts with in a kernel that uses setmaxnreg: all that its bounds allow."""
+    bounds = entry.directives
+    threads = -(-math.prod(bounds.get("reqntid") or bounds.get("maxntid") or block) // WIDTH) * WIDTH
+    allowed = _REGISTER_FILE // (threads * bounds.get("minnctapersm", (1,))[0]) // 8 * 8
+    return min(
+        allowed, -(-bounds.get("maxnreg", (256,))[0] // 8) * 8, program.largest_register_request or 256
+    )
+
+
+def _pack(program: Program, entry: Function, params: Sequence[bytes]) -> bytes:
+    if len(params) != len(entry.params):
+        raise bad_ptx(entry.line, f"{entry.name} takes {len(entry.params)} parameters, not {len(params)}")
+    packed = b""
+    for declared, offset, value in zip(entry.params, program.param_offsets, params, strict=True):
+        if len(value) != declared.size:
+            raise bad_ptx(
+                declared.line, f"{declared.name} has {declared.size} bytes, but was given {len(value)}"
+            )
+        if offset + declared.size > 32764:
+            raise bad_ptx(declared.line, "the parameters take more than 32764 bytes")
+        packed = packed.ljust(offset, b"\0") + value
+    return packed

@@ -1,0 +1,145 @@
+"""Atomics, reductions and fences."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from mmatune.verify.emulator import floats, ordering, spaces
+from mmatune.verify.emulator.clocks import STRONG, Plane
+from mmatune.verify.emulator.decoder import SCOPES, Decoder, handles
+from mmatune.verify.emulator.lanes import Lanes
+from mmatune.verify.emulator.machine import Warpgroup
+from mmatune.verify.emulator.memory import Array
+from mmatune.verify.emulator.operands import numpy_type, read_bytes, write_bytes
+from mmatune.verify.emulator.ops.bits import BITS
+from mmatune.verify.emulator.ops.floating import FLOATS
+from mmatune.verify.emulator.ops.load_store import polled, vector_type
+from mmatune.verify.emulator.ordering import Order
+from mmatune.verify.emulator.program import Flow, Step
+from mmatune.verify.emulator.regions import Loaded
+from mmatune.verify.emulator.shadow import Access
+
+Reducer = Callable[..., Array]
+
+ATOMIC_TYPES = (*BITS, "u32", "u64", "s32", "s64", *FLOATS)
+_OPERATIONS: dict[str, Reducer] = {
+    "add": np.add, "min": np.fmin, "max": np.fmax,
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
+    "inc": lambda old, b: np.where(old >= b, 0, old + 1),
+    "dec": lambda old, b: np.where((old == 0) | (old > b), b, old - 1),
+    "exch": lambda old, b: b,
+    "cas": lambda old, b, c: np.where(old == b, c, old),
+}  # fmt: skip
+
+
+def reducer(d: Decoder, dtype: str, *, flush: bool = False) -> tuple[str, Reducer]:
+    """Take the operation's modifier. The function maps rows of bytes, the old ones first, to new ones."""
+    names = ("add", "min", "max") if dtype in FLOATS else tuple(_OPERATIONS)
+    name, element = d.choice(*names[: None if d.name == "atom" else 8]), dtype.removesuffix("x2")
+    if element in ("f16", "bf16"):
+        d.flag("noftz")
+
+    def number(rows: Array) -> Array:
+        return floats.flush(floats.decode(rows, element), element) if flush else floats.decode(rows, element)
+
+    def combine(*rows: Array) -> Array:
+        if dtype not in FLOATS:
+            return _OPERATIONS[name](*(row.view(numpy_type(dtype)) for row in rows)).view(np.uint8)
+        result = _OPERATIONS[name](*map(number, rows))
+        return floats.encode(floats.flush(result, element) if flush else result, element).view(np.uint8)
+
+    return name, combine
+
+
+def modify(
+    warpgroup: Warpgroup,
+    access: Access,
+    space: str,
+    addresses: Array,
+    combine: Reducer,
+    operands: list[Array],
+    junk: Array | None,
+    *,
+    overwrites: bool = False,
+) -> Loaded:
+    """Apply `combine` at each address, those that repeat in turn, and return the old bytes."""
+    access.events = access.events | STRONG
+    old, old_junk = np.zeros((2, *operands[0].shape), np.uint8)
+    waiting = np.arange(len(addresses))
+    while len(waiting):
+        first = np.unique(addresses[waiting], return_index=True)[1]
+        turn, waiting = waiting[first], np.delete(waiting, first)
+        part = access.only(turn)
+        old[turn], was = spaces.load(warpgroup, part, space, addresses[turn], old.shape[1])
+        old_junk[turn] = 0 if was is None else was
+        spoilt = (old_junk[turn].any(axis=1) & (not overwrites)) | (
+            junk is not None and junk[turn].any(axis=1)
+        )
+        new = combine(old[turn], *(operand[turn] for operand in operands))
+        new_junk = np.broadcast_to(-spoilt.astype(np.uint8)[:, None], new.shape) if spoilt.any() else None
+        spaces.store(warpgroup, part, space, addresses[turn], new, new_junk)
+    return old, old_junk
+
+
+@handles("atom", "red")
+def atomic(d: Decoder) -> Step:
+    order = Order(
+        d.option("relaxed", "acquire", "release", "acq_rel") or "relaxed", d.option(*SCOPES) or "gpu"
+    )
+    space = d.space("global", "shared", "shared::cluster")
+    dtype, count, width = vector_type(d, *ATOMIC_TYPES)
+    name, combine = reducer(d, dtype, flush=dtype == "f32" and not space.startswith("shared"))
+    destinations = d.destination_vector(dtype, count) if d.name == "atom" else None
+    address = d.address(space)
+    sources = [source for _ in range(1 + (name == "cas")) for source in d.source_vector(dtype, count)]
+    d.cache_policy()
+    signals = dtype not in FLOATS or order.semantics != "relaxed"  # a plain sum of floats is data, not a flag
+
+    def step(warpgroup: Warpgroup, lanes: Lanes) -> Flow:
+        addresses, (data, junk) = address.of(warpgroup, lanes), read_bytes(warpgroup, sources)
+        operands = [data[lanes.index, start : start + width] for start in range(0, data.shape[1], width)]
+        access = warpgroup.access(lanes.index, Plane.STORED, "atomic", strong=True)
+        junk = None if junk is None else junk[lanes.index]
+        old, old_junk = modify(
+            warpgroup, access, space, addresses, combine, operands, junk, overwrites=name == "exch"
+        )
+        if signals and destinations and ordering.poll_is_news(warpgroup, lanes, addresses, old):
+            ordering.receive(warpgroup, lanes, space, addresses, order)
+        if signals:
+            ordering.publish(warpgroup, lanes, space, addresses, order)
+        if destinations is None:
+            return None
+        write_bytes(warpgroup, lanes, destinations, numpy_type(dtype), old, old_junk)
+        return polled(warpgroup, lanes, addresses, old)
+
+    return step
+
+
+@handles("fence", "membar")
+def fence(d: Decoder) -> Step:
+    d.option("mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster")
+    semantics = d.option("sc", "acq_rel", "acquire", "release") or "acq_rel"
+    scope = d.choice(*SCOPES) if d.name == "fence" else d.choice("cta", "gl", "sys").replace("gl", "gpu")
+    order = Order(semantics, scope)
+    return lambda warpgroup, lanes: ordering.fence(warpgroup, lanes, order)
+
+
+@handles("fence.proxy", "membar.proxy")
+def proxy_fence(d: Decoder) -> Step:
+    kind = d.choice("async", "async::generic", "alias", "tensormap::generic")
+    covers_shared = kind.startswith("async") and d.space("global", "shared", "shared::cluster") != "global"
+    if kind != "alias":
+        d.needs("sm_90")
+    if kind.endswith("::generic"):
+        d.option("sync_restrict::shared::cta", "sync_restrict::shared::cluster")
+        d.choice(*SCOPES)
+        if d.choice("acquire", "release") == "acquire" and kind.startswith("tensormap"):
+            d.address("generic")
+            d.immediate((128,))
+
+    def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
+        if covers_shared:
+            warpgroup.clocks.advance(lanes, Plane.STORED, Plane.STORED_FENCED)
+            warpgroup.clocks.advance(lanes, Plane.COPIED, Plane.COPIED_FENCED)
+
+    return step

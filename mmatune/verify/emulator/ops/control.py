@@ -1,0 +1,102 @@
+"""Branches, ends, and the register pool."""
+
+from mmatune.verify.emulator.decoder import Decoder, full_warpgroup, handles
+from mmatune.verify.emulator.findings import KernelFaultError
+from mmatune.verify.emulator.lanes import Lanes
+from mmatune.verify.emulator.machine import Warpgroup
+from mmatune.verify.emulator.program import Exit, Flow, Jump, Step, Wait
+from mmatune.verify.emulator.syntax import Name
+
+
+@handles("bra")
+def branch(d: Decoder) -> Step:
+    d.flag("uni")
+    target = d.target()
+    return lambda warpgroup, lanes: Jump([(lanes.bits, target)])
+
+
+@handles("brx.idx")
+def branch_by_index(d: Decoder) -> Step:
+    d.flag("uni")
+    index, table = d.source("u32"), d.take()
+    labels = d.scope.table(table.text) if isinstance(table, Name) else None
+    if labels is None:
+        raise d.error("it needs a .branchtargets list")
+    targets = [d.target(Name(label)) for label in labels]
+
+    def step(warpgroup: Warpgroup, lanes: Lanes) -> Flow:
+        indices = index.of(warpgroup, lanes, "branch index")
+        if indices.max() >= len(targets):
+            raise KernelFaultError(
+                "out-of-bounds", f"the index {indices.max()} is past {len(targets)} targets"
+            )
+        return Jump([(part.bits, targets[i]) for i, part in lanes.by_value(indices)])
+
+    return step
+
+
+@handles("ret", "exit")
+def end(d: Decoder) -> Step:
+    if d.name == "ret":
+        d.flag("uni")
+    if d.name == "ret" and (target := d.end):
+        return lambda warpgroup, lanes: Jump([(lanes.bits, target)])
+    return lambda warpgroup, lanes: Exit()
+
+
+@handles("trap", "brkpt")
+def trap(d: Decoder) -> Step:
+    def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
+        raise KernelFaultError("trap", f"it is reached by {warpgroup.describe(lanes.bits)}")
+
+    return step
+
+
+@handles("nanosleep")
+def sleep(d: Decoder) -> Step:
+    """A sleep orders nothing, and the emulator has no time to pass."""
+    d.source(d.choice("u32"))
+    return lambda warpgroup, lanes: None
+
+
+@handles("griddepcontrol")
+def grid_dependency(d: Decoder) -> Step:
+    """Launches run one after another, so the grid before this one is always complete."""
+    d.needs("sm_90")
+    d.choice("launch_dependents", "wait")
+    return lambda warpgroup, lanes: None
+
+
+@handles("setmaxnreg")
+def set_register_count(d: Decoder) -> Step:
+    d.needs("sm_90a")
+    d.aligned(full_warpgroup)
+    d.choice("u32")
+    action, count = d.choice("inc", "dec"), d.immediate(range(24, 257, 8))
+    if action == "inc":
+        d.program.largest_register_request = max(d.program.largest_register_request, count)
+
+    def step(warpgroup: Warpgroup, lanes: Lanes) -> Flow:
+        cta, extra = warpgroup.cta, count - warpgroup.registers
+        if extra and (extra > 0) != (action == "inc"):
+            raise KernelFaultError(
+                "register-budget",
+                f"setmaxnreg.{action} cannot go from {warpgroup.registers} registers to {count}",
+            )
+
+        def ready() -> bool:
+            if extra > cta.spare_registers:
+                return False
+            cta.spare_registers -= extra
+            warpgroup.registers = count
+            warpgroup.device.changes += 1
+            return True
+
+        def reason() -> str:
+            pool = warpgroup.device.entry_registers * len(cta.warpgroups)
+            held = " + ".join(str(other.registers) for other in cta.warpgroups)
+            return f"{count} registers a thread, where the warpgroups hold {held} of {pool}"
+
+        return None if ready() else [Wait(lanes.bits, ready, reason, "register-budget")]
+
+    return step

@@ -1,0 +1,123 @@
+"""cvt."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from mmatune.verify.emulator import floats
+from mmatune.verify.emulator.decoder import Decoder, handles
+from mmatune.verify.emulator.memory import Array
+from mmatune.verify.emulator.operands import all_junk, elementwise, moves_bits, numpy_type, unsigned
+from mmatune.verify.emulator.ops.floating import FLOATS, MODES, clamp
+from mmatune.verify.emulator.ops.integer import INTEGERS
+from mmatune.verify.emulator.program import Step
+from mmatune.verify.emulator.syntax import TYPE_BITS
+
+_WHOLE = ("u8", "s8", *INTEGERS)
+_TYPES = (*_WHOLE, *FLOATS, "tf32", "e4m3x2", "e5m2x2")
+_TO_INTEGRAL = tuple(f"{mode}i" for mode in MODES)
+
+
+@handles("cvt")
+def convert(d: Decoder) -> Step:
+    to, source = d.choice(*_TYPES), d.choice(*_TYPES)
+    if to not in _WHOLE:
+        return _to_float(d, to, source)
+    limits, result, saturate = np.iinfo(numpy_type(to)), numpy_type(to), d.flag("sat")
+    destination, sources = d.destination(to, wider=True), [d.source(source, wider=True)]
+    if source in _WHOLE:
+        own = np.iinfo(numpy_type(source))
+        low, high = max(limits.min, own.min), min(limits.max, own.max)
+        if saturate:
+            return elementwise(destination, sources, lambda a: np.clip(a, low, high).astype(result))
+        return elementwise(
+            destination, sources, lambda a: a.astype(result), moves_bits(lambda a: a.astype(result), 1)
+        )
+    if source not in ("f16", "bf16", "f32", "f64"):
+        raise d.error(f".{source} has no conversion to an integer")
+    number, rounder = _reader(source, d.flag("ftz")), floats.ROUNDERS[d.choice(*_TO_INTEGRAL)[:2]]
+    for_nan = np.array(1 << limits.bits - 1 if source == "f64" or limits.bits == 64 else 0).astype(result)
+
+    def compute(a: Array) -> Array:
+        value = rounder(number(a))
+        whole = np.where(value >= limits.max, limits.max, np.maximum(value, limits.min).astype(result))
+        return np.where(np.isnan(value), for_nan, whole)
+
+    return elementwise(destination, sources, compute)
+
+
+def _reader(source: str, ftz: bool) -> Callable[[Array], Array]:
+    if source in _WHOLE:
+        return lambda a: a.astype(np.float64)
+    element = source.removesuffix("x2")
+    if ftz and element == "f32":
+        return lambda a: floats.flush(floats.decode(a, element), element)
+    return lambda a: floats.decode(a, element)
+
+
+def _from_64_bits(a: Array, to: str, mode: str) -> Array:
+    """A 64-bit integer as a float64 that rounds to `to` as the integer itself would."""
+    nearest = a.astype(np.float64)
+    error = np.array(
+        [float(whole - int(near)) for whole, near in zip(a.tolist(), nearest.tolist(), strict=True)]
+    )
+    if to != "f64":
+        return floats.to_odd(nearest, error)
+    toward = {"rn": nearest, "rz": 0.0, "rm": -np.inf, "rp": np.inf}[mode]
+    return np.where((toward - nearest) * error > 0, np.nextafter(nearest, toward), nearest)
+
+
+def _to_float(d: Decoder, to: str, source: str) -> Step:
+    element, packs = to.removesuffix("x2"), to.endswith("x2") and source == "f32"
+    if to.endswith("x2") != (packs or source.endswith("x2")):
+        raise d.error(f"there is no conversion from .{source} to .{to}")
+    integral = d.option(*_TO_INTEGRAL) if to == source else None
+    mode = d.option(*MODES, "rna" if to == "tf32" else "rn")
+    if mode is None and (source in _WHOLE or packs or to == "tf32" or TYPE_BITS[to] < TYPE_BITS[source]):
+        raise d.error("it needs a rounding modifier")
+    ftz, unit, relu, finite = d.flag("ftz"), d.flag("sat"), d.flag("relu"), d.flag("satfinite")
+    number, result = _reader(source, ftz), unsigned(TYPE_BITS[to])
+    half = unsigned(TYPE_BITS[to] // 2) if to != element else result
+
+    def compute(*operands: Array) -> Array:
+        a = np.stack(operands[::-1], axis=1).reshape(-1) if packs else operands[0]  # the first goes high
+        value = _from_64_bits(a, to, mode or "rn") if source in ("u64", "s64") else number(a)
+        if integral:
+            value = floats.ROUNDERS[integral[:2]](value)
+        bits = floats.encode(clamp(value, unit=unit, relu=relu), element, mode or "rn", saturate=finite)
+        if ftz and to == "f32":
+            bits = floats.encode(floats.flush(floats.decode(bits, to), to), to)
+        return bits.view(result)
+
+    def each_half(values: list[Array], junks: list[Array]) -> Array:
+        parts = (
+            np.stack(junks[::-1], axis=1).reshape(-1)
+            if packs
+            else junks[0].view(f"u{junks[0].itemsize // 2}")
+        )
+        return all_junk(parts != 0, half)
+
+    destination, sources = (
+        d.destination(to, wider=True),
+        [d.source(source, wider=True) for _ in range(1 + packs)],
+    )
+    return elementwise(destination, sources, compute, each_half if to != element else None)
+
+
+@handles("cvt.pack")
+def pack_integers(d: Decoder) -> Step:
+    d.choice("sat")
+    to = d.choice("u16", "s16", "u8", "s8", "u4", "s4", "u2", "s2")
+    bits = int(to[1:])
+    types = [d.choice("s32")] * 2 + ([] if bits == 16 else [d.choice("b32")])
+    low = -(2 ** (bits - 1)) if to[0] == "s" else 0
+
+    def compute(a: Array, b: Array, *rest: Array) -> Array:
+        high_part, low_part = (np.clip(v, low, low + 2**bits - 1).view(np.uint32) % 2**bits for v in (a, b))
+        return np.asarray(low_part | high_part << bits | (rest[0] << 2 * bits if rest else 0))
+
+    def rule(values: list[Array], junks: list[Array]) -> Array:
+        high_part, low_part = (all_junk(j != 0, unsigned(32)) % 2**bits for j in junks[:2])
+        return np.asarray(low_part | high_part << bits | (junks[2] << 2 * bits if junks[2:] else 0))
+
+    return elementwise(d.destination("b32"), d.sources(*types), compute, rule)

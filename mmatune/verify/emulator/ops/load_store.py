@@ -1,0 +1,119 @@
+"""ld and st, and the hints that go with them."""
+
+from mmatune.verify.emulator import ordering, spaces
+from mmatune.verify.emulator.clocks import Plane
+from mmatune.verify.emulator.decoder import SCOPES, Decoder, handles
+from mmatune.verify.emulator.lanes import Lanes
+from mmatune.verify.emulator.machine import Warpgroup
+from mmatune.verify.emulator.memory import Array
+from mmatune.verify.emulator.operands import elementwise, numpy_type, read_bytes, write_bytes
+from mmatune.verify.emulator.ops.bits import BITS
+from mmatune.verify.emulator.ops.integer import INTEGERS
+from mmatune.verify.emulator.ordering import Order
+from mmatune.verify.emulator.program import Flow, Poll, Step
+from mmatune.verify.emulator.syntax import TYPE_BITS
+
+PREFETCH_SIZES = ("L2::64B", "L2::128B", "L2::256B")
+_TYPES = ("b8", "u8", "s8", *BITS, *INTEGERS, "f32", "f64")
+_WRITABLE = ("global", "shared", "shared::cluster", "local", "param")
+_EVICTIONS = ("evict_normal", "evict_unchanged", "evict_first", "evict_last")
+_L2_EVICTIONS = tuple(f"L2::{priority}" for priority in _EVICTIONS)
+
+
+def vector_type(d: Decoder, *types: str) -> tuple[str, int, int]:
+    """The type, the number of elements and the bytes in all."""
+    count, dtype = int((d.option("v2", "v4", "v8") or "v1")[1]), d.choice(*types)
+    if (width := count * TYPE_BITS[dtype] // 8) > 16:
+        raise d.error("an access has at most 16 bytes on these targets")
+    return dtype, count, width
+
+
+def polled(warpgroup: Warpgroup, lanes: Lanes, addresses: Array, data: Array) -> Poll:
+    value = int.from_bytes(data[0].tobytes(), "little")
+    return Poll(lanes.bits, lambda: f"a change to the value {value} at {int(addresses[0]):#x}")
+
+
+def _order(d: Decoder, strongest: str) -> Order | None:
+    d.option("L1::no_allocate", *(f"L1::{priority}" for priority in _EVICTIONS))
+    d.option(*_L2_EVICTIONS)
+    semantics = d.option("weak", "volatile", "relaxed", strongest)
+    if semantics in (None, "weak"):
+        return None
+    return Order("relaxed", "sys") if semantics == "volatile" else Order(str(semantics), d.choice(*SCOPES))
+
+
+@handles("ld", "ldu")
+def load(d: Decoder) -> Step:
+    space, order = d.space(*_WRITABLE, "const"), _order(d, "acquire")
+    past_l1 = d.option("ca", "cg", "cs", "lu", "cv") in ("cg", "cv")
+    d.option(*PREFETCH_SIZES)
+    if space == "global":
+        d.flag("nc")
+    dtype, count, width = vector_type(d, *_TYPES)
+    destinations, address, kind = (
+        d.destination_vector(dtype, count, wider=True),
+        d.address(space),
+        numpy_type(dtype),
+    )
+    d.cache_policy()
+
+    def step(warpgroup: Warpgroup, lanes: Lanes) -> Flow:
+        addresses = address.of(warpgroup, lanes)
+        access = warpgroup.access(lanes.index, Plane.EXECUTED, "read", strong=order is not None)
+        access.past_l1 |= past_l1
+        data, junk = spaces.load(warpgroup, access, address.space, addresses, width)
+        write_bytes(warpgroup, lanes, destinations, kind, data, junk)
+        if order is None:
+            return None
+        if ordering.poll_is_news(warpgroup, lanes, addresses, data):
+            ordering.receive(warpgroup, lanes, address.space, addresses, order)
+        return polled(warpgroup, lanes, addresses, data)
+
+    return step
+
+
+@handles("st")
+def store(d: Decoder) -> Step:
+    space, order = d.space(*_WRITABLE), _order(d, "release")
+    d.option("wb", "cg", "cs", "wt")
+    dtype, count, _ = vector_type(d, *_TYPES)
+    address, sources = d.address(space), d.source_vector(dtype, count, wider=True)
+    d.cache_policy()
+
+    def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
+        addresses, (data, junk) = address.of(warpgroup, lanes), read_bytes(warpgroup, sources)
+        access = warpgroup.access(lanes.index, Plane.STORED, "write", strong=order is not None)
+        junk = None if junk is None else junk[lanes.index]
+        spaces.store(warpgroup, access, address.space, addresses, data[lanes.index], junk)
+        if order:
+            ordering.publish(warpgroup, lanes, address.space, addresses, order)
+
+    return step
+
+
+@handles("prefetch", "prefetchu", "applypriority")
+def cache_hint(d: Decoder) -> Step:
+    """These change no result, and a prefetch of a bad address does not fault."""
+    space = d.space("global", "local", "const", "param")
+    d.choice("L1", "L2", "tensormap", *_L2_EVICTIONS)
+    d.address(space)
+    if d.name == "applypriority":
+        d.immediate((128,))
+    return lambda warpgroup, lanes: None
+
+
+@handles("createpolicy")
+def create_policy(d: Decoder) -> Step:
+    kind, dtype = d.choice("range", "fractional", "cvt"), d.choice("b64")
+    destination = d.destination(dtype)
+    if kind == "cvt":
+        d.choice("L2")
+        return elementwise(destination, d.sources(dtype), lambda a: a)
+    d.choice(*_L2_EVICTIONS)
+    d.option(*_L2_EVICTIONS)
+    if kind == "range":
+        d.address(d.space("global"))
+        d.sources("u32", "u32")
+    elif d.operands:
+        d.source("f32")
+    return elementwise(destination, [d.source(dtype, 0)], lambda a: a)

@@ -1,0 +1,190 @@
+"""Exchanges within a warp.
+
+Those with a member mask also order their members' memory accesses. The ISA does not promise that,
+but the card gives it, and libraries rely on it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmatune.verify.emulator.decoder import Decoder, handles
+from mmatune.verify.emulator.findings import KernelFaultError
+from mmatune.verify.emulator.lanes import LANE, WARP, WIDTH, Lanes, bits_of, lanes_of, lowest
+from mmatune.verify.emulator.machine import Warpgroup
+from mmatune.verify.emulator.memory import Array
+from mmatune.verify.emulator.operands import Source, all_junk, unsigned
+from mmatune.verify.emulator.program import Step
+
+_VOTES: dict[str, Callable[[int, int], int]] = {
+    "all": lambda yes, members: yes == members,
+    "any": lambda yes, members: yes != 0,
+    "uni": lambda yes, members: yes in (0, members),
+    "ballot": lambda yes, members: _in_warp(yes),
+}
+_REDUCTIONS: dict[str, np.ufunc] = {
+    "add": np.add, "min": np.minimum, "max": np.maximum,
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
+}  # fmt: skip
+
+
+def _in_warp(bits: int) -> int:
+    return bits >> lowest(bits) // WARP * WARP if bits else 0
+
+
+@dataclass(frozen=True)
+class Members:
+    """A member mask operand."""
+
+    mask: Source
+
+    def teams(self, warpgroup: Warpgroup, lanes: Lanes) -> list[int]:
+        """The sets of running threads that `lanes` name."""
+        teams = []
+        for mask, part in lanes.by_value(self.mask.of(warpgroup, lanes, "member mask")):
+            for bits in part.warps():
+                team = mask << lowest(bits) // WARP * WARP & warpgroup.live
+                if bits & ~team:
+                    who = warpgroup.describe(bits & ~team)
+                    raise KernelFaultError(
+                        "divergence", f"the member mask {mask:#x} leaves out {who}, which run this"
+                    )
+                teams.append(team)
+        return teams
+
+    def quorum(self, warpgroup: Warpgroup, lanes: Lanes) -> int:
+        late = 0
+        for team in self.teams(warpgroup, lanes):
+            late |= team & lanes.bits if team & ~lanes.bits else 0
+        return late
+
+    def meet(self, warpgroup: Warpgroup, lanes: Lanes) -> list[Lanes]:
+        teams = [lanes_of(team & lanes.bits) for team in self.teams(warpgroup, lanes)]
+        for part in [lanes] if len(teams) == len(lanes.warps()) else teams:
+            warpgroup.clocks.sync_warps(part)
+        return teams
+
+
+def _members(d: Decoder) -> Members:
+    d.choice("sync")
+    members = Members(d.source("b32"))
+    d.quorum = members.quorum
+    return members
+
+
+@handles("shfl")
+def shuffle(d: Decoder) -> Step:
+    mode, dtype = d.choice("up", "down", "bfly", "idx"), d.choice("b32")
+    (destination, in_range), (source, *selectors), members = (
+        d.pair(dtype),
+        d.sources(dtype, dtype, dtype),
+        _members(d),
+    )
+    lane = LANE % WARP
+
+    def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
+        members.meet(warpgroup, lanes)
+        b, c = (selector.value(warpgroup).astype(np.int64) for selector in selectors)
+        b, segment = b & 31, c >> 8 & 31
+        limit = lane & segment | c & 31 & ~segment
+        wanted = {"up": lane - b, "down": lane + b, "bfly": lane ^ b, "idx": lane & segment | b & ~segment}[
+            mode
+        ]
+        valid = wanted >= limit if mode == "up" else wanted <= limit
+        origin = LANE - lane + np.where(valid, wanted, lane)
+        unsure = (selectors[0].junk(warpgroup) | selectors[1].junk(warpgroup)) != 0
+        junk = source.junk(warpgroup)[origin] | all_junk(unsure | ~lanes.mask[origin], unsigned(32))
+        destination.write(warpgroup, lanes, source.value(warpgroup)[origin], junk)
+        if in_range:
+            in_range.write(warpgroup, lanes, valid, unsure)
+
+    return step
+
+
+def _by_team(
+    warpgroup: Warpgroup,
+    teams: list[Lanes],
+    source: Source,
+    dtype: np.dtype[np.generic],
+    compute: Callable[..., object],
+) -> tuple[Array, Array]:
+    """One result for each team. Junk in any member spoils it."""
+    result, spoilt = np.zeros(WIDTH, dtype), np.zeros(WIDTH, np.bool_)
+    for team in teams:
+        result[team.index] = compute(team, source.value(warpgroup))
+        spoilt[team.index] = source.junk(warpgroup)[team.index].any()
+    return result, all_junk(spoilt, dtype if dtype == np.bool_ else unsigned(32))
+
+
+@handles("vote")
+def vote(d: Decoder) -> Step:
+    mode = d.choice(*_VOTES)
+    destination, source = d.destination(d.choice("b32" if mode == "ballot" else "pred")), d.source("pred")
+    members = _members(d)
+
+    def count(team: Lanes, votes: Array) -> int:
+        return _VOTES[mode](bits_of(votes) & team.bits, team.bits)
+
+    return lambda w, lanes: destination.write(
+        w, lanes, *_by_team(w, members.meet(w, lanes), source, destination.stored, count)
+    )
+
+
+@handles("redux")
+def reduce_warp(d: Decoder) -> Step:
+    operation, dtype = _REDUCTIONS[d.choice(*_REDUCTIONS)], d.choice("u32", "s32", "b32")
+    destination, source, members = d.destination(dtype), d.source(dtype), _members(d)
+
+    def total(team: Lanes, values: Array) -> int:
+        return int(operation.reduce(values[team.index])) % 2**32
+
+    return lambda w, lanes: destination.write(
+        w, lanes, *_by_team(w, members.meet(w, lanes), source, destination.stored, total)
+    )
+
+
+@handles("match")
+def match(d: Decoder) -> Step:
+    everyone, dtype = d.choice("any", "all") == "all", d.choice("b32", "b64")
+    (destination, agreed), source, members = d.pair("b32"), d.source(dtype), _members(d)
+
+    def alike(team: Lanes, values: Array) -> Array:
+        same = values[team.index, None] == values[team.index]
+        return np.asarray((same << team.index % WARP).sum(axis=1) * (same.all() or not everyone))
+
+    def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
+        result, junk = _by_team(warpgroup, members.meet(warpgroup, lanes), source, destination.stored, alike)
+        destination.write(warpgroup, lanes, result, junk)
+        if agreed:
+            agreed.write(warpgroup, lanes, result != 0, junk != 0)
+
+    return step
+
+
+@handles("elect")
+def elect(d: Decoder) -> Step:
+    d.needs("sm_90")
+    (leader, elected), members = d.pair("b32"), _members(d)
+    if elected is None:
+        raise d.error("it needs a destination of the form d|p")
+
+    def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
+        first = np.zeros(WIDTH, np.uint32)
+        for team in members.meet(warpgroup, lanes):
+            first[team.index] = team.index[0]
+        leader.write(warpgroup, lanes, first % WARP)
+        elected.write(warpgroup, lanes, first == LANE)
+
+    return step
+
+
+@handles("activemask")
+def active_mask(d: Decoder) -> Step:
+    destination = d.destination(d.choice("b32"))
+
+    def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
+        masks = np.packbits(lanes.mask, bitorder="little").view(np.uint32)
+        destination.write(warpgroup, lanes, np.repeat(masks, WARP))
+
+    return step

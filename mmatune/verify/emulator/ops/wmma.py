@@ -1,0 +1,125 @@
+"""wmma. Its fragments are opaque, so they borrow the layouts of mma."""
+
+import numpy as np
+
+from mmatune.verify.emulator import spaces
+from mmatune.verify.emulator.clocks import Plane
+from mmatune.verify.emulator.decoder import Decoder, full_warps, handles
+from mmatune.verify.emulator.findings import KernelFaultError
+from mmatune.verify.emulator.lanes import WARP, Lanes
+from mmatune.verify.emulator.layouts import fragment
+from mmatune.verify.emulator.machine import Warpgroup
+from mmatune.verify.emulator.memory import Array
+from mmatune.verify.emulator.operands import read_bytes, unsigned, write_bytes
+from mmatune.verify.emulator.ops.mma import multiply_fragments
+from mmatune.verify.emulator.program import Step
+from mmatune.verify.emulator.tensor_core import ELEMENT_BITS, Fragment, Product, run_length, take_shape
+
+_USUAL = ("f16", "bf16", "s8", "u8"), ("f16", "f32", "s32")
+# For each shape, the types of A and B and those of the accumulator.
+_TYPES = {
+    (16, 16, 16): _USUAL,
+    (8, 32, 16): _USUAL,
+    (32, 8, 16): _USUAL,
+    (16, 16, 8): (("tf32",), ("f32",)),
+    (8, 8, 4): (("f64",), ("f64",)),
+    (8, 8, 32): (("s4", "u4"), ("s32",)),
+    (8, 8, 128): (("b1",), ("s32",)),
+}
+
+
+def _fragment(d: Decoder, shape: tuple[int, int, int], matrix: str, dtype: str) -> Fragment:
+    m, n, k = shape
+    if shape not in _TYPES or dtype not in _TYPES[shape][matrix not in "ab"]:
+        raise d.error(f"there is no such shape for .{dtype}")
+    if matrix not in "ab":
+        return Fragment(dtype, (m, n), fragment(m, n, 2))
+    rows = m if matrix == "a" else n
+    layout = fragment(rows, k, run_length(dtype))
+    if dtype == "f16":  # always eight registers, so most shapes hold each element more than once
+        layout = np.tile(layout, 16 // layout.shape[1])
+    return Fragment(dtype, (rows, k), layout)
+
+
+class _Tile:
+    """A fragment's place in memory, as pieces of `width` bytes. Decoding leaves the registers to the caller."""
+
+    def __init__(self, d: Decoder, matrix: str) -> None:
+        d.aligned(full_warps)
+        by_rows = (d.choice("row", "col") == "row") != (matrix == "b")  # B is held as its transpose
+        self.held = held = _fragment(d, take_shape(d), matrix, d.choice(*ELEMENT_BITS))
+        self.space, self.bits = d.space("global", "shared"), ELEMENT_BITS[held.dtype]
+        if self.bits < 8 and not by_rows:
+            raise d.error("types narrower than a byte need K to be contiguous")
+        together = run_length(held.dtype) if by_rows else 1
+        self.width = together * self.bits // 8
+        row, column = np.divmod(held.layout[:, ::together], held.shape[1])
+        self.outer, self.inner = (row, column) if by_rows else (column, row)
+        self.address = d.address(self.space)
+        self.stride = d.source("u32", d.operands.pop() if len(d.operands) > 1 else held.shape[by_rows])
+        # The ISA asks for more, but 16 bytes is what the card needs and what padded tiles give.
+        self.alignment = min(16, held.layout.shape[1] * self.bits // 8)
+
+    def addresses(self, warpgroup: Warpgroup, lanes: Lanes) -> tuple[Array, Array]:
+        """Each piece's lane and address."""
+        start = self.address.of(warpgroup, lanes).reshape(-1, WARP, 1)
+        pitch = (
+            self.stride.of(warpgroup, lanes, "stride").astype(np.int64).reshape(-1, WARP, 1) * self.bits // 8
+        )
+        if (start != start[:, :1]).any() or (pitch != pitch[:, :1]).any():
+            raise KernelFaultError("divergence", "a warp's threads must give wmma one address and one stride")
+        if ((start | pitch) % self.alignment).any():
+            raise KernelFaultError(
+                "misaligned", f"wmma needs its address and stride in whole {self.alignment} bytes"
+            )
+        addresses = start + self.outer * pitch + self.inner * self.bits // 8
+        return np.repeat(lanes.index, self.outer.shape[1]), addresses.reshape(-1)
+
+
+@handles("wmma.load")
+def load(d: Decoder) -> Step:
+    d.operands[:2] = d.operands[1::-1]  # the order of a store
+    tile = _Tile(d, d.choice("a", "b", "c"))
+    destinations, kind = tile.held.destinations(d), unsigned(max(tile.bits, 32))
+
+    def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
+        owners, addresses = tile.addresses(warpgroup, lanes)
+        warpgroup.clocks.sync_warps(lanes)
+        access = warpgroup.access(owners, Plane.EXECUTED, "wmma.load")
+        data, junk = spaces.load(warpgroup, access, tile.space, addresses, tile.width)
+        warpgroup.clocks.sync_warps(lanes)
+        junk = None if junk is None else junk.reshape(len(lanes.index), -1)
+        write_bytes(warpgroup, lanes, destinations, kind, data.reshape(len(lanes.index), -1), junk)
+
+    return step
+
+
+@handles("wmma.store")
+def store(d: Decoder) -> Step:
+    tile = _Tile(d, d.choice("d"))
+    sources = tile.held.sources(d)
+
+    def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
+        (owners, addresses), (data, junk) = tile.addresses(warpgroup, lanes), read_bytes(warpgroup, sources)
+        junk = None if junk is None else junk[lanes.index].reshape(-1, tile.width)
+        warpgroup.clocks.sync_warps(lanes)
+        access = warpgroup.access(owners, Plane.STORED, "wmma.store")
+        spaces.store(
+            warpgroup, access, tile.space, addresses, data[lanes.index].reshape(-1, tile.width), junk
+        )
+        warpgroup.clocks.sync_warps(lanes)
+
+    return step
+
+
+@handles("wmma.mma")
+def multiply(d: Decoder) -> Step:
+    d.aligned(full_warps)
+    for _ in "ab":
+        d.choice("row", "col")
+    shape, types = take_shape(d), list(iter(lambda: d.option(*ELEMENT_BITS), None))
+    if len(types) not in (2, 4):
+        raise d.error("it needs two types or four")
+    out, a, b, acc = types if len(types) == 4 else (types[0], "f16", "f16", types[1])
+    fragments = [_fragment(d, shape, *pair) for pair in zip("dabc", (out, a, b, acc), strict=True)]
+    return multiply_fragments(d, Product(d, "wmma", shape[2], a, b, out if out == acc else "f32"), *fragments)

@@ -1,0 +1,93 @@
+"""An entry point, decoded and ready to run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeAlias
+
+from mmatune.verify.emulator.lanes import Lanes
+from mmatune.verify.emulator.memory import Array
+from mmatune.verify.emulator.syntax import Variable
+
+if TYPE_CHECKING:
+    from mmatune.verify.emulator.machine import Warpgroup
+
+SHARED_START = 1024  # as on the card, where the system keeps the first kilobyte
+
+
+@dataclass
+class Target:
+    """A place in the code. It is filled in when its label is reached."""
+
+    pc: int = -1
+
+
+@dataclass(frozen=True)
+class Jump:
+    """Lanes, as bits, and where they go."""
+
+    branches: list[tuple[int, Target]]
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Lanes that go on once `ready` has returned true."""
+
+    bits: int
+    ready: Callable[[], bool]
+    reason: Callable[[], str]
+    kind: str = "deadlock"
+
+
+@dataclass(frozen=True)
+class Poll:
+    """Lanes that looked for another thread's work. They let others run, and may well look again."""
+
+    bits: int
+    reason: Callable[[], str]
+
+
+class Exit:
+    """The lanes end."""
+
+
+Flow: TypeAlias = Jump | list[Wait] | Poll | Exit | None
+Step: TypeAlias = Callable[["Warpgroup", Lanes], Flow]
+Quorum: TypeAlias = Callable[["Warpgroup", Lanes], int]
+
+
+@dataclass(slots=True)
+class Operation:
+    """A decoded instruction. `quorum` gives the lanes that must first wait for others to reach it."""
+
+    line: int
+    opcode: str
+    step: Step
+    guard: int | None = None
+    guard_negated: bool = False
+    quorum: Quorum | None = None
+    touches: frozenset[int] = frozenset()  # registers that some wgmma also uses
+
+
+@dataclass
+class Program:
+    """Registers, literals and addresses of variables all have a slot in one table of values."""
+
+    arch: str
+    operations: list[Operation] = field(default_factory=list)
+    values: list[Array] = field(default_factory=list)
+    junk: list[Array | None] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+    presets: list[tuple[int, Callable[["Warpgroup"], Array | int]]] = field(default_factory=list)
+    wgmma_registers: set[int] = field(default_factory=set)
+    param_offsets: list[int] = field(default_factory=list)
+    constants: bytearray = field(default_factory=bytearray)
+    globals: dict[Variable, bytes] = field(default_factory=dict)
+    static_shared_end: int = SHARED_START
+    dynamic_align: int = 16
+    local_bytes: int = 0
+    largest_register_request: int = 0
+    uses_tensor_cores: bool = False
+
+    @property
+    def dynamic_start(self) -> int:
+        return -(-self.static_shared_end // self.dynamic_align) * self.dynamic_align

@@ -1,0 +1,225 @@
+"""Runs warpgroups in turn, follows divergence, and notices when nothing can go on.
+
+A strand is a set of a warpgroup's lanes at one place in the code. The strand furthest back runs
+first, so lanes that a branch split meet again where their paths join.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmatune.verify.emulator.clocks import MAX_TICKS, Plane
+from mmatune.verify.emulator.findings import KernelFaultError
+from mmatune.verify.emulator.lanes import Lanes, bits_of, lanes_of
+from mmatune.verify.emulator.machine import Cluster, Cta, Device, Dim3, Warpgroup
+from mmatune.verify.emulator.ops.barrier import release_barriers
+from mmatune.verify.emulator.ops.wgmma import touch_registers
+from mmatune.verify.emulator.program import Exit, Flow, Jump, Operation, Poll, Wait
+
+_TURN = 2000  # instructions
+_PATIENCE = 300  # rounds of polling in which nothing changes
+_BARREN_EFFORT = 400_000  # with no memory access and no synchronisation
+_WAITERS_NAMED = 8
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The work after which a kernel counts as endless."""
+
+    effort: int
+    products: int
+
+
+@dataclass(slots=True)
+class _Strand:
+    pc: int
+    bits: int
+    wait: Wait | None = None
+    poll: Poll | None = None  # it has had its turn
+    gathering: bool = False
+
+
+class _Runner:
+    """The strands of one warpgroup."""
+
+    def __init__(self, warpgroup: Warpgroup) -> None:
+        self.warpgroup = warpgroup
+        self.operations = warpgroup.device.program.operations
+        self.strands = [_Strand(0, warpgroup.live)]
+
+    def take_turn(self) -> None:
+        device = self.warpgroup.device
+        for strand in self.strands:
+            strand.poll = None
+        end = device.findings.instructions + _TURN
+        while runnable := self._runnable():
+            if device.findings.instructions >= end:
+                device.changes += 1  # still busy, which is no deadlock
+                return
+            strand = min(runnable, key=lambda s: s.pc)
+            self.strands.remove(strand)
+            self._run(strand, end)
+
+    def _runnable(self) -> list[_Strand]:
+        """Wake the strands whose wait is over, and merge those at one place."""
+        waiting, by_pc = [], dict[int, _Strand]()
+        for strand in self.strands:
+            if strand.wait and not strand.wait.ready():
+                waiting.append(strand)
+                continue
+            strand.wait = None
+            if (other := by_pc.setdefault(strand.pc, strand)) is not strand:
+                other.bits |= strand.bits
+                other.poll = other.poll and strand.poll
+                other.gathering = False
+        self.strands = [*waiting, *by_pc.values()]
+        return [s for s in by_pc.values() if not s.poll and not s.gathering]
+
+    def _run(self, strand: _Strand, end: int) -> None:
+        """Run until the strand splits, stops, or reaches another."""
+        warpgroup, operations = self.warpgroup, self.operations
+        device, timeline = warpgroup.device, warpgroup.device.timeline
+        pc, everyone = strand.pc, lanes_of(strand.bits)
+        others = {s.pc for s in self.strands if not s.wait}
+        for count in range(1, end - device.findings.instructions + 1):  # noqa: B007
+            operation = operations[pc]
+            timeline.line = operation.line
+            lanes = everyone if operation.guard is None else self._guarded(operation, everyone)
+            pc += 1
+            late = operation.quorum(warpgroup, lanes) if lanes.bits and operation.quorum else 0
+            if late:
+                self.strands.append(_Strand(pc - 1, late, gathering=True))
+                lanes, everyone = lanes_of(lanes.bits & ~late), lanes_of(everyone.bits & ~late)
+            if lanes.bits:
+                if operation.touches:
+                    touch_registers(warpgroup, operation)
+                if (flow := operation.step(warpgroup, lanes)) is not None:
+                    everyone = lanes_of(everyone.bits & ~self._divert(flow, lanes, pc))
+                    break
+            if late or pc in others:
+                break
+        if everyone.bits:
+            self.strands.append(_Strand(pc, everyone.bits))
+        device.findings.instructions += count
+        device.effort += count + 3
+
+    def _guarded(self, operation: Operation, lanes: Lanes) -> Lanes:
+        assert operation.guard is not None
+        junk = self.warpgroup.junk[operation.guard]
+        if junk is not None and bits_of(junk) & lanes.bits:
+            name = self.warpgroup.device.program.names[operation.guard]
+            raise KernelFaultError(
+                "uninitialised", f"the guard {name} of {operation.opcode} is uninitialised"
+            )
+        passing = bits_of(self.warpgroup.values[operation.guard])
+        return lanes_of(lanes.bits & (~passing if operation.guard_negated else passing))
+
+    def _divert(self, flow: Flow, lanes: Lanes, pc: int) -> int:
+        """Make strands for the lanes that do not simply go on to `pc`, and return those lanes."""
+        if isinstance(flow, Exit):
+            self._exit(lanes)
+            return lanes.bits
+        if isinstance(flow, Jump):
+            strands = [_Strand(target.pc, bits) for bits, target in flow.branches]
+        elif isinstance(flow, Poll):
+            strands = [_Strand(pc, flow.bits, poll=flow)]
+        else:
+            strands = [_Strand(pc, wait.bits, wait=wait) for wait in flow or ()]
+        self.strands += strands
+        return sum(strand.bits for strand in strands)
+
+    def _exit(self, lanes: Lanes) -> None:
+        warpgroup, cta = self.warpgroup, self.warpgroup.cta
+        warpgroup.live &= ~lanes.bits
+        warpgroup.device.changes += 1
+        warpgroup.device.timeline.tick()
+        np.maximum(cta.exit_clock, warpgroup.clocks.release(lanes), out=cta.exit_clock)
+        for strand in self.strands:
+            strand.gathering = False
+        release_barriers(warpgroup)
+        if not any(other.live for other in cta.warpgroups):
+            _retire(cta)
+
+    def waiters(self) -> Iterable[tuple[int, str, int, str]]:
+        """For each strand: how telling its wait is (0 is most), the kind of fault, the line, and words."""
+        for strand in self.strands:
+            operation = self.operations[strand.pc - (not strand.gathering)]
+            if strand.wait:
+                kind, reason = strand.wait.kind, strand.wait.reason()
+                rank = 2 if kind == "deadlock" else 0
+            elif strand.poll:
+                rank, kind, reason = 1, "deadlock", strand.poll.reason()
+            else:
+                rank, kind, reason = 3, "deadlock", f"the other threads that {operation.opcode} needs"
+            who = self.warpgroup.describe(strand.bits)
+            yield rank, kind, operation.line, f"{who} at line {operation.line} for {reason}"
+
+
+def _retire(cta: Cta) -> None:
+    """The last thread has left, and the CTA's shared memory goes with it."""
+    device, agents = cta.cluster.device, cta.cluster.agents
+    cta.shared.exited_at = device.timeline.line
+    for agent in np.flatnonzero(cta.shared.in_use > cta.exit_clock):
+        event = int(agents.event(agent, int(cta.shared.in_use[agent])))
+        line, plane = agents.line_of(event), agents.plane_of(event)
+        what = {Plane.BULK_READ: "bulk store", Plane.MBARRIER: "asynchronous copy"}.get(plane, "access")
+        message = (
+            f"CTA {cta.position} exits while the {what} at line {line}{agents.owner(event)} "
+            "may still need its shared memory"
+        )
+        if plane is not Plane.MBARRIER or len(cta.cluster.ctas) > 1:
+            raise KernelFaultError("early-exit", message)
+        device.warn("unfinished-load", message)
+
+
+def _deadlock(runners: list[_Runner]) -> KernelFaultError:
+    waiters = sorted((w for runner in runners for w in runner.waiters()), key=lambda w: w[0])
+    words = [w[3] for w in waiters[:_WAITERS_NAMED]]
+    if len(waiters) > _WAITERS_NAMED:
+        words.append(f"and {len(waiters) - _WAITERS_NAMED} more")
+    return KernelFaultError(waiters[0][1], "no thread can go on. Waiting: " + "; ".join(words), waiters[0][2])
+
+
+def _watchdog(device: Device, budget: Budget) -> Callable[[], None]:
+    last_tick = last_effort = 0
+
+    def check() -> None:
+        nonlocal last_tick, last_effort
+        if (tick := device.timeline.now + device.products) != last_tick:
+            last_tick, last_effort = tick, device.effort
+        if device.effort - last_effort > _BARREN_EFFORT:
+            why = "it loops here without touching memory"
+        elif device.products > budget.products:
+            why = f"it has made {device.products} products, far more than its problem has"
+        elif device.effort > budget.effort or device.timeline.now > MAX_TICKS:
+            why = f"it is still running after {device.findings.instructions} warpgroup instructions"
+        else:
+            return
+        raise KernelFaultError("endless-loop", f"the kernel does not seem to end: {why}")
+
+    return check
+
+
+def run_clusters(device: Device, positions: Iterable[Dim3], capacity: int, budget: Budget) -> None:
+    """Run one cluster at a time. Start more, up to `capacity`, only when those running wait on memory."""
+    queue = deque(enumerate(positions))
+    resident: list[list[_Runner]] = []
+    check_budget, idle = _watchdog(device, budget), 0
+    while queue or resident:
+        stalled = idle > 1 and any(runner.warpgroup.last_polled for cluster in resident for runner in cluster)
+        if queue and (not resident or (stalled and len(resident) < capacity)):
+            resident.append([_Runner(w) for w in Cluster(device, *queue.popleft()).warpgroups])
+        changes, instructions = device.changes, device.findings.instructions
+        runners = [runner for cluster in resident for runner in cluster if runner.strands]
+        for runner in runners:
+            runner.take_turn()
+            check_budget()
+        for cluster in [c for c in resident if not any(runner.strands for runner in c)]:
+            resident.remove(cluster)
+            cluster[0].warpgroup.cluster.dispose()
+        polling = any(strand.poll for runner in runners for strand in runner.strands)
+        idle = 0 if device.changes != changes else idle + polling
+        if idle > _PATIENCE or device.findings.instructions == instructions:
+            raise _deadlock(runners)

@@ -1,0 +1,145 @@
+"""Race detection: the last write to each byte of a memory, and the reads since."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmatune.verify.emulator.clocks import AGENT_MASK, CLUSTER_MASK, CLUSTER_SHIFT, STRONG, Clocks, Plane
+from mmatune.verify.emulator.findings import KernelFaultError
+from mmatune.verify.emulator.lanes import WARP, WIDTH
+from mmatune.verify.emulator.memory import Array, sparse_zeros
+
+_COARSEST = 16
+_TOO_LARGE_TO_REFINE = 2**22
+
+# For each plane: what an event on it is, and what would have ordered it.
+_WORDS = {
+    Plane.EXECUTED: ("read", "no barrier orders the two"),
+    Plane.STORED: ("write", "no barrier, or release and acquire, orders the two"),
+    Plane.COPIED: ("cp.async", "it may not be complete: wait for its group, then pass a barrier"),
+    Plane.BULK_READ: ("bulk store", "it may still be reading: wait for its group, then pass a barrier"),
+    Plane.BULK_WRITTEN: ("bulk store", "it may not be complete: wait for its group, without .read"),
+    Plane.WGMMA: ("wgmma", "it may still be reading: no wgmma.wait_group for it is ordered before this"),
+    Plane.MBARRIER: ("asynchronous copy", "it may not be complete: its mbarrier phase was not waited for"),
+}
+
+
+@dataclass(slots=True)
+class Access:
+    """One instruction's reads or writes. `lanes` and `events` have an entry for each address, or one.
+
+    With `jointly`, every one of `lanes` needs every address to be ready.
+    """
+
+    clocks: Clocks
+    lanes: Array
+    events: Array
+    verb: str
+    async_proxy: bool = False
+    jointly: bool = False
+    past_l1: bool = False
+
+    def only(self, chosen: Array) -> "Access":
+        lanes, events = (v if len(v) == 1 else v[chosen] for v in (self.lanes, self.events))
+        return Access(self.clocks, lanes, events, self.verb, self.async_proxy, self.jointly, self.past_l1)
+
+
+class Shadow:
+    """Events for cells of a memory. A cell shrinks from 16 bytes when a narrower access comes.
+
+    Shared memory keeps the last read of every warp. Global memory keeps the last read of all.
+    """
+
+    def __init__(self, nbytes: int, place: Callable[[int], str], warn: Callable[[str, str], None] | None):
+        self._place, self._warn = place, warn
+        self._is_shared = warn is not None
+        self._cell = 1 if nbytes > _TOO_LARGE_TO_REFINE else _COARSEST
+        self._writes = sparse_zeros(nbytes // self._cell, np.int64)
+        self._reads: dict[int, Array] = {}
+
+    def read(self, access: Access, offsets: Array, width: int) -> None:
+        cells, rows = self._fit(width), offsets // width
+        writes = self._writes.reshape(-1, cells)[rows]
+        if writes.any():
+            if access.jointly:
+                events, first = np.unique(writes, return_index=True)
+                self._check_writes(access, events[None], offsets[first // cells][None])
+            else:
+                self._check_writes(access, writes, offsets[:, None])
+        agents = access.events & AGENT_MASK
+        key, warps = (int(agents[0]) // WIDTH, WIDTH // WARP) if self._is_shared else (0, 1)
+        if key not in self._reads:
+            self._reads[key] = sparse_zeros(warps * self._writes.size, np.int64).reshape(warps, -1)
+        self._reads[key].reshape(warps, -1, cells)[agents // WARP % warps, rows] = access.events[:, None]
+
+    def write(self, access: Access, offsets: Array, width: int, unchanged: Array | None) -> None:
+        """`unchanged` marks plain stores of what was there. Compilers let several threads store one value."""
+        cells, rows = self._fit(width), offsets // width
+        table = self._writes.reshape(-1, cells)
+        writes = table[rows]
+        if writes.any():
+            if unchanged is not None:
+                plain = (writes & AGENT_MASK) // access.clocks.agents.threads == Plane.STORED
+                writes = np.where(unchanged[:, None] & plain, 0, writes)
+            self._check(access, writes, offsets[:, None])
+        for by_warp in self._reads.values():
+            for reads in by_warp.reshape(len(by_warp), -1, cells):
+                if (events := reads[rows]).any():
+                    self._check(access, events, offsets[:, None])
+                    reads[rows] = 0
+        table[rows] = access.events[:, None]
+
+    def _fit(self, width: int) -> int:
+        if width < self._cell:
+            factor, self._cell = self._cell // width, width
+            self._writes = np.repeat(self._writes, factor)
+            self._reads = {key: _refine(reads, factor) for key, reads in self._reads.items()}
+        return width // self._cell
+
+    def _check(self, access: Access, events: Array, offsets: Array) -> None:
+        known = access.clocks.knows(access.lanes, events, past_l1=access.past_l1)
+        if access.events[0] & STRONG:
+            known |= events & STRONG != 0
+        if not known.all():
+            event, offset = _first(~known, events, offsets)
+            agents = access.clocks.agents
+            what, why = _WORDS[agents.plane_of(event)]
+            raise KernelFaultError(
+                "race",
+                f"this {access.verb} of {self._place(offset)} races with the {what} at line "
+                f"{agents.line_of(event)}{agents.owner(event)}; {why}",
+            )
+
+    def _check_writes(self, access: Access, events: Array, offsets: Array) -> None:
+        self._check(access, events, offsets)
+        if not access.async_proxy or self._warn is None:
+            return
+        agents = access.clocks.agents
+        planes = (events & AGENT_MASK) // agents.threads
+        local = events >> CLUSTER_SHIFT & CLUSTER_MASK == agents.cluster
+        for plane in (Plane.STORED, Plane.COPIED):
+            if not (chosen := (planes == plane) & local).any():
+                continue
+            fenced = access.clocks.knows(access.lanes, np.where(chosen, events + agents.threads, 0))
+            if not fenced.all():
+                event, offset = _first(~fenced, events, offsets)
+                message = (
+                    f"this {access.verb} of {self._place(offset)} needs a fence.proxy.async after the "
+                    f"{_WORDS[plane][0]} at line {agents.line_of(event)}{agents.owner(event)}"
+                )
+                if plane is Plane.STORED:
+                    raise KernelFaultError("proxy-fence", message)
+                self._warn("cp-async-proxy-fence", message)
+
+
+def _refine(reads: Array, factor: int) -> Array:
+    finer = sparse_zeros(reads.size * factor, np.int64).reshape(*reads.shape, factor)
+    used = np.nonzero(reads)
+    finer[used] = reads[used][:, None]
+    return finer.reshape(len(reads), -1)
+
+
+def _first(chosen: Array, events: Array, offsets: Array) -> tuple[int, int]:
+    event, offset = (int(np.broadcast_to(v, chosen.shape)[chosen][0]) for v in (events, offsets))
+    return event, offset

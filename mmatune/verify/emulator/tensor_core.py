@@ -1,0 +1,158 @@
+"""What mma, wmma and wgmma share: fragments to matrices, the product, and back."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmatune.errors import InputError
+from mmatune.verify.emulator import floats
+from mmatune.verify.emulator.decoder import Decoder
+from mmatune.verify.emulator.lanes import WARP, Lanes
+from mmatune.verify.emulator.machine import Warpgroup
+from mmatune.verify.emulator.memory import Array
+from mmatune.verify.emulator.operands import Destination, Source, all_junk, read_bytes, unsigned, write_bytes
+from mmatune.verify.numerics import dot, fma
+
+ELEMENT_BITS = {
+    "b1": 1, "s4": 4, "u4": 4, "s8": 8, "u8": 8, "e4m3": 8, "e5m2": 8,
+    "f16": 16, "bf16": 16, "tf32": 32, "f32": 32, "s32": 32, "f64": 64,
+}  # fmt: skip
+_SHAPE = re.compile(r"m([0-9]{1,3})n([0-9]{1,3})k([0-9]{1,3})")
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Values as float64, with a mask of those that are junk. Leading axes hold separate matrices."""
+
+    values: Array
+    junk: Array | None
+
+
+def take_shape(d: Decoder) -> tuple[int, int, int]:
+    match = next(filter(None, map(_SHAPE.fullmatch, d.modifiers)), None)
+    if match is None:
+        raise d.error("it needs a shape such as .m16n8k16")
+    d.choice(match[0])
+    return int(match[1]), int(match[2]), int(match[3])
+
+
+def run_length(dtype: str) -> int:
+    """The elements in one register."""
+    return max(32 // ELEMENT_BITS[dtype], 1)
+
+
+def elements(data: Array, junk: Array | None, dtype: str) -> Matrix:
+    """Split the last axis, of bytes, into elements."""
+    bits = ELEMENT_BITS[dtype]
+
+    def split(raw: Array) -> Array:
+        if bits >= 8:
+            return np.ascontiguousarray(raw).view(unsigned(bits))
+        fields = raw[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & 2**bits - 1
+        return np.asarray(fields.reshape(*raw.shape[:-1], -1))
+
+    values = floats.decode(split(data), dtype) if bits >= 8 else split(data).astype(np.float64)
+    if dtype == "s4":
+        values = (values + 8) % 16 - 8
+    return Matrix(values, None if junk is None else split(junk) != 0)
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """A warp's matrix in registers. `layout` gives the flat index of each element of each lane."""
+
+    dtype: str
+    shape: tuple[int, int]
+    layout: Array
+
+    @property
+    def register_type(self) -> str:
+        return "b64" if self.dtype == "f64" else "b32"
+
+    @property
+    def registers(self) -> int:
+        return int(self.layout.shape[1]) // run_length(self.dtype)
+
+    def sources(self, d: Decoder) -> list[Source]:
+        return d.source_vector(self.register_type, self.registers)
+
+    def destinations(self, d: Decoder) -> list[Destination]:
+        return d.destination_vector(self.register_type, self.registers)
+
+    def read(self, warpgroup: Warpgroup, lanes: Lanes, sources: Sequence[Source]) -> Matrix:
+        data, junk = read_bytes(warpgroup, sources)
+        held = elements(data[lanes.index], None if junk is None else junk[lanes.index], self.dtype)
+        return Matrix(self._gather(held.values), None if held.junk is None else self._gather(held.junk))
+
+    def _gather(self, held: Array) -> Array:
+        by_warp = held.reshape(-1, self.layout.size)
+        matrices = np.empty((len(by_warp), self.layout.max() + 1), held.dtype)
+        matrices[:, self.layout.reshape(-1)] = by_warp
+        return matrices.reshape(-1, *self.shape)
+
+    def write(
+        self, warpgroup: Warpgroup, lanes: Lanes, destinations: Sequence[Destination], matrix: Matrix
+    ) -> None:
+        def deal(matrices: Array) -> Array:
+            held = np.take(matrices.reshape(len(lanes.index) // WARP, -1), self.layout, axis=1)
+            return held.reshape(len(lanes.index), -1).view(np.uint8)
+
+        bits = floats.encode(matrix.values, self.dtype)
+        junk = None if matrix.junk is None else deal(all_junk(matrix.junk, bits.dtype))
+        write_bytes(warpgroup, lanes, destinations, unsigned(int(self.register_type[1:])), deal(bits), junk)
+
+
+class Product:
+    """The arithmetic of one instruction. It takes the modifiers that bear on it."""
+
+    def __init__(self, d: Decoder, family: str, depth: int, a: str, b: str, acc: str) -> None:
+        d.program.uses_tensor_cores = True
+        self.arch, self.family, self.depth, self.a, self.b, self.acc = (
+            d.program.arch,
+            family,
+            depth,
+            a,
+            b,
+            acc,
+        )
+        self.saturate = acc == "s32" and d.flag("satfinite")
+        self.mode = (a == "f64" and d.option("rn", "rz", "rm", "rp")) or "rn"
+        self.logic = (
+            d.choice("and", "xor") if (a, b, acc) == ("b1", "b1", "s32") and d.choice("popc") else None
+        )
+        try:
+            self._values(np.zeros((1, depth)), np.zeros((1, depth)), np.zeros(1))
+        except InputError as error:
+            raise d.error(str(error)) from None
+
+    def _values(self, a: Array, b: Array, c: Array) -> Array:
+        if self.logic:
+            return np.asarray(c + (a * b if self.logic == "and" else a != b).sum(axis=-1))
+        if self.mode != "rn":
+            for k in range(self.depth):
+                terms = a[..., k], b[..., k], c
+                c = floats.round_exactly(fma(*terms), lambda x, y, z: x * y + z, self.mode, *terms)
+            return c
+        return dot(
+            a, b, c, arch=self.arch, family=self.family, dtype=self.a, b_dtype=self.b, acc=self.acc,
+            depth=self.depth, satfinite=self.saturate,
+        )  # fmt: skip
+
+    def __call__(self, warpgroup: Warpgroup, a: Matrix, b: Matrix, c: Matrix) -> Matrix:
+        """A is (..., M, K), B is (..., N, K) and C is (..., M, N)."""
+        values = self._values(a.values[..., :, None, :], b.values[..., None, :, :], c.values)
+        warpgroup.device.products += values.size * self.depth // (8 if self.logic else 1)
+        warpgroup.device.effort += 60
+        warpgroup.device.changes += 1
+        if a.junk is None and b.junk is None:
+            return Matrix(values, c.junk)
+        # Junk may be NaN, so a zero does not cancel it unless the type is an integer.
+        a_junk, b_junk = (np.zeros(m.values.shape) if m.junk is None else m.junk * 1.0 for m in (a, b))
+        a_counts, b_counts = (
+            ((m.values != 0) | (self.acc != "s32" or self.logic == "xor")) + junk
+            for m, junk in ((a, a_junk), (b, b_junk))
+        )
+        spoilt = a_junk @ b_counts.swapaxes(-1, -2) + a_counts @ b_junk.swapaxes(-1, -2) > 0
+        return Matrix(values, spoilt if c.junk is None else spoilt | c.junk)
