@@ -137,8 +137,8 @@ def _budget(launch: Launch, ctas: Sequence[Dim3] | None, uses_tensor_cores: bool
     running = everyone if ctas is None else min(everyone, len(ctas) * math.prod(launch.cluster))
     m, n, k = (-(-extent // _LARGEST_TILE) * _LARGEST_TILE for extent in (problem.m, problem.n, problem.k))
     products = m * n * k * running // everyone + running * _LARGEST_TILE**2 * k // 4
-    scalar = 0 if uses_tensor_cores else 2 * problem.m * problem.n * problem.k * running // everyone
-    return Budget(effort=10**6 + products // 40 + scalar, products=6 * products)
+    scalar = 50 * problem.m * problem.n * (1 if uses_tensor_cores else problem.k) * running // everyone
+    return Budget(effort=10**6 + 20_000 * running + scalar // 16, products=6 * products)
 
 
 def _encode(param: Param, declared: Variable, problem: Problem, addresses: dict[str, int]) -> bytes:
@@ -200,7 +200,7 @@ def _compare_written(
     worst = 0.0
     for key, chosen in rectangles.items():
         part = np.frombuffer(key, columns.dtype)
-        result = compare(output[np.ix_(chosen, part)], a[chosen], b[:, part], problem)
+        result = compare(output[np.ix_(np.array(chosen), part)], a[chosen], b[:, part], problem)
         if not result.ok:
             where = f"counting from [{chosen[0]}, {part[0]}]"
             return Comparison(False, result.rel_error, f"{where}, {result.detail}"), len(rows)

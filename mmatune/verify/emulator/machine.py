@@ -108,7 +108,7 @@ class Wgmmas:
         self.busy: set[int] = set()
         self.touched: dict[int, Operation] = {}  # each register's last access since the last fence
         self.fenced = False
-        self.fence_is_fresh = False  # no commit has followed it
+        self.fence_is_fresh = False  # no wait has finished a wgmma since
 
     def pending(self) -> list[Wgmma]:
         return [wgmma for group in self.groups for wgmma in group]

@@ -168,9 +168,9 @@ def _flatten(items: list[Any]) -> list[Any]:
 class _Builder(Transformer[Token, Module]):
     """Called for each rule of the grammar, with its children."""
 
-    names = attributes = declarator = extents = staticmethod(list)
-    operands = params = staticmethod(tuple)
-    bounds = staticmethod(dict)
+    names = attributes = declarator = extents = list
+    operands = params = tuple
+    bounds = dict
     expression = staticmethod(_fold)
 
     def name(self, children: list[Token]) -> Name:
@@ -198,7 +198,7 @@ class _Builder(Transformer[Token, Module]):
         return Group("[", children[0])
 
     def parentheses(self, children: list[Any]) -> Operand:
-        items = children[0] or ()
+        items: tuple[Operand, ...] = children[0] or ()
         return items[0] if len(items) == 1 and isinstance(items[0], int) else Group("(", items)
 
     def instruction(self, children: list[Any]) -> Instruction:

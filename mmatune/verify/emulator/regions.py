@@ -53,7 +53,7 @@ def _store(
     table, rows = memory.reshape(-1, width), offsets // width
     same = table[rows] == data
     event = int(access.events[0])
-    plain = access.clocks.agents.plane_of(event) is Plane.STORED
+    plain = access.clocks.agents.plane_of(event) in (Plane.STORED, Plane.BULK_WRITTEN)
     shadow.write(access, offsets, width, same.all(axis=1) if plain else None)
     table[rows] = data
     if plain and not event & STRONG and junk is None and (table[rows] != data).any():

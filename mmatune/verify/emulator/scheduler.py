@@ -26,7 +26,7 @@ _WAITERS_NAMED = 8
 
 @dataclass(frozen=True)
 class Budget:
-    """The work after which a kernel counts as endless."""
+    """The work after which a kernel counts as endless. Tensor-core products earn more `effort`."""
 
     effort: int
     products: int
@@ -162,7 +162,7 @@ def _retire(cta: Cta) -> None:
     device, agents = cta.cluster.device, cta.cluster.agents
     cta.shared.exited_at = device.timeline.line
     for agent in np.flatnonzero(cta.shared.in_use > cta.exit_clock):
-        event = int(agents.event(agent, int(cta.shared.in_use[agent])))
+        event = int(agents.event(np.array(agent), int(cta.shared.in_use[agent])))
         line, plane = agents.line_of(event), agents.plane_of(event)
         what = {Plane.BULK_READ: "bulk store", Plane.MBARRIER: "asynchronous copy"}.get(plane, "access")
         message = (
@@ -193,7 +193,7 @@ def _watchdog(device: Device, budget: Budget) -> Callable[[], None]:
             why = "it loops here without touching memory"
         elif device.products > budget.products:
             why = f"it has made {device.products} products, far more than its problem has"
-        elif device.effort > budget.effort or device.timeline.now > MAX_TICKS:
+        elif device.effort > budget.effort + device.products // 2 or device.timeline.now > MAX_TICKS:
             why = f"it is still running after {device.findings.instructions} warpgroup instructions"
         else:
             return

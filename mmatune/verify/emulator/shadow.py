@@ -56,6 +56,7 @@ class Shadow:
         self._is_shared = warn is not None
         self._cell = 1 if nbytes > _TOO_LARGE_TO_REFINE else _COARSEST
         self._writes = sparse_zeros(nbytes // self._cell, np.int64)
+        self._rivals: Array | None = None  # the last atomic write that the last write is not ordered after
         self._reads: dict[int, Array] = {}
 
     def read(self, access: Access, offsets: Array, width: int) -> None:
@@ -67,6 +68,8 @@ class Shadow:
                 self._check_writes(access, events[None], offsets[first // cells][None])
             else:
                 self._check_writes(access, writes, offsets[:, None])
+        if self._rivals is not None and not access.jointly:
+            self._check(access, self._rivals.reshape(-1, cells)[rows], offsets[:, None])
         agents = access.events & AGENT_MASK
         key, warps = (int(agents[0]) // WIDTH, WIDTH // WARP) if self._is_shared else (0, 1)
         if key not in self._reads:
@@ -74,13 +77,15 @@ class Shadow:
         self._reads[key].reshape(warps, -1, cells)[agents // WARP % warps, rows] = access.events[:, None]
 
     def write(self, access: Access, offsets: Array, width: int, unchanged: Array | None) -> None:
-        """`unchanged` marks plain stores of what was there. Compilers let several threads store one value."""
+        """`unchanged` marks stores of what was there. Compilers let several threads store one value."""
         cells, rows = self._fit(width), offsets // width
         table = self._writes.reshape(-1, cells)
         writes = table[rows]
         if writes.any():
+            self._keep_rivals(access, offsets, rows, writes)
             if unchanged is not None:
-                plain = (writes & AGENT_MASK) // access.clocks.agents.threads == Plane.STORED
+                planes = (writes & AGENT_MASK) // access.clocks.agents.threads
+                plain = (planes == Plane.STORED) | (planes == Plane.BULK_WRITTEN)
                 writes = np.where(unchanged[:, None] & plain, 0, writes)
             self._check(access, writes, offsets[:, None])
         for by_warp in self._reads.values():
@@ -90,10 +95,24 @@ class Shadow:
                     reads[rows] = 0
         table[rows] = access.events[:, None]
 
+    def _keep_rivals(self, access: Access, offsets: Array, rows: Array, writes: Array) -> None:
+        """Atomics need no order among themselves, but a plain access must come after more than the last."""
+        strong = access.events[0] & STRONG
+        if self._rivals is None:
+            if not strong:
+                return
+            self._rivals = sparse_zeros(self._writes.size, np.int64)
+        rivals = self._rivals.reshape(-1, writes.shape[1])
+        self._check(access, rivals[rows], offsets[:, None])
+        rivals[rows] = (
+            np.where(access.clocks.knows(access.lanes, writes), rivals[rows], writes) if strong else 0
+        )
+
     def _fit(self, width: int) -> int:
         if width < self._cell:
             factor, self._cell = self._cell // width, width
             self._writes = np.repeat(self._writes, factor)
+            self._rivals = None if self._rivals is None else np.repeat(self._rivals, factor)
             self._reads = {key: _refine(reads, factor) for key, reads in self._reads.items()}
         return width // self._cell
 

@@ -218,7 +218,7 @@ def _initial_bytes(variable: Variable) -> bytes:
                 variable.line, f"the emulator initialises {variable.name} only from .{variable.type}s"
             )
         width = TYPE_BITS[variable.type]
-        return (bits % 2**width).to_bytes(width // 8, "little")
+        return (bits % (1 << width)).to_bytes(width // 8, "little")
 
     content = b"" if variable.initial is None else encode(variable.initial)
     return content[: variable.size].ljust(variable.size, b"\0")

@@ -28,7 +28,7 @@ _OPERATIONS: dict[str, Reducer] = {
     "inc": lambda old, b: np.where(old >= b, 0, old + 1),
     "dec": lambda old, b: np.where((old == 0) | (old > b), b, old - 1),
     "exch": lambda old, b: b,
-    "cas": lambda old, b, c: np.where(old == b, c, old),
+    "cas": lambda old, b, c: np.asarray(np.where(old == b, c, old)),
 }  # fmt: skip
 
 

@@ -110,8 +110,8 @@ def _arrive(warpgroup: Warpgroup, lanes: Lanes, number: int, expected: int | Non
         line = warpgroup.device.timeline.lines[earlier[unordered][0]]
         raise KernelFaultError(
             "barrier",
-            f"nothing orders this use of barrier {number} by {warpgroup.describe(lanes.bits)} after its use by "
-            f"other threads at line {line}, so with other timing the two would mix",
+            f"nothing orders this use of barrier {number} by {warpgroup.describe(lanes.bits)} after "
+            f"its use by other threads at line {line}, so with other timing the two would mix",
         )
     return barrier, barrier.arrive(clocks, lanes)
 

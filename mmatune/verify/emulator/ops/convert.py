@@ -63,7 +63,7 @@ def _from_64_bits(a: Array, to: str, mode: str) -> Array:
     )
     if to != "f64":
         return floats.to_odd(nearest, error)
-    toward = {"rn": nearest, "rz": 0.0, "rm": -np.inf, "rp": np.inf}[mode]
+    toward = nearest if mode == "rn" else np.array({"rz": 0.0, "rm": -np.inf, "rp": np.inf}[mode])
     return np.where((toward - nearest) * error > 0, np.nextafter(nearest, toward), nearest)
 
 

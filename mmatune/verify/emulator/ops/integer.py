@@ -28,7 +28,8 @@ def _quotient(a: Array, b: Array) -> Array:
 
 
 _BINARY: dict[str, Callable[[Array, Array], Array]] = {
-    "add": np.add, "sub": np.subtract, "min": np.minimum, "max": np.maximum, "div": _quotient, "rem": _remainder,
+    "add": np.add, "sub": np.subtract, "min": np.minimum, "max": np.maximum,
+    "div": _quotient, "rem": _remainder,
 }  # fmt: skip
 
 

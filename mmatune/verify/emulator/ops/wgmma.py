@@ -55,11 +55,14 @@ def _claim_registers(warpgroup: Warpgroup, new: Wgmma) -> None:
     if not state.fenced:
         raise KernelFaultError("wgmma-fence", "the warpgroup's first wgmma needs a wgmma.fence before it")
     if stale := state.touched.keys() & new.registers:
-        register = min(stale)
+        # A compiler may put its copies, or the making of A, below a fence that the source has after them.
+        computed = [
+            r for r in stale if r in new.accumulators and not state.touched[r].opcode.startswith("mov")
+        ]
+        register = min(computed or stale)
         operation = state.touched[register]
         message = f"{names[register]} was touched at line {operation.line}, and no wgmma.fence has followed"
-        # A compiler may sink a pure instruction below the fence that its source put after it.
-        if not state.fence_is_fresh:
+        if computed or not state.fence_is_fresh:
             raise KernelFaultError("wgmma-fence", message)
         warpgroup.device.warn("wgmma-registers", f"{message}; ptxas repairs this by moving the fence")
     for old in {(w.shape, w.accumulators, w.registers): w for w in state.pending()}.values():
@@ -185,7 +188,6 @@ def commit_group(d: Decoder) -> Step:
 
     def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
         warpgroup.wgmmas.groups.append([])
-        warpgroup.wgmmas.fence_is_fresh = False
 
     return step
 
@@ -200,6 +202,7 @@ def wait_group(d: Decoder) -> Step:
         state, clocks = warpgroup.wgmmas, warpgroup.clocks
         finished = [wgmma.tick for group in state.groups[:-kept] for wgmma in group]
         del state.groups[:-kept]
+        state.fence_is_fresh &= not finished
         state.busy &= {
             register for registers in {w.registers for w in state.pending()} for register in registers
         }

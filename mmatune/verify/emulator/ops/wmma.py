@@ -42,7 +42,7 @@ def _fragment(d: Decoder, shape: tuple[int, int, int], matrix: str, dtype: str) 
 
 
 class _Tile:
-    """A fragment's place in memory, as pieces of `width` bytes. Decoding leaves the registers to the caller."""
+    """A fragment's place in memory, as pieces of `width` bytes. The caller decodes the registers."""
 
     def __init__(self, d: Decoder, matrix: str) -> None:
         d.aligned(full_warps)

@@ -1,0 +1,53 @@
+"""Times the emulator. Exits 1 if a kernel fails, takes 10 s, or time grows much faster than work."""
+
+import resource
+import sys
+import time
+
+from mmatune.codegen import generate
+from mmatune.launch import Launch, parse_launch
+from mmatune.verify.emulator import emulate
+from mmatune.verify.rehearsal import small_launch
+from tests.kernels import plan_for
+from tests.shared_data import SHARED
+
+LIMIT = 10.0  # seconds
+BF16 = "instr=64x256x16 tile=128x256x64 warps=8x1 stages=4"
+FP8 = "instr=64x128x32 tile=128x128x128 warps=8x1 stages=6 promote_k=128"
+
+
+def timed(label: str, ptx: str, launch: Launch, **options: object) -> float:
+    wall, cpu = time.perf_counter(), time.process_time()
+    run = emulate(ptx, launch, **options)
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    if not run.ok:
+        sys.exit(f"{label} fails: {run.faults or run.comparison}")
+    print(f"{label:32} {launch.problem.shape:>16} {cpu:6.2f} s of CPU {wall:6.2f} s elapsed", flush=True)
+    return cpu
+
+
+def main() -> int:
+    huge = plan_for(BF16, "65600x32768x64")
+    tiles = -(-65600 // 128) * (32768 // 256)
+    times = [
+        timed("last CTA of a huge problem", generate(huge), huge.launch(tiles), ctas=[(tiles - 1, 0, 0)])
+    ]
+    print(f"peak memory so far: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024} MB")
+    for path in sorted((SHARED / "foreign-ptx" / "kernels").glob("*.ptx")):
+        times.append(timed(path.stem, path.read_text(), parse_launch(path.with_suffix(".json").read_text())))
+    for settings, dtype in ((BF16, "bf16"), (FP8, "e4m3")):
+        plan = plan_for(settings, dtype=dtype)
+        times.append(timed(f"check of a {dtype} winner", generate(plan), small_launch(plan), strict=True))
+
+    plan, growth = plan_for(BF16), []
+    base = timed("base", generate(plan), plan.resized(256, 256, 512).launch())
+    for label, shape in (("ten times the CTAs", (2560, 256, 512)), ("ten times K", (256, 256, 5120))):
+        growth.append(timed(label, generate(plan), plan.resized(*shape).launch()) / base)
+    print(
+        f"slowest check: {max(times):.2f} s; ten times the work takes {growth[0]:.1f} and {growth[1]:.1f} times as long"
+    )
+    return max(times) >= LIMIT or max(growth) > 15
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,51 @@
+// Scalar kernels that split K over gridDim.z and add the parts in three ways. C is 8 x 16, row by row.
+__device__ __noinline__ float partial(const float *a, const float *b, int k) {
+  float sums[3] = {};  // indexed at run time, so it lives in local memory
+  for (int i = blockIdx.z; i < k; i += gridDim.z)
+    sums[i % 3] += a[threadIdx.x / 16 * k + i] * b[threadIdx.x % 16 * k + i];
+  return sums[0] + sums[1] + sums[2];
+}
+
+// Each CTA waits for the one after it, so all of them must be resident.
+__device__ int turn;
+extern "C" __global__ void in_turn(const float *a, const float *b, float *c, int n, int k) {
+  float sum = partial(a, b, k);
+  int place = gridDim.z - 1 - blockIdx.z;
+  if (threadIdx.x == 0) {
+    while (atomicAdd(&turn, 0) != place) __nanosleep(20);
+    __threadfence();
+  }
+  __syncthreads();
+  c[threadIdx.x] = place ? c[threadIdx.x] + sum : sum;
+  __threadfence();
+  __syncthreads();
+  if (threadIdx.x == 0) atomicAdd(&turn, 1);
+}
+
+__device__ float totals[128];
+__device__ unsigned finished;
+extern "C" __global__ void last_one_out(const float *a, const float *b, float *c, int n, int k) {
+  atomicAdd(totals + threadIdx.x, partial(a, b, k));
+  __threadfence();
+  __syncthreads();
+  if (__syncthreads_or(threadIdx.x == 0 && atomicInc(&finished, ~0u) == gridDim.z - 1))
+    c[threadIdx.x] = __ldcg(totals + threadIdx.x);
+}
+
+__device__ void cluster_sync() {
+  __cluster_barrier_arrive();
+  __cluster_barrier_wait();
+}
+
+extern "C" __global__ void in_cluster(const float *a, const float *b, float *c, int n, int k) {
+  __shared__ float parts[128];
+  parts[threadIdx.x] = partial(a, b, k);
+  cluster_sync();
+  if (blockIdx.z == 0) {
+    float sum = 0;
+    for (int rank = 0; rank < gridDim.z; ++rank)
+      sum += static_cast<float *>(__cluster_map_shared_rank(parts, rank))[threadIdx.x];
+    c[threadIdx.x] = sum;
+  }
+  cluster_sync();
+}

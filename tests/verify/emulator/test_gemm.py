@@ -1,0 +1,89 @@
+"""`emulate` on our own kernels, whole and mutated."""
+
+import random
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from mmatune.codegen import generate
+from mmatune.errors import InputError
+from mmatune.isa.types import TYPES
+from mmatune.launch import Param
+from mmatune.verify.compare import random_inputs
+from mmatune.verify.emulator import emulate
+from mmatune.verify.numerics import dot
+from tests.kernels import plan_for
+from tests.verify.emulator.mutation import KERNELS, kernel, mutants
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_sample_of_mutants_is_caught_or_harmless(name):
+    ptx, launch = kernel(name)
+    assert emulate(ptx, launch, strict=True).ok
+    for mutant in random.Random(name).sample(list(mutants(ptx, launch)), 10):
+        assert bool(mutant.verdict()) != bool(mutant.excuse), (mutant.line, mutant.instruction, mutant.change)
+
+
+def fp8_output(promote_k, a, b):
+    settings = f"instr=64x16x32 tile=64x16x128 warps=4x1 stages=2 promote_k={promote_k}"
+    plan = plan_for(settings, "64x16x512", "e4m3", out_dtype="f32")
+    return emulate(generate(plan), plan.launch(), inputs=(a, b), strict=True).output
+
+
+def test_the_output_is_the_numerics_models_bit_for_bit():
+    a, b = random_inputs(plan_for(shape="64x16x512", dtype="e4m3").problem, 0, "uniform")
+    a[3, 7] = np.nan
+    x, y = a.astype(np.float64)[:, None], b.astype(np.float64).T[None]
+    chain = [
+        dot(x[..., ks], y[..., ks], 0.0, arch="sm_90a", family="wgmma", dtype="e4m3", acc="f32").astype(
+            np.float32
+        )
+        for ks in (slice(None), slice(256), slice(256, None))
+    ]
+    never, promoted = fp8_output("never", a, b), fp8_output(256, a, b)
+    np.testing.assert_array_equal(never, chain[0])
+    np.testing.assert_array_equal(promoted, chain[1] + chain[2])
+    assert (never[3].view(np.uint32) == 0x7FFFFFFF).all() and (never[4] != promoted[4]).any()
+
+
+def test_the_last_tile_of_an_output_past_2_to_the_31():
+    plan = plan_for("instr=64x256x16 tile=128x256x64 warps=8x1 stages=4", "65600x32768x64")
+    tiles = 513 * 128
+    run = emulate(generate(plan), plan.launch(tiles), ctas=[(0, 0, 0), (tiles - 1, 0, 0)], strict=True)
+    assert run.ok and run.written == (128 + 64) * 256
+    assert run.output[-1, -1] != 0
+
+
+@pytest.mark.parametrize("ctas", [None, [(0, 0, 0)]])
+def test_a_wrong_or_missing_result_fails(ctas):
+    plan = plan_for(shape="64x32x64")
+    ptx, launch = generate(plan), plan.launch()
+    for broken in (ptx.replace(", 1, 1, 0, 0;", ", -1, 1, 0, 0;"), ptx.replace("bar.sync", "ret; bar.sync")):
+        run = emulate(broken, launch, ctas=ctas)
+        assert not run.ok and not run.faults and not run.comparison.ok
+
+
+def test_a_tile_loop_that_never_ends_is_stopped():
+    plan = plan_for("instr=64x256x16 tile=64x256x64 warps=4x1 stages=2", "64x256x256")
+    [fault] = emulate(generate(plan).replace("%nctaid.x", "0"), plan.launch()).faults
+    assert fault.kind == "endless-loop"
+
+
+def test_launches_that_cannot_run_are_refused():
+    plan = plan_for(shape="64x32x64")
+    ptx, launch = generate(plan), plan.launch()
+    for complaint, changes in {
+        "no entry 'other'": {"entry": "other"},
+        "reqntid": {"block": (64, 1, 1)},
+        "bytes of shared memory": {"shared_bytes": 300_000},
+        "whole number of clusters": {"cluster": (2, 1, 1)},
+        "parameters, not": {"params": launch.params[1:]},
+        "has 4 bytes, but was given 8": {"params": (*launch.params[:-1], Param(u64=1))},
+        "too large to emulate: 1000000 CTAs": {"grid": (10**6, 1, 1)},
+        "too large to emulate: it has": {"problem": launch.problem.resized(4096, 4096, 4096)},
+    }.items():
+        with pytest.raises(InputError, match=complaint):
+            emulate(ptx, replace(launch, **changes))
+    with pytest.raises(InputError, match="A has the shape"):
+        emulate(ptx, launch, inputs=(np.zeros((1, 1), TYPES["bf16"].storage),) * 2)

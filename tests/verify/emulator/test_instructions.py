@@ -1,0 +1,172 @@
+"""Instructions against values worked out from the PTX ISA."""
+
+import numpy as np
+import pytest
+
+from mmatune.errors import InputError
+from tests.verify.emulator.snippets import execute, marked_line, words
+from tests.verify.emulator.test_faults import CLUSTER, DRAIN, EXPECT, INIT, LOAD, PEER, READY, wait
+
+LOW, HIGH = "mov.b64 {r0, _}, x0;", "mov.b64 {_, r0}, x0;"
+TRUTH = "selp.b32 r0, 1, 0, p0;"
+SCALARS = {
+    "div.s32 r0, -7, 2;": -3,
+    "rem.s32 r0, -7, 2;": -1,
+    "div.u32 r0, -1, 16;": 0x0FFFFFFF,
+    "add.sat.s32 r0, 0x7fffffff, 5;": 0x7FFFFFFF,
+    "min.s32 r0, -1, 1;": -1,
+    "max.u16x2 r0, 0x00010005, 0x00020003;": 0x00020005,
+    "mul.hi.s32 r0, -2, 3;": -1,
+    f"mul.hi.u64 x0, -1, 16; {LOW}": 15,
+    f"mul.hi.s64 x0, -1, 16; {LOW}": -1,
+    f"mad.wide.s32 x0, -2, 3, 1; {HIGH}": -1,
+    "mul24.lo.s32 r0, 0xffffff, 2;": -2,
+    "add.cc.u32 r1, -1, 1; addc.u32 r0, 1, 1;": 3,
+    "sub.cc.u32 r1, 0, 1; subc.u32 r0, 5, 1;": 3,
+    "sad.u32 r0, 3, 10, 1;": 8,
+    "dp4a.s32.u32 r0, 0xff010203, 0x02020202, 1;": 11,
+    "shl.b32 r0, 1, 32;": 0,
+    "shr.s32 r0, -8, 40;": -1,
+    f"shr.s64 x0, -8, 1; {HIGH}": -1,
+    "shf.r.wrap.b32 r0, 0x10, 1, 36;": 0x10000001,
+    "bfe.s32 r0, 0xf0, 4, 4;": -1,
+    "bfe.s32 r0, -1, 4, 0;": 0,
+    "bfe.u32 r0, -1, 28, 8;": 15,
+    "bfi.b32 r0, 0xff, 0x1000, 4, 4;": 0x10F0,
+    "szext.wrap.s32 r0, 0x80, 8;": -128,
+    "bmsk.clamp.b32 r0, 4, 3;": 0x70,
+    "popc.b64 r0, -1;": 64,
+    "clz.b32 r0, 0x10000;": 15,
+    "bfind.u32 r0, 0;": -1,
+    "bfind.shiftamt.s32 r0, -5;": 29,
+    "brev.b32 r0, 6;": 0x60000000,
+    "lop3.b32 r0, 0xf0, 0xcc, 0xaa, 0x1a;": 0x1A,
+    "prmt.b32 r0, 0x33221180, 0x77665544, 0x8471;": 0xFF447711,
+    "prmt.b32.f4e r0, 0x33221100, 0x77665544, 1;": 0x44332211,
+    "fma.rn.f32 r0, 0f3F800001, 0f3F800001, 0fBF800002;": 0x28800000,
+    "add.rp.f32 r0, 1.0, 1e-30;": 0x3F800001,
+    "add.rz.f32 r0, 0f7F7FFFFF, 0f7F7FFFFF;": 0x7F7FFFFF,
+    "mul.ftz.f32 r0, 0f00800000, 0.5;": 0,
+    "sub.f32 r0, 0f7F800000, 0f7F800000;": 0x7FFFFFFF,
+    f"div.rp.f64 x0, 1.0, 3.0; {LOW}": 0x55555556,
+    "max.f32 r0, 0f7FC00000, -1.0;": 0xBF800000,
+    "min.f32 r0, 0.0, -0.0;": 0x80000000,
+    "ex2.approx.ftz.f32 r0, 3.0;": 0x41000000,
+    "fma.rn.relu.f16x2 r0, 0x4000BC00, 0x40004000, 0;": 0x44000000,
+    "cvt.rn.bf16x2.f32 r0, 1.0, -2.0;": 0x3F80C000,
+    "cvt.rn.f16x2.f32 r0, 65520.0, 65519.0;": 0x7C007BFF,
+    "cvt.rn.satfinite.e4m3x2.f32 h0, 1e9, -1.0; cvt.u32.u16 r0, h0;": 0x7EB8,
+    "cvt.rn.f16x2.e4m3x2 r0, 0x38C0;": 0x3C00C000,
+    "cvt.rna.tf32.f32 r0, 0f3F801000;": 0x3F802000,
+    "cvt.rni.s32.f32 r0, 2.5;": 2,
+    "cvt.rzi.s32.f32 r0, 1e20;": 0x7FFFFFFF,
+    "cvt.rzi.u32.f32 r0, -5.0;": 0,
+    "cvt.rmi.f32.f32 r0, -0.5;": 0xBF800000,
+    "cvt.rn.f32.u64 r0, 0x8000008000000001;": 0x5F000001,
+    "mov.b32 r1, 0x180; cvt.s32.s8 r0, r1;": -128,
+    "cvt.sat.u8.s32 r0, 300;": 255,
+    "cvt.pack.sat.s8.s32.b32 r0, 300, -300, 0x1234;": 0x12347F80,
+    f"setp.ltu.f32 p0, 0f7FC00000, 1.0; {TRUTH}": 1,
+    f"setp.ne.f32 p0, 0f7FC00000, 1.0; {TRUTH}": 0,
+    f"setp.lt.and.s32 p1|p0, 2, 1, low; {TRUTH}": 1,
+    "set.gt.u32.s32 r0, 1, -1;": -1,
+    "slct.b32.s32 r0, 4, 5, -1;": 5,
+    "st.shared.u8 [slot], 0x80; ld.shared.s8 r0, [slot];": -128,
+    f"cvta.shared.u64 x0, smem; isspacep.shared p0, x0; {TRUTH}": 1,
+    "mov.b32 r0, 1; { .reg .b32 r0; mov.b32 r0, 2; }": 1,
+    "mov.b32 r0, (1 + 2 * 3) << 1;": 14,
+    ".reg .v2 .b32 v; mov.v2.b32 v, {3, 4}; mov.b32 r0, v.y;": 4,
+    ".const .b32 table[] = {5, 6}; ld.const.u32 r0, [table+4];": 6,
+    "mov.b32 r0, 1; list: .branchtargets a, b; brx.idx r0, list; a: mov.b32 r0, 9; b:": 1,
+}
+T = np.arange(128)
+LANE, BASE = T % 32, T // 32 * 32
+EXCHANGES = {
+    "shfl.sync.bfly.b32 r0, t, 1, 31, -1;": T ^ 1,
+    "shfl.sync.up.b32 r0, t, 2, 0, -1;": np.where(LANE < 2, T, T - 2),
+    "shfl.sync.idx.b32 r0, t, 3, 0x181f, -1;": T // 8 * 8 + 3,
+    "vote.sync.ballot.b32 r0, !first, -1;": np.where(T < 32, 2**32 - 2, 2**32 - 1),
+    "redux.sync.max.u32 r0, t, -1;": BASE + 31,
+    "shr.u32 r1, t, 1; match.any.sync.b32 r0, r1, -1;": 3 << LANE // 2 * 2,
+    "bar.red.popc.u32 r0, 0, !first;": T * 0 + 127,
+    "mov.b32 r0, 0; again: add.u32 r0, r0, 3; setp.lt.u32 p0, r0, t; @p0 bra again;": np.maximum(
+        -(-T // 3) * 3, 3
+    ),
+    "atom.global.add.u32 r0, [data+4096], 2;": 2 * T,
+    "st.shared.u32 [slot], t; @first bra a; barrier.sync 0; bra b; a: barrier.sync 0;"
+    "b: ld.shared.u32 r0, [smem+400];": T * 0 + 100,
+    "st.shared.u32 [slot], t; @first bra a; bar.warp.sync -1; bra b; a: bar.warp.sync -1;"
+    "b: xor.b32 r1, slot, 4; ld.shared.u32 r0, [r1];": T ^ 1,
+}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"), [*SCALARS.items(), *EXCHANGES.items()], ids=lambda v: str(v)[:50]
+)
+def test_result(text, expected):
+    assert (words(f"{text} st.global.u32 [mine], r0;")[:128] == expected % 2**32).all()
+
+
+def test_tma_swizzles_and_fills_outside_the_tensor_with_zeros():
+    tensor = np.arange(1, 6401, dtype=np.uint32).reshape(200, 32)
+    body = f"{INIT} {EXPECT} {LOAD.replace('{0, 0}', '{0, -1}')} {wait(0)} ld.shared.u32 r0, [slot];"
+    got = words(body + "st.global.u32 [mine], r0;", tensor.tobytes(), swizzle=128)[:128].reshape(4, 8, 4)
+    box = np.pad(tensor[:3, :30], ((1, 0), (0, 2))).reshape(4, 8, 4)
+    assert all((got[row, chunk ^ row] == box[row, chunk]).all() for row in range(4) for chunk in range(8))
+
+
+def test_a_tma_reduction_adds_and_stops_at_the_tensors_edge():
+    reduce = "@first cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [map, {0, 0}], [smem];"
+    got = words(f"{READY} {reduce} {DRAIN}", ctas=3)[:128]
+    assert (got == np.where(LANE < 30, 3 * T, 0)).all()
+
+
+@pytest.mark.parametrize(
+    "send",
+    [
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [r2+512], r4, [r3];",
+        "st.shared.u32 [slot], r4; fence.proxy.async; bar.sync 0;"
+        "@first cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [r2+512], [smem], 512, [r3];",
+    ],
+)
+def test_data_sent_to_a_peer(send):
+    body = f"""{INIT} {EXPECT.replace("1024", "512")} {CLUSTER} {PEER} mov.u32 r3, bar;
+        mapa.shared::cluster.u32 r3, r3, r1; mad.lo.u32 r4, rank, 128, t; {send} {wait(0)}
+        ld.shared.u32 r0, [slot+512]; mad.wide.u32 x0, r4, 4, data; st.global.u32 [x0], r0; {CLUSTER}"""
+    assert (words(body, cluster=2)[:256] == np.arange(256) ^ 128).all()
+
+
+def test_cp_async_fills_past_its_source_size_and_can_signal_an_mbarrier():
+    body = f"""@first mbarrier.init.shared.b64 [bar], 128; bar.sync 0;
+        cp.async.ca.shared.global [slot], [mine], 4, 3; cp.async.mbarrier.arrive.noinc.shared.b64 [bar];
+        {wait(0)} xor.b32 r1, slot, 256; ld.shared.u32 r0, [r1]; st.global.u32 [mine+512], r0;"""
+    assert (words(body, b"\xff" * 512)[128:256] == 0xFFFFFF).all()
+
+
+@pytest.mark.parametrize(("stride", "extra"), [(4, 0), (0, 0), (8, 1), (128, 31), (132, 0)])
+def test_bank_conflicts_are_counted(stride, extra):
+    body = f"mov.u32 r0, smem; mad.lo.u32 r0, t, {stride}, r0; ld.shared.u32 r1, [r0]; // here"
+    findings, _ = execute(body, threads=32, count_bank_conflicts=True)
+    assert findings.bank_conflicts == ({marked_line(body): extra} if extra else {})
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("ret; frobnicate.b32 r0, r1;", "unknown instruction frobnicate.b32"),
+        ("add.banana.u32 r0, t, t;", "modifier .banana"),
+        ("add.u32 r0, t;", "too few operands"),
+        ("add.u32 r0, t, t, t;", "too many operands"),
+        ("add.u32 r0, t, r16;", "r16 is not declared"),
+        ("add.u32 r0, t, x0;", "x0 has 64 bits"),
+        ("bra nowhere;", "no label nowhere"),
+        ("add.u32 r0, t #;", "unexpected character"),
+        ("add.u32 r0 t, t;", "unexpected 't'"),
+        ("setmaxnreg.inc.sync.aligned.u32 100;", "steps of 8"),
+        ("mma.sync.aligned.m16n8k24.row.col.f32.f16.f16.f32 r0, r0, r0, r0;", "no such shape"),
+    ],
+)
+def test_bad_ptx_is_refused_with_its_line(text, complaint):
+    body = f"{text} // here"
+    with pytest.raises(InputError, match=f"^PTX line {marked_line(body)}: .*{complaint}"):
+        execute(body)
