@@ -30,7 +30,7 @@ class TensorMap(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Param(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """One kernel parameter. Exactly one field is set; a null `pointer` is the address 0."""
 
-    pointer: Tensor | UnsetType | None = UNSET
+    pointer: Literal["a", "b", "c", "workspace"] | UnsetType | None = UNSET
     u32: Annotated[int, Meta(ge=0, lt=2**32)] | UnsetType = UNSET
     u64: Annotated[int, Meta(ge=0)] | UnsetType = UNSET
     f32: float | UnsetType = UNSET
@@ -43,8 +43,12 @@ class Param(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise InputError(f"{self.u64} does not fit a u64")
 
 
-class Launch(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """One kernel launch. `shared_bytes` is dynamic shared memory; `params` are in `.entry` order."""
+class Launch(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """One kernel launch. `shared_bytes` is dynamic shared memory; `params` are in `.entry` order.
+
+    The caller zeroes `workspace_bytes` of device memory once, and may then reuse them for any number of
+    launches in one stream. `programmatic` asks for programmatic stream serialisation.
+    """
 
     entry: str
     arch: str
@@ -54,6 +58,12 @@ class Launch(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     shared_bytes: Annotated[int, Meta(ge=0)]
     problem: Problem
     params: tuple[Param, ...]
+    workspace_bytes: Annotated[int, Meta(ge=0)] = 0
+    programmatic: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.workspace_bytes and any(param.pointer == "workspace" for param in self.params):
+            raise InputError("a parameter points to the workspace, but workspace_bytes is 0")
 
 
 @dataclass(frozen=True)
