@@ -62,6 +62,9 @@ class _Entry:
         self.contender = contender
         self.cleanup.callback(contender.close)
 
+    def workspace_damage(self) -> str | None:
+        return self.contender.workspace.guard_damage() if self.contender.workspace else None
+
 
 class Bench:
     """`report` tells the parent whose work is on the card, so that it can blame a hang or a crash."""
@@ -91,7 +94,7 @@ class Bench:
             loser = best_us is not None and fastest > timer.LOSER_RATIO * best_us
             if not loser:
                 entry.samples += self._sample(entry, work, timer.further_samples(fastest * work.launches))
-                self._check(work, work.buffers.slots[-1], "after repeated launches, ")
+                self._recheck(entry, work)
         entry.cleanup.close()
         return entry.failure or timer.summarise(entry.samples, work.launches, stopped_early=loser)
 
@@ -105,23 +108,25 @@ class Bench:
             "data": f"random normal(0, 1), seed {self._seed}, the same for every contender",
             "rotation": work.buffers.describe(),
         }
+        residency: list[str] = []
         with turn_on(self._device):
             for entry in entries:
                 with self._blaming(entry):
                     if isinstance(entry.who, int):
-                        entry.enter(LoadedKernel(kernels[entry.who], self._stream))
+                        entry.enter(loaded := LoadedKernel(kernels[entry.who], self._stream))
+                        residency.append(loaded.residency(self._device.sm_count))
                     else:
                         library = self._library(entry.who, work)
                         notes |= library.notes
                         entry.enter(library)
                     self._qualify(entry, work)
+            notes["residency"] = "; ".join(dict.fromkeys(residency))
             notes["regime"] = self._interleave(entries, work)
             for entry in _standing(entries):
                 with self._blaming(entry):
-                    last = work.buffers.slots[-1]
-                    work.buffers.poison(last)
+                    work.buffers.poison(work.buffers.slots[-1])
                     self._sample(entry, work, 0)
-                    self._check(work, last, "after repeated launches, ")
+                    self._recheck(entry, work)
         for entry in entries:
             entry.cleanup.close()
         return {e.who: e.failure or timer.summarise(e.samples, work.launches) for e in entries}, notes
@@ -138,7 +143,8 @@ class Bench:
                 entry.enter(LoadedKernel(kernel, self._stream))
                 self._launch_once(entry, buffers, slot)
                 self._stream.download(output, slot.c)
-                if flaw := buffers.guard_damage(slot) or unwritten(output, 0, buffers.poison_byte):
+                damage = buffers.guard_damage(slot) or entry.workspace_damage()
+                if flaw := damage or unwritten(output, 0, buffers.poison_byte):
                     raise _WrongError(flaw)
         entry.cleanup.close()
         return entry.failure or output
@@ -171,7 +177,7 @@ class Bench:
         """Check one launch, and only then build the graph."""
         first = work.buffers.slots[0]
         self._launch_once(entry, work.buffers, first)
-        self._check(work, first)
+        self._check(entry, work, first)
         entry.graph = self._timer.capture(entry.contender, work.buffers, work.launches)
         entry.cleanup.callback(entry.graph.destroy)
 
@@ -181,9 +187,25 @@ class Bench:
             entry.contender.enqueue(slot)
             self._stream.wait()
 
-    def _check(self, work: _Workload, slot: Slot, when: str = "") -> None:
-        if flaw := work.checker.flaw(work.buffers, slot, self._staging):
+    def _check(self, entry: _Entry, work: _Workload, slot: Slot, when: str = "") -> None:
+        if flaw := entry.workspace_damage() or work.checker.flaw(work.buffers, slot, self._staging):
             raise _WrongError(when + flaw)
+
+    def _recheck(self, entry: _Entry, work: _Workload) -> None:
+        """Check what the timed launches left in the last slot, and that they left the workspace usable."""
+        last = work.buffers.slots[-1]
+        self._check(entry, work, last, "after repeated launches, ")
+        if entry.contender.workspace:
+            # Every launch so far had the same inputs, so stale partial sums would have been right ones.
+            work.buffers.clear_a(last)
+            try:
+                self._launch_once(entry, work.buffers, last)
+                stale = not work.buffers.output_is_zero(last, self._staging)
+            finally:
+                if self._stream.is_usable():
+                    work.buffers.restore_a(last)
+            if stale:
+                raise _WrongError("with A set to zero, C is not zero: the workspace was not reset")
 
     def _sample(self, entry: _Entry, work: _Workload, count: int) -> list[float]:
         with self._time_limited(entry, "while being timed"):

@@ -99,6 +99,15 @@ class Buffers:
             self._stream.copy(slot.b, first.b, b.nbytes)
         self._stream.wait()
 
+    def clear_a(self, slot: Slot) -> None:
+        self._stream.fill(slot.a, 0, self.problem.nbytes("a"))
+
+    def restore_a(self, slot: Slot) -> None:
+        if slot == self.slots[0]:
+            self._stream.upload(slot.a, self._inputs[0])
+        else:
+            self._stream.copy(slot.a, self.slots[0].a, self.problem.nbytes("a"))
+
     def poison(self, slot: Slot) -> None:
         """Fill C and its guard bands, so that nothing left by an earlier kernel can pass a check."""
         self._stream.fill(slot.c - self._guard, self.poison_byte, self.problem.nbytes("c") + 2 * self._guard)
@@ -128,6 +137,12 @@ class Buffers:
             block = staging[: min(step, self.problem.m - first) * row_bytes]
             self._stream.download(block, slot.c + first * row_bytes)
             yield first, block.view(storage).reshape(-1, self.problem.n)
+
+    def output_is_zero(self, slot: Slot, staging: Bytes) -> bool:
+        # The shift drops the sign, since -0 is as right as +0. Comparing narrow floats would be slow.
+        shift = int(TYPES[self.problem.out].is_float)
+        blocks = self.read_output(slot, staging)
+        return not any((block.view(f"u{block.itemsize}") << shift).any() for _, block in blocks)
 
     def free(self) -> None:
         while self._allocations:

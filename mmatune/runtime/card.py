@@ -67,6 +67,11 @@ class Card:
         for name in baselines:
             if name not in BASELINES:
                 raise InputError(f"unknown baseline {name!r}; the baselines are {', '.join(BASELINES)}")
+        if baselines and any(kernel.launch.programmatic for kernel in kernels):
+            raise InputError(
+                "a kernel with programmatic dependent launch cannot be timed beside a baseline: "
+                "its launches would overlap one another, and the baseline's might not"
+            )
         (problem,) = problems
         results: dict[Who, Timing | Failure] = {}
         while True:

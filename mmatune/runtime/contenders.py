@@ -1,5 +1,6 @@
 """Things that can be timed. Our kernels and the libraries' look alike to the code that times them."""
 
+import math
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,9 +10,14 @@ from numpy.typing import NDArray
 from mmatune.launch import Kernel, Param
 from mmatune.runtime import driver
 from mmatune.runtime.buffers import Slot
+from mmatune.runtime.workspace import Workspace
 
 
 class Contender(Protocol):
+    @property
+    def workspace(self) -> Workspace | None:
+        """What it keeps between launches, if we gave it the memory."""
+
     def enqueue(self, slot: Slot) -> None:
         """Put on the stream everything that computes the slot's C. It may be under capture."""
 
@@ -27,6 +33,22 @@ class LoadedKernel:
         self._launch = kernel.launch
         self._function = driver.Function(kernel.cubin, kernel.launch, stream)
         self._arguments: dict[Slot, driver.Arguments] = {}
+        self.workspace: Workspace | None = None
+        if kernel.launch.workspace_bytes:
+            try:
+                self.workspace = Workspace(kernel.launch.workspace_bytes, stream)
+            except driver.CudaError as error:
+                error.add_note(f"for a workspace of {kernel.launch.workspace_bytes:,} bytes")
+                self._function.unload()
+                raise
+
+    def residency(self, sm_count: int) -> str:
+        """A persistent grid that is not all resident takes a second wave, which no other figure shows."""
+        try:
+            resident = self._function.resident_ctas(sm_count)
+        except driver.CudaError as error:
+            return f"unknown ({error})"
+        return f"{math.prod(self._launch.grid)} CTAs with room for {resident}"
 
     def enqueue(self, slot: Slot) -> None:
         if slot not in self._arguments:  # a tensor map holds its address, so each slot has its own
@@ -39,6 +61,9 @@ class LoadedKernel:
             tensor = param.tensor_map.tensor
             dtype = self._launch.problem.dtype(tensor)
             return driver.encode_tensor_map(param.tensor_map, dtype, getattr(slot, tensor))
+        if param.pointer == "workspace":
+            assert self.workspace
+            return np.array([self.workspace.address], np.uint64)
         if param.pointer is not UNSET:
             return np.array([getattr(slot, param.pointer) if param.pointer else 0], np.uint64)
         if param.u32 is not UNSET:
@@ -48,4 +73,6 @@ class LoadedKernel:
         return np.array([param.f32], np.float32)
 
     def close(self) -> None:
+        if self.workspace:
+            self.workspace.free()
         self._function.unload()

@@ -80,6 +80,8 @@ def multiplier(
 class Cublas:
     """A contender. The constructor makes the first call, which loads libraries and makes a workspace."""
 
+    workspace = None  # PyTorch keeps its own
+
     def __init__(
         self, problem: Problem, slots: list[Slot], stream: int, ordinal: int, *, fast_accum: bool
     ) -> None:

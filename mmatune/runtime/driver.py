@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ Bytes = NDArray[np.uint8]
 
 TENSOR_MAP_BYTES = 128
 _PORTABLE_CLUSTER_SIZE = 8
+_MOST_SHARED = 100  # percent of the memory that L1 and shared memory divide
 
 # CUtensorMapDataType. tf32 travels as plain f32, since the TFLOAT32 code would round it on the way.
 _MAP_TYPES = {
@@ -160,12 +162,23 @@ class Function:
         try:
             self._function = _call("cuModuleGetFunction", self._module, launch.entry.encode())
             self._allow("MAX_DYNAMIC_SHARED_SIZE_BYTES", launch.shared_bytes)
-            if np.prod(launch.cluster) > _PORTABLE_CLUSTER_SIZE:
+            if launch.shared_bytes:  # left to itself, the driver need only make room for one CTA
+                self._allow("PREFERRED_SHARED_MEMORY_CARVEOUT", _MOST_SHARED)
+            if math.prod(launch.cluster) > _PORTABLE_CLUSTER_SIZE:
                 self._allow("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
         except CudaError:
             self.unload()
             raise
+        self._launch = launch
         self._config = _launch_config(launch, stream)
+
+    def resident_ctas(self, sm_count: int) -> int:
+        """How many CTAs the card holds at once. Clusters cannot span GPCs, so they may leave SMs unused."""
+        size, threads = math.prod(self._launch.cluster), math.prod(self._launch.block)
+        if size > 1:
+            return size * int(_call("cuOccupancyMaxActiveClusters", self._function, self._config))
+        query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
+        return sm_count * int(_call(query, self._function, threads, self._launch.shared_bytes))
 
     def _allow(self, name: str, value: int) -> None:
         attribute = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
@@ -184,14 +197,21 @@ def _launch_config(launch: Launch, stream: Stream) -> Handle:
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
     config.sharedMemBytes = launch.shared_bytes
     config.hStream = stream.handle
-    config.numAttrs = 0
+    attributes = []
     if launch.cluster != (1, 1, 1):
         cluster = cu.CUlaunchAttribute()
         cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         extent = cluster.value.clusterDim
         extent.x, extent.y, extent.z = launch.cluster
-        config.attrs = [cluster]
-        config.numAttrs = 1
+        attributes.append(cluster)
+    if launch.programmatic:  # stream capture turns it into a programmatic edge of the graph
+        overlap = cu.CUlaunchAttribute()
+        overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(overlap)
+    if attributes:
+        config.attrs = attributes
+    config.numAttrs = len(attributes)
     return config
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import math
 import threading
 import traceback
 from ctypes import c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_uint32, c_uint64
@@ -151,7 +152,7 @@ def cuDeviceGetAttribute(value, attribute, device):
     options = gpu.options
     values = {
         13: 1_980_000,  # CLOCK_RATE
-        16: 132,  # MULTIPROCESSOR_COUNT
+        16: modules.SM_COUNT,  # MULTIPROCESSOR_COUNT
         36: options.memory_clock_khz,
         37: BUS_BITS,
         38: options.l2_bytes,
@@ -287,6 +288,9 @@ def cuFuncSetAttribute(handle, attribute, value):
     if attribute == 8:  # MAX_DYNAMIC_SHARED_SIZE_BYTES
         require(0 <= value <= modules.SHARED_WITH_OPT_IN, f"{value} B is more shared memory than an SM has")
         function.shared_limit = value
+    elif attribute == 9:  # PREFERRED_SHARED_MEMORY_CARVEOUT
+        require(-1 <= value <= 100, f"the carve-out is {value}, not a percentage")
+        function.carve_out = value
     else:
         require(attribute == 14, f"the stub lacks function attribute {attribute}")
         function.cluster_limit = 16 if value else 8  # NON_PORTABLE_CLUSTER_SIZE_ALLOWED
@@ -306,26 +310,46 @@ class LaunchConfig(ctypes.Structure):
         ("count", c_uint),
     )
 
+    def options(self):
+        """The cluster's extents or None, and whether the launch is programmatic."""
+        given = {attribute.id: attribute.value for attribute in self.attributes[: self.count]}
+        require(len(given) == self.count, "a launch attribute is given twice")
+        cluster = given.pop(4, None)  # CLUSTER_DIMENSION
+        programmatic = given.pop(6, [0])  # PROGRAMMATIC_STREAM_SERIALIZATION
+        require(not given, f"the stub lacks launch attributes {list(given)}")
+        return cluster and tuple(cluster[:3]), bool(programmatic[0])
+
+
+@entry(POINTER, POINTER, c_int, c_size_t)
+def cuOccupancyMaxActiveBlocksPerMultiprocessor(count, handle, threads, shared_bytes):
+    put(count, c_int, get("function", handle).ctas_per_sm(threads, shared_bytes))
+
+
+@entry(POINTER, POINTER, POINTER)
+def cuOccupancyMaxActiveClusters(count, handle, address):
+    config, function = LaunchConfig.from_address(address), get("function", handle)
+    asked, _ = config.options()
+    require(asked, "the config has no cluster", Code.INVALID_CLUSTER_SIZE)
+    size = math.prod(
+        function.check_launch(tuple(config.grid), tuple(config.block), asked, config.shared_bytes)
+    )
+    ctas = function.ctas_per_sm(math.prod(config.block), config.shared_bytes)
+    put(count, c_int, sum(sms * ctas // size for sms in modules.GPC_SIZES))
+
 
 @entry(POINTER, POINTER, POINTER, POINTER)
 def cuLaunchKernelEx(address, handle, params, extra):
     require(address and params and not extra, "the stub takes a config and kernelParams, and no extra")
     config, function = LaunchConfig.from_address(address), get("function", handle)
     stream, grid, block = get("stream", config.stream), tuple(config.grid), tuple(config.block)
-    asked = None
-    for attribute in config.attributes[: config.count] if config.count else []:
-        require(attribute.id == 4, f"the stub lacks launch attribute {attribute.id}")  # CLUSTER_DIMENSION
-        asked = tuple(attribute.value[:3])
+    asked, programmatic = config.options()
     cluster = function.check_launch(grid, block, asked, config.shared_bytes)
     pointers = (POINTER * len(function.param_sizes)).from_address(params)
     values = tuple(map(ctypes.string_at, pointers, function.param_sizes))
     bound = Bound(Call(function, grid, block, cluster, config.shared_bytes, values), gpu.memory)
-    if stream.captured is None:
-        stream.push_launches([bound], in_graph=False)
-    else:
-        require(not stream.invalidated, "the capture was invalidated", Code.STREAM_CAPTURE_INVALIDATED)
-        stream.captured.append(bound)
-    return {"kernel": function.module.number, "cluster": asked, "captured": stream.captured is not None}
+    stream.launch(bound)
+    details = {"cluster": asked, "programmatic": programmatic, "captured": stream.captured is not None}
+    return {"kernel": function.module.number, **details}
 
 
 # Streams, events and graphs

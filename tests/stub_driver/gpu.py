@@ -140,7 +140,7 @@ class Gpu:
                     allocation.write(0, after)
                     writes.append((index, after, allocation.digest, (changed[0], changed[-1] + 1)))
             self._results[key] = writes
-            if not self.options.relaunch:
+            if not self.options.relaunch and len(writes) < 2:  # a changed workspace may change the result
                 self._results.setdefault((bound.key, bound.contents()), writes)
         return self._results[key]
 

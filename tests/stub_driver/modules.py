@@ -12,6 +12,9 @@ from pathlib import Path
 from tests.stub_driver.status import Code, require
 
 SHARED_WITHOUT_OPT_IN, SHARED_WITH_OPT_IN = 48 * 1024, 232_448
+_SHARED_PER_SM, _RESERVED_PER_CTA = 228 * 1024, 1024
+GPC_SIZES = (16,) * 6 + (18,) * 2  # made up, but uneven, as a real card's are
+SM_COUNT = sum(GPC_SIZES)
 
 
 def read_image(address):
@@ -68,6 +71,12 @@ class Function:
         self._directives = entry[2]
         self.shared_limit = SHARED_WITHOUT_OPT_IN
         self.cluster_limit = 8
+        self.carve_out = -1
+
+    def ctas_per_sm(self, threads, shared_bytes):
+        """Registers are ignored. With no preference, the stub makes room for one CTA, as a driver may."""
+        by_memory = _SHARED_PER_SM * self.carve_out // 100 // (shared_bytes + _RESERVED_PER_CTA)
+        return min(max(by_memory, 1) if shared_bytes else 32, 2048 // threads, 32)
 
     def _directive(self, name):
         found = re.search(rf"\.{name}\s+([\d,\s]+)", self._directives)

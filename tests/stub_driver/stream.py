@@ -1,6 +1,6 @@
 """A stream queues its work and runs it only when synchronised, so that a missing wait shows."""
 
-from tests.stub_driver.status import Code, Refusal
+from tests.stub_driver.status import Code, Refusal, require
 
 
 class Stream:
@@ -19,6 +19,13 @@ class Stream:
         """The stub captures only launches; the real driver would take copies and events too."""
         self.forbid_capture(what)
         self.queue.append(work)
+
+    def launch(self, bound):
+        if self.captured is None:
+            self.push_launches([bound], in_graph=False)
+        else:
+            require(not self.invalidated, "the capture was invalidated", Code.STREAM_CAPTURE_INVALIDATED)
+            self.captured.append(bound)
 
     def push_launches(self, launches, *, in_graph):
         if not any(getattr(work, "is_launch", False) for work in self.queue):
