@@ -19,15 +19,16 @@ def _knob(description: str, example: str, **words: object) -> Meta:
     return Meta(description=description, extra={"example": example, "words": words})
 
 
+_YES_NO = {"no": False, "yes": True, "false": False, "true": True}
+
+
 class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, cache_hash=True):
-    """One schedule for a matrix product."""
+    """One schedule for a matrix product. M and N are the instruction's: `swap` exchanges the problem's."""
 
     family: Annotated[Literal["wgmma", "mma", "wmma"], _knob("the instruction family", "wgmma")]
     instr: Annotated[tuple[Extent, Extent, Extent], _knob("one instruction's MxNxK", "64x128x16")]
-    tile: Annotated[
-        tuple[Extent, Extent, Extent], _knob("the MxNxK that a CTA takes in a step", "128x256x64")
-    ]
-    warps: Annotated[tuple[Extent, Extent], _knob("the warps that compute, along M and N", "8x1")]
+    tile: Annotated[tuple[Extent, Extent, Extent], _knob("the MxNxK of one step", "128x256x64")]
+    warps: Annotated[tuple[Extent, Extent], _knob("the warps that compute a tile, along M and N", "8x1")]
     swizzle: Annotated[
         Literal[0, 32, 64, 128],
         _knob("the shared-memory swizzle in bytes: none, 32, 64 or 128", "64", none=0),
@@ -38,8 +39,68 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, cache_hash
     ]
     stages: Annotated[Extent, _knob("the slots in the shared-memory ring", "4")]
 
+    # Who computes what
+    cluster: Annotated[
+        tuple[Extent, Extent], _knob("the CTAs along M and N that share their loads by multicast", "2x1")
+    ] = (1, 1)
+    schedule: Annotated[
+        Literal["cooperative", "pingpong"],
+        _knob("cooperative, or pingpong: two teams of warps take tiles in turn", "pingpong"),
+    ] = "cooperative"
+    ctas_per_sm: Annotated[Literal[1, 2], _knob("the CTAs that share an SM: 1 or 2", "2")] = 1
+    swap: Annotated[bool, _knob("yes to compute the transposed product, for a small M", "yes", **_YES_NO)] = (
+        False
+    )
+    a_rows: Annotated[
+        Literal[16, 32, 48] | None,
+        _knob("the rows of a 64-row tile that are loaded: 16, 32, 48 or all", "16", all=None),
+    ] = None
+    split_k: Annotated[Extent, _knob("the CTAs that share a tile's K", "4")] = 1
+    reduce: Annotated[
+        Literal["workspace", "cluster"], _knob("where the splits are added: workspace or cluster", "cluster")
+    ] = "workspace"
+    stream_k: Annotated[
+        bool, _knob("yes to share out the last wave's K among all CTAs", "yes", **_YES_NO)
+    ] = False
+
+    # Memory
+    raster: Annotated[Literal["m", "n"], _knob("m or n: the way that tiles are numbered first", "n")] = "m"
+    group: Annotated[Extent, _knob("the tiles, or clusters, across a band of the tile order", "16")] = 8
+    l2_hint: Annotated[
+        Literal["none", "a", "b", "c"], _knob("the matrix that L2 should evict first: a, b, c or none", "b")
+    ] = "none"
+    prefetch: Annotated[bool, _knob("yes to prefetch the tensor maps at entry", "no", **_YES_NO)] = True
+
+    # The order of the main loop
+    unroll: Annotated[
+        Literal[1, 2, 3, 4, 6, 8], _knob("the steps in the loop's body: 1 to 4, 6 or 8", "2")
+    ] = 1
+    commit_k: Annotated[
+        Extent | None, _knob("the elements of K in one group of wgmmas, or step", "32", step=None)
+    ] = None
+    in_flight: Annotated[Literal[0, 1, 2], _knob("the groups that a wait leaves running: 0, 1 or 2", "0")] = 1
+    release: Annotated[
+        Literal["early", "late"],
+        _knob("when a stage goes back: early, or late, after one more group", "late"),
+    ] = "early"
+    overlap: Annotated[
+        Literal["none", "halves", "double"],
+        _knob("how promotion overlaps wgmma: none, by halves of the tile, or with double partials", "halves"),
+    ] = "none"
+    a_from: Annotated[
+        Literal["shared", "registers", "registers_ahead"],
+        _knob(
+            "where wgmma reads A: shared, registers, or registers_ahead, loaded a group early", "registers"
+        ),
+    ] = "shared"
+
     def __str__(self) -> str:
-        return format_pins(msgspec.structs.asdict(self))
+        """As settings for `--set`. Knobs at their defaults are left out."""
+        knobs = msgspec.structs.asdict(self)
+        return format_pins({k: v for k, v in knobs.items() if k not in DEFAULTS or v != DEFAULTS[k]})
+
+
+DEFAULTS = {field.name: field.default for field in msgspec.structs.fields(Config) if not field.required}
 
 
 class Knob(msgspec.Struct, frozen=True):

@@ -79,10 +79,10 @@ def generator_digest(measured: bool) -> str:
     """Changes with the code that makes a kernel and gives it a time, so that old trials are not reused."""
     patterns = (
         "config.py",
-        "plan.py",
+        "plan/*.py",
         "isa/*.py",
         "codegen/*.py",
-        "runtime/*.py" if measured else "search/model.py",
+        "runtime/*.py" if measured else "search/model/*.py",
     )
     files = [path for pattern in patterns for path in sorted(_PACKAGE.glob(pattern))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
-_PREFIXES = {"pred": "%p", "b32": "%r", "b64": "%rd", "f32": "%f"}
+_PREFIXES = {"pred": "%p", "b16": "%h", "b32": "%r", "b64": "%rd", "f32": "%f"}
 
 Value: TypeAlias = "Reg | int"
 Operand: TypeAlias = "Reg | int | str | Sequence[Value]"
@@ -35,6 +35,9 @@ class Reg:
         return self._binary("add.u32", other, identity=0)
 
     __radd__ = __add__
+
+    def __rlshift__(self, constant: int) -> "Reg":
+        return self.ptx.compute("b32", "shl.b32", self.ptx.variable(constant), self)
 
     def __sub__(self, other: Value) -> "Reg":
         return self._binary("sub.u32", other, identity=0)
@@ -88,7 +91,10 @@ class Reg:
     def at_most(self, other: Value) -> "Reg":
         return self._binary("min.u32", other)
 
-    def ceil_div(self, divisor: int) -> "Reg":
+    def at_least(self, other: Value) -> "Reg":
+        return self._binary("max.u32", other)
+
+    def ceil_div(self, divisor: Value) -> "Reg":
         return (self + (divisor - 1)) // divisor
 
     def select(self, if_true: Value, if_false: Value) -> "Reg":
@@ -157,7 +163,11 @@ class Builder:
         self._line(f"{label}:")
 
     @contextmanager
-    def when(self, condition: Reg, hint: str = "skip") -> Iterator[None]:
+    def when(self, condition: Reg | None, hint: str = "skip") -> Iterator[None]:
+        """None stands for a condition that always holds."""
+        if condition is None:
+            yield
+            return
         end = self.label(hint)
         self.emit("bra", end, when=f"!{condition}")
         with self._indented():

@@ -4,15 +4,17 @@ In a wgmma accumulator, lane L of warp w holds, of every 8 columns, columns 2 * 
 first of row 16 * w + L // 4 and then of the row 8 below it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from mmatune.codegen.builder import Address, Builder, Reg
 from mmatune.codegen.hopper import Tma, commit_stores, fence_async_proxy, wait_for_store_reads
 from mmatune.codegen.mainloop import Accumulator
+from mmatune.codegen.operands import swizzled
 from mmatune.codegen.scheduler import Tile
 from mmatune.codegen.threads import Consumer
 from mmatune.isa.instructions import WGMMA_M
-from mmatune.plan import OutputSlab, Plan
+from mmatune.plan import Plan
+from mmatune.plan.staging import OutputSlab
 
 _STRIDE = 32  # bytes of a row that one stmatrix.x4, or one pair of f32 stores, covers
 
@@ -26,55 +28,78 @@ class Epilogue:
         self._ptx, self._plan, self._maps, self._thread = ptx, plan, maps, thread
         self._buffers = shared + thread.warpgroup * plan.staging.nbytes
 
-    def store(self, tile: Tile, accumulator: Accumulator) -> None:
+    def store(self, tile: Tile, accumulator: Accumulator, owns: Callable[[OutputSlab], Reg | None]) -> None:
         ptx, thread, staging = self._ptx, self._thread, self._plan.staging
         top = tile.row + thread.part_m * self._plan.part[0]
         left = tile.column + thread.part_n * self._plan.part[1]
         for turn, slabs in enumerate(staging.rounds):
             first = turn % staging.buffers * staging.buffer_bytes
-            placed = [(slab, first + i * staging.slab_bytes) for i, slab in enumerate(slabs)]
+            placed = [(slab, first + i * staging.slab_bytes, owns(slab)) for i, slab in enumerate(slabs)]
             if turn == 0 or staging.buffers == 1:
                 self.drain()
                 thread.sync_warpgroup()
-            for slab, offset in placed:
-                self._write(slab, offset, accumulator)
+            for slab, offset, owned in placed:
+                with ptx.when(owned):
+                    write = self._write_f32 if slab.size == 4 else self._write_halves
+                    write(slab, offset, accumulator[slab.row // WGMMA_M][slab.registers])
             fence_async_proxy(ptx)
             if staging.buffers == 2 and 0 < turn < len(staging.rounds) - 1:
                 self.drain()  # so that one barrier both publishes this buffer and frees the other
             thread.sync_warpgroup()
             with ptx.when(thread.warpgroup_leader):
-                for slab, offset in placed:
-                    self._maps[slab.map].store(
-                        Address(self._buffers, offset), [left + slab.column, top + slab.row]
-                    )
+                for slab, offset, owned in placed:
+                    with ptx.when(owned):
+                        corner = [left + slab.column, top + slab.row]
+                        self._maps[slab.map].store(
+                            Address(self._buffers, offset), corner[::-1] if slab.transposed else corner
+                        )
                 commit_stores(ptx)
 
     def drain(self) -> None:
         """The leader waits until the stores that it has issued no longer need the buffers."""
         wait_for_store_reads(self._ptx, self._thread.warpgroup_leader)
 
-    def _write(self, slab: OutputSlab, offset: int, accumulator: Accumulator) -> None:
-        ptx, lane, out = self._ptx, self._thread.lane, self._plan.problem.out
-        values = accumulator[slab.row // WGMMA_M][slab.column // 2 : (slab.column + slab.columns) // 2]
-        pairs = [values[i : i + 2] for i in range(0, len(values), 2)]
-        if out == "f32":
-            for j, at in enumerate(self._addresses(slab, offset, lane // 4, lane % 4 * 8)):
-                ptx.emit("st.shared.v2.f32", at, pairs[2 * j])
-                ptx.emit("st.shared.v2.f32", at + 8 * slab.row_bytes, pairs[2 * j + 1])
-            return
-        for j, at in enumerate(self._addresses(slab, offset, lane % 16, lane // 16 * 16)):
+    def _write_halves(self, slab: OutputSlab, offset: int, values: list[Reg]) -> None:
+        """A stmatrix.x4 takes 16 columns, as four 8x8 blocks: upper, lower, upper, lower. Eight lanes address each."""
+        ptx, lane, top = self._ptx, self._thread.lane, self._thread.warp * 16
+        if slab.transposed:
+            start = (lane // 16 * 8 + lane % 8) * slab.row_bytes + (top + (lane & 8)) * slab.size
+            addresses = self._down(slab, offset, start, 16)
+        else:
+            addresses = self._across(slab, offset, (top + lane % 16) * slab.row_bytes + lane // 16 * 16)
+        convert = f"cvt.rn.{self._plan.problem.out}x2.f32"
+        for first, at in zip(range(0, len(values), 8), addresses, strict=True):
             # cvt puts its first operand in the high half.
             packed = [
-                ptx.compute("b32", f"cvt.rn.{out}x2.f32", high, low) for low, high in pairs[4 * j : 4 * j + 4]
+                ptx.compute("b32", convert, values[i + 1], values[i])
+                for i in range(first, min(first + 8, len(values)), 2)
             ]
-            ptx.emit(f"stmatrix.sync.aligned.m8n8.x{len(packed)}.shared.b16", at, packed)
+            ptx.emit(
+                f"stmatrix.sync.aligned.m8n8.x{len(packed)}{'.trans' * slab.transposed}.shared.b16",
+                at,
+                packed,
+            )
 
-    def _addresses(self, slab: OutputSlab, offset: int, row: Reg, byte: Reg) -> list[Address]:
-        """A lane's address in each 32 bytes across the slab, given its row and byte within the warp's."""
-        start = (self._thread.warp * 16 + row) * slab.row_bytes + byte
-        steps = range(0, slab.row_bytes, _STRIDE)
-        if not slab.swizzle:
-            return [Address(self._buffers + start, offset + step) for step in steps]
-        # The swizzle flips bits 4 and up by bits 7 and up. Steps lie within those low bits too.
-        swizzled = self._buffers + (start ^ ((start >> 7) % (slab.swizzle // 16) << 4))
-        return [Address(swizzled ^ step, offset) for step in steps]
+    def _write_f32(self, slab: OutputSlab, offset: int, values: list[Reg]) -> None:
+        ptx, lane = self._ptx, self._thread.lane
+        row, column = self._thread.warp * 16 + lane // 4, lane % 4 * 2
+        if slab.transposed:
+            for j, at in enumerate(self._down(slab, offset, column * slab.row_bytes + row * slab.size, 8)):
+                for i, value in enumerate(values[4 * j : 4 * j + 4]):
+                    ptx.emit("st.shared.f32", at + i % 2 * slab.row_bytes + i // 2 * 8 * slab.size, value)
+            return
+        for j, at in enumerate(self._across(slab, offset, row * slab.row_bytes + column * slab.size)):
+            ptx.emit("st.shared.v2.f32", at, values[4 * j : 4 * j + 2])
+            ptx.emit("st.shared.v2.f32", at + 8 * slab.row_bytes, values[4 * j + 2 : 4 * j + 4])
+
+    def _across(self, slab: OutputSlab, offset: int, start: Reg) -> list[Address]:
+        """A lane's address in each 32 bytes across the slab. Such steps lie in the bits that a swizzle flips."""
+        first, steps = self._buffers + swizzled(start, slab.swizzle), range(0, slab.row_bytes, _STRIDE)
+        return [
+            Address(first ^ step, offset) if slab.swizzle else Address(first, offset + step) for step in steps
+        ]
+
+    def _down(self, slab: OutputSlab, offset: int, start: Reg, rows: int) -> list[Address]:
+        """A lane's address in each so many `rows` down the slab. The swizzle repeats every eight."""
+        first = self._buffers + swizzled(start, slab.swizzle)
+        return [Address(first, offset + row * slab.row_bytes) for row in range(0, slab.columns, rows)]

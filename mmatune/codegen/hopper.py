@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from mmatune.codegen.builder import Address, Builder, Reg, Value, spell
+from mmatune.codegen.builder import Address, Builder, Operand, Reg, Value, spell
 
 _ALL_LANES = "0xffffffff"
 
@@ -30,10 +30,25 @@ def fence_async_proxy(ptx: Builder) -> None:
     ptx.emit("fence.proxy.async.shared::cta")
 
 
+def in_peer(ptx: Builder, address: Reg, rank: Value) -> Reg:
+    """The same place in the shared memory of another CTA of the cluster."""
+    return ptx.compute("b32", "mapa.shared::cluster.u32", address, rank)
+
+
+def evict_first(ptx: Builder) -> Reg:
+    return ptx.compute("b64", "createpolicy.fractional.L2::evict_first.b64", "1.0")
+
+
 @dataclass(frozen=True)
 class Mbarrier:
+    """`scope` is "cluster" for one that orders ordinary accesses between CTAs, which is slower."""
+
     ptx: Builder
     address: Address
+    scope: str = "cta"
+
+    def _order(self, semantics: str) -> str:
+        return "" if self.scope == "cta" else f".{semantics}.{self.scope}"
 
     def init(self, arrivals: int) -> None:
         self.ptx.emit("mbarrier.init.shared::cta.b64", self.address, arrivals)
@@ -42,11 +57,14 @@ class Mbarrier:
         """Wait until the phase of this parity is over. A try may time out, so it loops."""
         retry = self.ptx.label("wait")
         self.ptx.place(retry)
-        done = self.ptx.compute("pred", "mbarrier.try_wait.parity.shared::cta.b64", self.address, parity)
-        self.ptx.emit("bra", retry, when=f"!{done}")
+        opcode = f"mbarrier.try_wait.parity{self._order('acquire')}.shared::cta.b64"
+        self.ptx.emit("bra", retry, when=f"!{self.ptx.compute('pred', opcode, self.address, parity)}")
 
-    def arrive(self, when: Reg) -> None:
-        self.ptx.emit("mbarrier.arrive.shared::cta.b64", "_", self.address, when=when)
+    def arrive(self, when: Reg, *, remote: bool = False) -> None:
+        space = "cluster" if remote else "cta"
+        self.ptx.emit(
+            f"mbarrier.arrive{self._order('release')}.shared::{space}.b64", "_", self.address, when=when
+        )
 
     def arrive_expecting(self, nbytes: int) -> None:
         self.ptx.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", self.address, nbytes)
@@ -54,26 +72,32 @@ class Mbarrier:
 
 @dataclass(frozen=True)
 class Tma:
-    """A tensor map among the kernel's parameters. Coordinates are innermost first."""
+    """A tensor map among the kernel's parameters, with an L2 `policy`. Coordinates are innermost first."""
 
     ptx: Builder
     map: Reg
-
-    @classmethod
-    def of_param(cls, ptx: Builder, name: str) -> "Tma":
-        return cls(ptx, ptx.compute("b64", "cvta.param.u64", ptx.variable(name, "b64")))
+    policy: Reg | None = None
 
     def prefetch(self) -> None:
         self.ptx.emit("prefetch.tensormap", Address(self.map))
 
-    def load(self, destination: Address, at: Sequence[Reg], signal: Mbarrier) -> None:
+    def load(self, destination: Address, at: Sequence[Reg], signal: Mbarrier, receivers: Reg | None) -> None:
+        """A multicast writes to the same place, and signals the same barrier, in each CTA of the mask."""
         opcode = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        self.ptx.emit(opcode, destination, f"[{self.map}, {spell(at)}]", signal.address)
+        operands: list[Operand | Address] = [destination, f"[{self.map}, {spell(at)}]", signal.address]
+        if receivers:
+            opcode, operands = f"{opcode}.multicast::cluster", [*operands, receivers]
+        self._copy(opcode, operands)
 
     def store(self, source: Address, at: Sequence[Reg]) -> None:
-        self.ptx.emit(
-            "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group", f"[{self.map}, {spell(at)}]", source
+        self._copy(
+            "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group", [f"[{self.map}, {spell(at)}]", source]
         )
+
+    def _copy(self, opcode: str, operands: list["Operand | Address"]) -> None:
+        if self.policy:
+            opcode, operands = f"{opcode}.L2::cache_hint", [*operands, self.policy]
+        self.ptx.emit(opcode, *operands)
 
 
 def commit_stores(ptx: Builder) -> None:
@@ -98,7 +122,7 @@ def wgmma_wait(ptx: Builder, pending: int) -> None:
 
 @dataclass(frozen=True)
 class Wgmma:
-    """One wgmma instruction with both operands in shared memory."""
+    """One wgmma instruction. B is a descriptor; A is a descriptor, or four registers."""
 
     shape: tuple[int, int, int]
     a: str
@@ -106,10 +130,13 @@ class Wgmma:
     acc: str
     transposed: tuple[bool, bool]
 
-    def issue(self, ptx: Builder, d: Sequence[Reg], a: Reg, b: Reg, accumulate: Value) -> None:
+    def issue(
+        self, ptx: Builder, d: Sequence[Reg], a: Reg | Sequence[Reg], b: Reg, accumulate: Value
+    ) -> None:
         """d = a x b, plus the old d where `accumulate` holds."""
         m, n, k = self.shape
-        # Only the 16-bit types have the transpose operands.
-        transposes = map(int, self.transposed) if self.a in ("f16", "bf16") else ()
+        # Only the 16-bit types have the transpose operands, and only for what is in shared memory.
+        in_shared = self.transposed if isinstance(a, Reg) else self.transposed[1:]
+        transposes = map(int, in_shared) if self.a in ("f16", "bf16") else ()
         opcode = f"wgmma.mma_async.sync.aligned.m{m}n{n}k{k}.{self.acc}.{self.a}.{self.b}"
         ptx.emit(opcode, d, a, b, accumulate, 1, 1, *transposes)

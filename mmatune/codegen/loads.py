@@ -1,32 +1,57 @@
 """The producer: TMA loads into the ring."""
 
+from collections.abc import Mapping
+
 from mmatune.codegen.builder import Address, Builder, Reg
 from mmatune.codegen.hopper import Mbarrier, Tma
 from mmatune.codegen.ring import Cursor, Ring
 from mmatune.codegen.scheduler import Tile
+from mmatune.codegen.threads import Cta
 from mmatune.isa.smem import OperandTile
 from mmatune.plan import Plan
+
+
+class _Feed:
+    """One operand. Its senders' ranks start at `first_rank`, `stride` apart, and this CTA is `sender` among them."""
+
+    def __init__(self, tma: Tma, operand: OperandTile, sender: Reg, first_rank: Reg, stride: int) -> None:
+        self._tma, self._operand = tma, operand
+        self._shift: Reg | int = 0
+        self._receivers: Reg | None = None
+        if operand.senders > 1:
+            self._shift = sender * operand.share
+            mask = sum(1 << i * stride for i in range(operand.senders)) << first_rank
+            self._receivers = tma.ptx.compute("b16", "cvt.u16.u32", mask)
+
+    def copy(self, to: Reg, row: Reg, k: Reg, signal: Mbarrier) -> None:
+        to += self._shift * self._operand.width
+        for box in self._operand.boxes():
+            inner, outer = (k + box.k, row + box.row) if self._operand.k_major else (row + box.row, k + box.k)
+            self._tma.load(Address(to, box.offset), [inner, outer + self._shift], signal, self._receivers)
 
 
 class Loader:
     """One thread runs this. TMA fills what lies outside a matrix with zeros, so nothing is masked."""
 
-    def __init__(self, ptx: Builder, plan: Plan, ring: Ring, a: Tma, b: Tma) -> None:
-        self._ptx, self._plan, self._ring, self._a, self._b = ptx, plan, ring, a, b
+    def __init__(self, ptx: Builder, plan: Plan, ring: Ring, cta: Cta, maps: Mapping[str, Tma]) -> None:
+        self._ptx, self._plan, self._ring = ptx, plan, ring
         self._cursor = Cursor(ring, producer=True)
+        a, b = (maps[tensor] for tensor in plan.tensors)
+        self._a = _Feed(a, plan.a, cta.column, cta.rank(cta.row, 0), stride=plan.config.cluster[0])
+        self._b = _Feed(b, plan.b, cta.row, cta.rank(0, cta.column), stride=1)
 
     def load(self, tile: Tile) -> None:
-        plan = self._plan
-        with self._ptx.loop("load", 0, tile.k_steps) as step:
+        plan, ring = self._plan, self._ring
+        with self._ptx.loop("load", 0, tile.passes * plan.config.unroll) as step:
             slot = self._cursor.acquire()
-            stage = Address(self._ring.data + slot.index * plan.stage_bytes)
-            k = step * plan.config.tile[2]
-            slot.full.arrive_expecting(plan.stage_bytes)
-            _copy(self._a, plan.a, stage, tile.row, k, slot.full)
-            _copy(self._b, plan.b, stage + plan.a.nbytes, tile.column, k, slot.full)
+            stage, full = ring.data + slot * plan.stage_bytes, ring.barrier(ring.fulls, slot)
+            k = step * plan.config.tile[2] + tile.k
+            full.arrive_expecting(plan.loaded_bytes)
+            self._a.copy(stage, tile.row, k, full)
+            self._b.copy(stage + plan.a.nbytes, tile.column, k, full)
 
-
-def _copy(tma: Tma, operand: OperandTile, to: Address, row: Reg, k: Reg, signal: Mbarrier) -> None:
-    for box in operand.boxes():
-        corner = [k + box.k, row + box.row]
-        tma.load(to + box.offset, corner if operand.k_major else corner[::-1], signal)
+    def finish(self) -> None:
+        """A CTA may not leave while a peer has yet to arrive on its barriers."""
+        if self._plan.multicast > 1:
+            with self._ptx.loop("linger", 0, self._ring.stages):
+                self._cursor.acquire()

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 REGISTERS_PER_SM = 65536
 MAX_REGISTERS = 255
 MAX_THREADS = 1024
+MAX_CLUSTER = 8  # the portable limit
+SMEM_RESERVED = 1024  # by the system, for each CTA
 _MIB, _GIB = 2**20, 2**30
 
 
@@ -21,6 +23,10 @@ class Gpu:
     dram_bytes_per_s: float
     clock_mhz: float
     flops_per_clock: int
+
+    def usable_sms(self, cluster_size: int) -> int:
+        """A cluster cannot span GPCs, whose sizes vary from chip to chip: 120 of 132 can be counted on."""
+        return self.sm_count if cluster_size <= 2 else self.sm_count * 10 // 11
 
     def peak_flops(self, element_bytes: int) -> float:
         return self.sm_count * self.flops_per_clock * self.clock_mhz * 1e6 * 2 / element_bytes

@@ -30,13 +30,17 @@ class Box:
 
 @dataclass(frozen=True)
 class OperandTile:
-    """`rows` (of M for A, of N for B) by `depth` (of K) elements of `size` bytes."""
+    """`rows` (of M for A, of N for B) by `depth` (of K) elements of `size` bytes.
+
+    `senders` CTAs each load an equal share of every slab, and multicast it to the others.
+    """
 
     rows: int
     depth: int
     size: int
     swizzle: int
     k_major: bool
+    senders: int = 1
 
     @property
     def width(self) -> int:
@@ -52,15 +56,25 @@ class OperandTile:
         return (self.depth, self.rows) if self.k_major else (self.rows, self.depth)
 
     @property
+    def strided(self) -> int:
+        """The extent that is not contiguous: a slab's height."""
+        return self._extents[1]
+
+    @property
+    def share(self) -> int:
+        """The rows of a slab that one sender loads."""
+        return self.strided // self.senders
+
+    @property
     def box(self) -> tuple[int, int]:
-        """The TMA box in elements, innermost first. A slab too tall for one takes several."""
-        outer = self._extents[1]
-        height = next(h for h in range(min(outer, MAX_BOX), 0, -ATOM_ROWS) if outer % h == 0)
-        return self.width // self.size, height
+        """The TMA box in elements, innermost first. A share too tall for one takes several."""
+        heights = range(min(self.share, MAX_BOX), 0, -ATOM_ROWS)
+        return self.width // self.size, next(height for height in heights if self.share % height == 0)
 
     def boxes(self) -> list[Box]:
-        (inner, outer), (box_width, box_height) = self._extents, self.box
-        corners = [(i, o) for i in range(0, inner, box_width) for o in range(0, outer, box_height)]
+        """The first sender's copies."""
+        width, height = self.box
+        corners = [(i, o) for i in range(0, self._extents[0], width) for o in range(0, self.share, height)]
         starts = [(o, i) if self.k_major else (i, o) for i, o in corners]
         return [Box(self.offset(row, k), row, k) for row, k in starts]
 
@@ -68,12 +82,12 @@ class OperandTile:
         """Bytes from the tile's start to an element, before the swizzle."""
         inner, outer = (k, row) if self.k_major else (row, k)
         slab, within = divmod(inner * self.size, self.width)
-        return (slab * self._extents[1] + outer) * self.width + within
+        return (slab * self.strided + outer) * self.width + within
 
     @property
     def descriptor(self) -> int:
         """The matrix descriptor with a start address of zero."""
-        slab_bytes, atom_bytes = self._extents[1] * self.width, ATOM_ROWS * self.width
+        slab_bytes, atom_bytes = self.strided * self.width, ATOM_ROWS * self.width
         if self.k_major:
             leading, stride = (16 if self.swizzle else slab_bytes), atom_bytes
         else:

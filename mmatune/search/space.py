@@ -108,7 +108,7 @@ class Space:
             at["tile_k"],
         )
         at |= {"instr": instr, "tile": tile, "stages": at.get("stages", 2)}
-        config = Config(**{knob: at[knob] for knob in Config.__struct_fields__})
+        config = Config(**{knob: at[knob] for knob in Config.__struct_fields__ if knob in at})
         if "stages" in self.pins or "spare_stages" not in point:
             return config
         return msgspec.structs.replace(config, stages=max(self._most_stages(config) - at["spare_stages"], 2))

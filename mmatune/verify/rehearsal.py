@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
+from mmatune.errors import InputError
 from mmatune.isa.smem import TMA_ALIGNMENT
 from mmatune.launch import Launch
-from mmatune.plan import Plan
+from mmatune.plan import Plan, ceil_div
 from mmatune.verify.emulator import emulate
+
+_SPLIT_DEPTH = 4096  # of K in all splits together, beyond which each gets only one promotion and its tail
 
 
 @dataclass(frozen=True)
@@ -15,25 +18,52 @@ class Rehearsal:
 
 
 def rehearse(plan: Plan, ptx: str) -> Rehearsal:
-    """Run the text in the emulator, strictly, and compare with float64."""
+    """Run the text in the emulator, strictly, and compare with float64.
+
+    A kernel with a workspace is launched twice, since the second launch relies on what the first left there.
+    """
     launch = small_launch(plan)
-    run = emulate(ptx, launch, strict=True)
+    try:
+        run = emulate(ptx, launch, strict=True)
+    except InputError as error:
+        return Rehearsal(False, str(error))
     if run.faults or run.comparison is None:
         return Rehearsal(False, "; ".join(map(str, run.faults)))
-    return Rehearsal(run.ok, f"on {launch.problem.shape}, {run.comparison.detail}, with no race")
+    return Rehearsal(
+        run.ok, f"on {launch.problem.shape}, {run.comparison.detail}" + ", with no race" * run.ok
+    )
 
 
 def small_launch(plan: Plan) -> Launch:
-    """One CTA takes four tiles, three of them ragged.
+    """Each CTA takes three pieces of work or more, ragged in M, N and K: one to a CTA hides mistakes of phase.
 
-    K wraps the ring, spans two promotions and ends in a short step. Its steps are no multiple of the
-    stages, so each tile starts in another slot: one tile to a CTA would hide mistakes of phase.
+    A workspace is shared by several clusters, and under stream-K one of them has a share in two tiles.
     """
     config = plan.config
-    tile_m, tile_n, tile_k = config.tile
-    steps = max(config.stages, 2 * (config.promote_k or 0) // tile_k) + 1
-    steps += steps % config.stages == 0
-    unit = TMA_ALIGNMENT // plan.input_size
-    spare_m = 21 if plan.a.k_major else 24  # a contiguous M has to keep the rows aligned
-    spare_n = max(tile_n // 2 // 8 * 8, 8)
-    return plan.resized(tile_m + spare_m, tile_n + spare_n, (steps - 1) * tile_k + unit).launch(ctas=1)
+    clusters = 3 if config.stream_k else 2 if plan.uses_workspace else 1
+    blocks = (
+        8 if config.stream_k else 6 if plan.teams > 1 else 4 if plan.cluster_size * config.split_k == 1 else 3
+    )
+    down = 2 if blocks % 2 == 0 and config.a_rows is None else 1
+    height, width = (tile * ctas for tile, ctas in zip(config.tile, config.cluster, strict=False))
+    # The last CTA of a cluster gets a ragged tile in one direction, and in the other, none at all.
+    rows = config.a_rows or (height + 24 if down > 1 else height - 40)
+    columns = (blocks // down - 1) * width + max(config.tile[1] // 16 * 8, 8)
+    m, n = (columns, rows) if config.swap else (rows, columns)
+    m -= (
+        3 if plan.problem.a_layout == "row" else 0
+    )  # nothing is contiguous along M, so it need not be aligned
+    k = _passes(plan) * config.split_k * plan.body_k - config.tile[2] + TMA_ALIGNMENT // plan.input_size
+    return plan.resized(m, n, k).launch(clusters)
+
+
+def _passes(plan: Plan) -> int:
+    """Enough to wrap the ring and span two promotions and a tail, and to start each tile in another slot."""
+    config, promote_k = plan.config, plan.config.promote_k or 0
+    steps, promotions = config.stages, 2
+    if config.split_k > 1:  # the ring still wraps, from one tile to the next
+        steps, promotions = config.stages // 2, 2 if 2 * promote_k * config.split_k <= _SPLIT_DEPTH else 1
+    passes = max(ceil_div(steps, config.unroll), promotions * promote_k // plan.body_k) + 1
+    if config.stream_k:
+        passes = max(passes, ceil_div(3 * plan.least_stream_passes, 2))
+    return passes + (passes * config.unroll % config.stages == 0)

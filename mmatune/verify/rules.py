@@ -7,9 +7,9 @@ Its name is stable, so that results can be grouped by it.
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from mmatune.isa.gpus import MAX_THREADS
-from mmatune.isa.instructions import WARPGROUP, WARPGROUP_WARPS, shapes
-from mmatune.isa.smem import TMA_ALIGNMENT
+from mmatune.isa.gpus import MAX_CLUSTER, MAX_THREADS
+from mmatune.isa.instructions import WARPGROUP_WARPS, WGMMA_M, shapes
+from mmatune.isa.smem import ATOM_ROWS, TMA_ALIGNMENT
 from mmatune.isa.types import TYPES
 from mmatune.plan import Plan
 from mmatune.records import Rejection
@@ -17,6 +17,8 @@ from mmatune.records import Rejection
 INPUT_TYPES = ("f16", "bf16", "e4m3", "e5m2")
 OUTPUT_TYPES = ("f16", "bf16", "f32")
 MAX_STAGES = 32
+MAX_SPLIT_K = 64
+MAX_WORKSPACE_BYTES = 2**28
 MAX_PROMOTE_K = 8192  # the emulator's check has to span two promotions
 
 # ptxas keeps wgmma's accumulators out of R0 to R23, and reserves two more registers.
@@ -27,9 +29,10 @@ _BESIDE_TOTALS = 16
 
 @dataclass(frozen=True)
 class Rule:
-    """`reads` names the knobs that the verdict depends on, with the tile as `tile_mn` and `tile_k`.
+    """`reads` names the knobs that must be chosen before the rule can speak, the tile as `tile_mn` and `tile_k`.
 
-    The search uses it to drop a config that is only partly chosen.
+    The search uses it to drop a config that is only partly chosen. A knob whose default is its most
+    lenient value need not be named: the rules are asked again when it leaves that value.
     """
 
     name: str
@@ -50,6 +53,14 @@ def _rule(*reads: str) -> Callable[[Callable[[Plan], str | None]], Rule]:
         return RULES[-1]
 
     return register
+
+
+def _has_loop(plan: Plan) -> bool:
+    """Whether the knobs are sound enough to order a main loop from. If not, other rules say why."""
+    c = plan.config
+    depths = (c.tile[2], c.promote_k or 0, c.commit_k or 0)
+    small = 0 < plan.repeats[0] * plan.repeats[1] <= 64 and c.tile[2] // c.instr[2] <= 64
+    return small and not any(depth % c.instr[2] for depth in depths)
 
 
 def _joined(extents: Iterable[int]) -> str:
@@ -166,21 +177,21 @@ def tile_depth(plan: Plan) -> str | None:
     return f"tile K = {tile_k} is no multiple of the instruction's {instr_k}" if tile_k % instr_k else None
 
 
-@_rule("instr", "tile_k", "promote_k")
+@_rule("instr", "tile_k", "promote_k", "unroll")
 def promotion(plan: Plan) -> str | None:
-    promote_k, tile_k, instr_k = plan.config.promote_k, plan.config.tile[2], plan.config.instr[2]
+    promote_k, body_k, instr_k = plan.config.promote_k, plan.body_k, plan.config.instr[2]
     if promote_k is None:
         return None
     if promote_k % instr_k:
         return f"promote_k = {promote_k} is no multiple of the instruction's K, {instr_k}"
-    if promote_k % tile_k and tile_k % promote_k:
-        return f"promote_k = {promote_k} neither divides tile K = {tile_k} nor is a multiple of it"
+    if promote_k % body_k and body_k % promote_k:
+        return f"promote_k = {promote_k} neither divides nor is a multiple of {body_k}, tile K times unroll"
     return (
         f"promote_k = {promote_k} is over the limit of {MAX_PROMOTE_K}" if promote_k > MAX_PROMOTE_K else None
     )
 
 
-@_rule("instr", "tile_k", "swizzle")
+@_rule("instr", "tile_k", "swizzle", "swap")
 def swizzle_width(plan: Plan) -> str | None:
     for name, operand, instr in (("A", plan.a, plan.config.instr[0]), ("B", plan.b, plan.config.instr[1])):
         what, extent = ("tile K", operand.depth) if operand.k_major else ("the instruction's width", instr)
@@ -206,10 +217,12 @@ def entry_registers(plan: Plan) -> str | None:
 @_rule("warps", "tile_mn", "promote_k")
 def register_budget(plan: Plan) -> str | None:
     registers, held = plan.registers, plan.accumulator_registers
-    needed = max(plan.part[0] * plan.part[1] // WARPGROUP + _BESIDE_WGMMA, held + _BESIDE_TOTALS)
+    totals = 0 if plan.config.promote_k is None else plan.part_registers
+    fragments = plan.loop.fragment_registers if plan.config.a_from != "shared" and _has_loop(plan) else 0
+    needed = fragments + max(held - totals + _BESIDE_WGMMA, held + _BESIDE_TOTALS)
     if needed <= registers.consumer or plan.threads > MAX_THREADS:
         return None
-    doubled = "" if plan.config.promote_k is None else ", promotion's included"
+    doubled = ", promotion's included" * bool(totals) + f", and {fragments} for A" * bool(fragments)
     limit = f"a thread has at most {registers.consumer}"
     if registers.moved:
         limit = (
@@ -219,21 +232,94 @@ def register_budget(plan: Plan) -> str | None:
     return f"a thread needs {needed} registers ({held} accumulators{doubled}); {limit}"
 
 
-@_rule("stages")
-def ring_depth(plan: Plan) -> str | None:
-    if 2 <= plan.config.stages <= MAX_STAGES:
+@_rule("tile_k", "promote_k", "unroll", "instr", "warps", "tile_mn")
+def loop_order(plan: Plan) -> str | None:
+    c = plan.config
+    if c.commit_k and (c.commit_k % c.instr[2] or c.tile[2] % c.commit_k):
+        return f"commit_k = {c.commit_k} must be a multiple of the instruction's K, {c.instr[2]}, and divide {c.tile[2]}"
+    if c.overlap == "none":
+        return None
+    least = 2 if c.overlap == "double" else 1
+    if c.promote_k is None or least * c.promote_k > plan.body_k:
+        return (
+            f"overlap = {c.overlap} needs {least} promotion(s) in the loop's body, whose K is {plan.body_k}"
+        )
+    if c.overlap == "halves" and plan.repeats == (1, 1):
+        return "overlap = halves needs two instructions or more across a warpgroup's part of the tile"
+    return None
+
+
+@_rule("swap")
+def register_operand(plan: Plan) -> str | None:
+    if plan.config.a_from == "shared" or plan.a.k_major:
+        return None
+    return f"fragments are loaded only from an operand whose K is contiguous, and {plan.tensors[0].upper()}'s is not"
+
+
+@_rule("tile_mn", "swap")
+def shrunken_box(plan: Plan) -> str | None:
+    rows, tile_m = plan.config.a_rows, plan.config.tile[0]
+    if rows is None or (plan.extents[0] <= rows and tile_m == WGMMA_M and plan.a.k_major):
         return None
     return (
-        f"stages = {plan.config.stages}; it runs from 2 (a consumer holds one stage while it waits "
-        f"for the next) to {MAX_STAGES}"
+        f"a_rows = {rows} needs an output of at most that many rows (it has {plan.extents[0]}), "
+        f"a tile M of {WGMMA_M} (it is {tile_m}), and K contiguous"
     )
 
 
-@_rule("warps", "tile_mn", "tile_k", "stages")
-def shared_memory(plan: Plan) -> str | None:
-    if plan.config.stages <= plan.most_stages:
+@_rule()
+def cluster_size(plan: Plan) -> str | None:
+    if plan.cluster_size <= MAX_CLUSTER:
         return None
+    splits = f" times {plan.cluster_splits} splits" * (plan.cluster_splits > 1)
+    return f"{_joined(plan.config.cluster)}{splits} is a cluster of {plan.cluster_size}; the limit is {MAX_CLUSTER}"
+
+
+@_rule("tile_mn", "tile_k", "swap")
+def multicast_share(plan: Plan) -> str | None:
+    for name, operand in (("A", plan.a), ("B", plan.b)):
+        if operand.senders > 1 and operand.strided % (operand.senders * ATOM_ROWS):
+            return (
+                f"{operand.senders} CTAs cannot share out the {operand.strided} rows of {name}'s box "
+                f"in whole swizzle atoms of {ATOM_ROWS}"
+            )
+    return None
+
+
+@_rule()
+def splitting(plan: Plan) -> str | None:
+    splits = plan.config.split_k
+    if plan.config.stream_k and splits > 1:
+        return f"stream_k divides K itself, so split_k must be 1, not {splits}"
+    return f"split_k = {splits} is over the limit of {MAX_SPLIT_K}" if splits > MAX_SPLIT_K else None
+
+
+@_rule("warps", "tile_mn", "swap")
+def workspace_size(plan: Plan) -> str | None:
+    if not plan.uses_workspace or plan.cluster_size > MAX_CLUSTER:
+        return None
+    needed = plan.workspace_bytes(plan.resident_clusters)
+    if needed <= MAX_WORKSPACE_BYTES:
+        return None
+    return f"the partial sums take a workspace of {needed} B; the limit is {MAX_WORKSPACE_BYTES} B"
+
+
+@_rule("stages")
+def ring_depth(plan: Plan) -> str | None:
+    stages, least = plan.config.stages, max(plan.loop.stages_held, 2) if _has_loop(plan) else 2
+    if least <= stages <= MAX_STAGES:
+        return None
+    return f"stages = {stages}; it runs from {least}, which a consumer may hold at once, to {MAX_STAGES}"
+
+
+@_rule("warps", "tile_mn", "tile_k")
+def shared_memory(plan: Plan) -> str | None:
+    stages = plan.config.stages
+    if stages <= plan.most_stages:
+        return None
+    partials = f", {plan.partials_bytes} B of partial sums" * bool(plan.partials_bytes)
+    each = " for each of two CTAs" * (plan.config.ctas_per_sm > 1)
     return (
-        f"{plan.config.stages} stages of {plan.stage_bytes} B, their barriers and the output buffers need "
-        f"{plan.ring_bytes + plan.least_staging_bytes} B; {plan.gpu.name} allows {plan.gpu.smem_per_block} B"
+        f"{stages} stages of {plan.stage_bytes} B, their barriers{partials} and the output buffers need "
+        f"{plan.least_shared_bytes(stages)} B; {plan.gpu.name} allows {plan.shared_limit} B{each}"
     )

@@ -1,0 +1,86 @@
+"""How a warpgroup's part of the output is cut up for TMA stores."""
+
+from dataclasses import dataclass
+
+from mmatune.isa.instructions import WGMMA_M
+
+SLAB_WIDTH = 128  # bytes of each accumulator row in a slab: the widest swizzle, and a whole cache line
+
+
+@dataclass(frozen=True)
+class OutputSlab:
+    """64 rows by `columns` of the accumulator, which one TMA store takes. `map` names its tensor map.
+
+    A `transposed` slab lies in shared memory with the accumulator's columns as its rows.
+    """
+
+    map: str
+    row: int
+    column: int
+    columns: int
+    size: int
+    transposed: bool
+
+    @property
+    def box(self) -> tuple[int, int]:
+        return (WGMMA_M, self.columns) if self.transposed else (self.columns, WGMMA_M)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.box[0] * self.size
+
+    @property
+    def swizzle(self) -> int:
+        return self.row_bytes if self.row_bytes in (32, 64, 128) else 0
+
+    @property
+    def registers(self) -> slice:
+        """Its place in a band of the accumulator."""
+        return slice(self.column // 2, (self.column + self.columns) // 2)
+
+
+@dataclass(frozen=True)
+class Staging:
+    """The output goes out in `rounds` of slabs, through `buffers` that take turns."""
+
+    rounds: tuple[tuple[OutputSlab, ...], ...]
+    buffers: int
+    slab_bytes: int
+
+    @property
+    def slabs(self) -> list[OutputSlab]:
+        return [slab for slabs in self.rounds for slab in slabs]
+
+    @property
+    def buffer_bytes(self) -> int:
+        return len(self.rounds[0]) * self.slab_bytes
+
+    @property
+    def nbytes(self) -> int:
+        return self.buffers * self.buffer_bytes
+
+
+def slab_bytes(columns: int, size: int) -> int:
+    return WGMMA_M * min(columns * size, SLAB_WIDTH)
+
+
+def stage_output(part: tuple[int, int], size: int, transposed: bool, room: int) -> Staging:
+    """With `room` for that many slabs: all at once if they fit, else through two buffers, else through one."""
+    rows, columns = part
+    full = min(SLAB_WIDTH // size, columns)
+    slabs = [
+        OutputSlab(
+            "c" if column + full <= columns else "c_edge",
+            row,
+            column,
+            min(full, columns - column),
+            size,
+            transposed,
+        )
+        for row in range(0, rows, WGMMA_M)
+        for column in range(0, columns, full)
+    ]
+    buffers = 2 if 1 < room < len(slabs) else 1
+    each = min(room // buffers, len(slabs))
+    rounds = tuple(tuple(slabs[i : i + each]) for i in range(0, len(slabs), each))
+    return Staging(rounds, buffers, slab_bytes(columns, size))
