@@ -43,9 +43,8 @@ def main() -> int:
     base = timed("base", generate(plan), plan.resized(256, 256, 512).launch())
     for label, shape in (("ten times the CTAs", (2560, 256, 512)), ("ten times K", (256, 256, 5120))):
         growth.append(timed(label, generate(plan), plan.resized(*shape).launch()) / base)
-    print(
-        f"slowest check: {max(times):.2f} s; ten times the work takes {growth[0]:.1f} and {growth[1]:.1f} times as long"
-    )
+    print(f"slowest check: {max(times):.2f} s of CPU")
+    print(f"ten times the work takes {growth[0]:.1f} and {growth[1]:.1f} times as long")
     return max(times) >= LIMIT or max(growth) > 15
 
 

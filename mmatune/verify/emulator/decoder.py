@@ -99,7 +99,7 @@ class Decoder:
         return bad_ptx(self.instruction.line, f"{self.instruction.opcode}: {message}")
 
     def needs(self, arch: str) -> None:
-        target = self.program.arch
+        target = self.program.target
         if target != arch if arch.endswith("a") else target[:5] < arch:
             raise self.error(f"it needs {arch}, and the target is {target}")
 

@@ -13,7 +13,7 @@ from mmatune.launch import Launch, Param
 from mmatune.problem import Problem
 from mmatune.verify.compare import Comparison, compare, random_inputs, stored
 from mmatune.verify.emulator.findings import Finding
-from mmatune.verify.emulator.launcher import find_entry, run
+from mmatune.verify.emulator.launcher import choose_arch, find_entry, run
 from mmatune.verify.emulator.linker import link
 from mmatune.verify.emulator.machine import Dim3
 from mmatune.verify.emulator.memory import PAGE, Allocation, Array, GlobalMemory
@@ -87,9 +87,10 @@ def emulate(
         params=[_encode(p, v, problem, addresses) for p, v in zip(launch.params, entry.params, strict=True)],
         memory=memory,
         strict=strict,
+        arch=launch.arch,
         ctas=ctas,
         count_bank_conflicts=count_bank_conflicts,
-        budget=_budget(launch, ctas, link(module, entry).uses_tensor_cores),
+        budget=_budget(launch, ctas, link(module, entry, choose_arch(module, launch.arch)).uses_tensor_cores),
     )
     comparison, output, written = None, None, 0
     if findings.finished:

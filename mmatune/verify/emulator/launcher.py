@@ -1,6 +1,7 @@
 """Checks a launch as the driver would, and runs it."""
 
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -35,6 +36,19 @@ def find_entry(module: Module, name: str) -> Function:
     return module.entries[name]
 
 
+def choose_arch(module: Module, arch: str | None) -> str:
+    """PTX for an older card runs on a newer one, with the newer one's arithmetic."""
+    target = module.target
+    if target not in _TARGETS and not re.fullmatch("sm_[5-7][0-9]", target):
+        raise InputError(f"the target is {target}; the emulator runs sm_50 to sm_90a")
+    arch = arch or max(target, "sm_80")
+    if arch not in _TARGETS:
+        raise InputError(f"the launch is for {arch}; the emulator has {', '.join(_TARGETS)}")
+    if arch[:5] < target[:5]:
+        raise InputError(f"the PTX is for {target}, which cannot run on {arch}")
+    return arch
+
+
 def run(
     module: Module,
     entry: str,
@@ -46,19 +60,19 @@ def run(
     params: Sequence[bytes],
     memory: GlobalMemory,
     strict: bool = False,
+    arch: str | None = None,
     ctas: Sequence[Dim3] | None = None,
     count_bank_conflicts: bool = False,
     budget: Budget = DEFAULT_BUDGET,
 ) -> Findings:
     """Run one launch on `memory`, or with `ctas` only the clusters of those CTAs.
 
+    `arch` is the card's, by default the PTX's target.
     A launch that the driver would refuse raises InputError. What the kernel does wrong is returned.
     """
     function = find_entry(module, entry)
-    if module.target not in _TARGETS:
-        raise InputError(f"the target is {module.target}; the emulator runs {', '.join(_TARGETS)}")
-    program = link(module, function)
-    _check_shape(function, module.target, grid, block, cluster)
+    program = link(module, function, choose_arch(module, arch))
+    _check_shape(function, program.arch, grid, block, cluster)
     shared = _check_shared(program, function, shared_bytes)
     positions = _clusters_to_run(grid, block, cluster, ctas)
     registers = _entry_registers(program, function, block)
@@ -70,7 +84,7 @@ def run(
         strict, count_bank_conflicts,
     )  # fmt: skip
     # How many CTAs the card can hold at once decides whether those that wait on each other ever meet.
-    largest, sms = _TARGETS[module.target]
+    largest, sms = _TARGETS[program.arch]
     per_sm = min((largest + SHARED_START) // (shared + SHARED_START), 2048 // math.prod(block), 32)
     try:
         for variable, address in variables.items():

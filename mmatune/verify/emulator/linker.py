@@ -30,8 +30,8 @@ _MAX_DEPTH = 100  # of blocks and calls
 
 
 @lru_cache(maxsize=4)
-def link(module: Module, entry: Function) -> Program:
-    linker = _Linker(module)
+def link(module: Module, entry: Function, arch: str) -> Program:
+    linker = _Linker(module, arch)
     program = linker.program
     scope, end = Scope(linker.file_scope), 0
     for param in entry.params:
@@ -54,9 +54,9 @@ def _param_place(offset: int) -> Place:
 
 
 class _Linker:
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, arch: str) -> None:
         self.module = module
-        self.program = Program(module.target)
+        self.program = Program(module.target, arch)
         self.storage = Storage(self.program)
         self.file_scope = Scope(None)
         for variable in module.variables:

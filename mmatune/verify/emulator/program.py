@@ -72,7 +72,8 @@ class Operation:
 class Program:
     """Registers, literals and addresses of variables all have a slot in one table of values."""
 
-    arch: str
+    target: str  # which instructions the text may use
+    arch: str  # whose arithmetic they have
     operations: list[Operation] = field(default_factory=list)
     values: list[Array] = field(default_factory=list)
     junk: list[Array | None] = field(default_factory=list)

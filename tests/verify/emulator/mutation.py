@@ -33,7 +33,8 @@ _SYNCHRONISING = re.compile(
 )
 _INSTRUCTION = re.compile(r"\s*(?P<guard>@\S+\s+)?(?P<opcode>[a-z][\w.:]*)\s*(?P<operands>.*);")
 _NAME = re.compile(
-    r"cp\.async\.bulk\.\w+|(mbarrier|wgmma|bar|setmaxnreg|fence|cp\.async|barrier\.cluster)\.\w+|\w+"
+    r"cp\.async\.bulk\.\w+|mbarrier\.arrive\.expect_tx|"
+    r"(mbarrier|wgmma|bar|setmaxnreg|fence|cp\.async|barrier\.cluster)\.\w+|\w+"
 )
 
 # For opcodes that match: which operand to change, and how.
@@ -138,8 +139,6 @@ def _why_unneeded(opcode, ptx, launch):
         return "the barrier that follows is itself a release"
     if opcode.startswith("setmaxnreg.inc"):
         return "PTX has no register limit to overrun; a spill is for ptxas to report"
-    if opcode.startswith("bar.warp"):
-        return "an instruction nearby also joins the warp"
     return None
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from cuda.pathfinder import find_nvidia_binary_utility
+from msgspec.structs import replace
 
 from mmatune.launch import Launch, Param, TensorMap, parse_launch
 from mmatune.problem import parse_problem
@@ -34,6 +35,13 @@ def test_triton_kernels_pass_with_only_their_known_liberties(name):
     if name.startswith("sm90") and "tma" not in name:
         expected.add("cp-async-proxy-fence")
     assert {warning.kind for warning in run.warnings} == expected
+
+
+@needs_shared
+def test_older_ptx_takes_the_arithmetic_of_the_launchs_card():
+    ptx, launch = triton("sm89_e4m3")
+    ada, hopper = emulate(ptx, launch), emulate(ptx, replace(launch, arch="sm_90"))
+    assert ada.ok and hopper.ok and hopper.comparison.rel_error < ada.comparison.rel_error / 10
 
 
 @needs_shared

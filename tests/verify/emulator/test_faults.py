@@ -84,7 +84,8 @@ CASES = {
     "a write over what others may still read": (
         "race", f"{WRITE} bar.sync 0; xor.b32 r1, slot, 256; ld.shared.u32 r0, [r1]; <<bar.sync 0;>>\n"
         "st.shared.u32 [slot], 7; // here", {}),
-    "threads that store different values at one address": ("race", "st.global.u32 [data], <<7|||t>>; // here", {}),
+    "threads that store different values at one address": (
+        "race", "st.global.u32 [data], <<7|||t>>; // here", {}),
     "CTAs that store different values at one address": (
         "race", "mov.u32 r0, <<7|||%ctaid.x>>;\n st.global.u32 [mine], r0; // here", {"ctas": 2}),
     "a buffer reused under a bulk store": (
@@ -92,7 +93,8 @@ CASES = {
     "another thread waits for the bulk store": (
         "early-exit", f"{READY} {STORE} cp.async.bulk.commit_group;"
         "@<<first|||!first>> cp.async.bulk.wait_group.read 0; // here", {}),
-    "an exit with a load in flight": ("unfinished-load", f"{INIT} {EXPECT} {LOAD} <<{wait(0)}>> ret; // here", {}),
+    "an exit with a load in flight": (
+        "unfinished-load", f"{INIT} {EXPECT} {LOAD} <<{wait(0)}>> ret; // here", {}),
     "an exit while a peer still writes": (
         "early-exit", f"{CLUSTER} {PEER} st.shared::cluster.u32 [r2], t; <<{CLUSTER}>> ret; // here", PAIR),
     "a peer that may not have started": (
@@ -101,14 +103,16 @@ CASES = {
         "barrier", "shr.u32 r0, t, 7;\n bar.sync <<r0|||1>>, 128; // here", TWO),
     "a barrier that some never reach": ("deadlock", "<<|||@low>> bar.sync 1, 256; // here", TWO),
     "a flag that nobody sets": (
-        "deadlock", "<<st.relaxed.gpu.global.u32 [data], 1;>>\n again: ld.acquire.gpu.global.u32 r0, [data]; // here"
+        "deadlock",
+        "<<st.relaxed.gpu.global.u32 [data], 1;>>\n again: ld.acquire.gpu.global.u32 r0, [data]; // here"
         "\n setp.eq.u32 p0, r0, 0; @p0 bra again;", {}),
     "a warpgroup instruction in part of one": ("divergence", f"{FENCE} // here", {"threads": "<<128|||96>>"}),
     "a misaligned load": ("misaligned", "ld.global.v2.u32 {r0, r1}, [data+<<8|||4>>]; // here", {}),
     "a misaligned TMA coordinate": (
         "misaligned", f"{INIT} {EXPECT}\n {LOAD.replace('{0', '{<<4|||2>>')} // here\n {wait(0)}", {}),
     "a misaligned TMA buffer": (
-        "misaligned", f"{INIT} {EXPECT}\n {LOAD.replace('smem', 'smem+<<128|||64>>')} // here\n {wait(0)}", {}),
+        "misaligned",
+        f"{INIT} {EXPECT}\n {LOAD.replace('smem', 'smem+<<128|||64>>')} // here\n {wait(0)}", {}),
     "a store past a buffer": ("out-of-bounds", "st.global.u32 [mine+<<32256|||32260>>], t; // here", {}),
     "a load past shared memory": ("out-of-bounds", "ld.shared.u32 r0, [slot+<<0|||16384>>]; // here", {}),
     "junk stored": (
@@ -120,10 +124,12 @@ CASES = {
     "junk that is selected": (
         "uninitialised", "selp.b32 r0, t, r1, <<low|||first>>;\n st.global.u32 [mine], r0; // here", {}),
     "junk through a wgmma": (
-        "uninitialised", f"<<{FILL}|||{WRITE}>> fence.proxy.async; bar.sync 0; {FENCE} {WGMMA} {COMMIT} {FINISH}\n"
+        "uninitialised",
+        f"<<{FILL}|||{WRITE}>> fence.proxy.async; bar.sync 0; {FENCE} {WGMMA} {COMMIT} {FINISH}\n"
         "st.global.u32 [mine], r0; // here", {}),
     "junk as an address": ("uninitialised", "<<mov.b64 x0, mine;>> ld.global.u32 r0, [x0]; // here", {}),
-    "junk as a branch": ("uninitialised", "<<mov.b32 r0, 1;>> setp.eq.u32 p0, r0, 0; @p0 bra a; a: // here", {}),
+    "junk as a branch": (
+        "uninitialised", "<<mov.b32 r0, 1;>> setp.eq.u32 p0, r0, 0; @p0 bra a; a: // here", {}),
     "a register budget that cannot be met": (
         "register-budget", "@low setmaxnreg.dec.sync.aligned.u32 40;\n"
         "@!low setmaxnreg.inc.sync.aligned.u32 <<232|||240>>; // here",

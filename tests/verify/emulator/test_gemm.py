@@ -75,6 +75,7 @@ def test_launches_that_cannot_run_are_refused():
     ptx, launch = generate(plan), plan.launch()
     for complaint, changes in {
         "no entry 'other'": {"entry": "other"},
+        "cannot run on sm_80": {"arch": "sm_80"},
         "reqntid": {"block": (64, 1, 1)},
         "bytes of shared memory": {"shared_bytes": 300_000},
         "whole number of clusters": {"cluster": (2, 1, 1)},

@@ -1,5 +1,7 @@
 """Instructions against values worked out from the PTX ISA."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -126,7 +128,8 @@ def test_a_tma_reduction_adds_and_stops_at_the_tensors_edge():
     [
         "st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [r2+512], r4, [r3];",
         "st.shared.u32 [slot], r4; fence.proxy.async; bar.sync 0;"
-        "@first cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [r2+512], [smem], 512, [r3];",
+        "@first cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes "
+        "[r2+512], [smem], 512, [r3];",
     ],
 )
 def test_data_sent_to_a_peer(send):
@@ -134,6 +137,49 @@ def test_data_sent_to_a_peer(send):
         mapa.shared::cluster.u32 r3, r3, r1; mad.lo.u32 r4, rank, 128, t; {send} {wait(0)}
         ld.shared.u32 r0, [slot+512]; mad.wide.u32 x0, r4, 4, data; st.global.u32 [x0], r0; {CLUSTER}"""
     assert (words(body, cluster=2)[:256] == np.arange(256) ^ 128).all()
+
+
+def test_a_multicast_reaches_every_cta_in_its_mask():
+    send = (
+        LOAD.replace("bytes", "bytes.multicast::cluster")
+        .replace("[bar]", "[bar], 3")
+        .replace("@first", "@p1")
+    )
+    body = f"""{INIT} {EXPECT} {CLUSTER} setp.eq.and.u32 p1, rank, 1, first; {send} {wait(0)}
+        ld.shared.u32 r0, [slot]; mad.wide.u32 x0, rank, 512, mine; st.global.u32 [x0+4096], r0;"""
+    got = words(body, np.arange(256, dtype=np.uint32).tobytes(), cluster=2)[1024:1280]
+    assert (got == np.tile(np.where(LANE < 30, T, 0), 2)).all()
+
+
+@pytest.mark.parametrize(
+    ("move", "transposed"),
+    [
+        ("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {r0}, [r1];", False),
+        ("ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {r0}, [r1];", True),
+        ("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [r1], {r0}; ld.shared.b32 r0, [slot];", True),
+        ("movmatrix.sync.aligned.m8n8.trans.b16 r0, r0;", True),
+    ],
+)
+def test_matrix_moves(move, transposed):
+    matrix = np.arange(64, dtype=np.uint16).reshape(8, 8)
+    body = f"""ld.global.b32 r0, [mine]; st.shared.b32 [slot], r0; bar.sync 0; mov.u32 r1, smem;
+        mad.lo.u32 r1, t, 16, r1; {move} st.global.b32 [mine], r0;"""
+    got = words(body, matrix.tobytes(), threads=32)[:32].view(np.uint16).reshape(8, 8)
+    assert (got == (matrix.T if transposed else matrix)).all()
+
+
+@pytest.mark.parametrize("layouts", list(product(("row", "col"), repeat=3)))
+def test_wmma_in_every_layout(layouts):
+    rng = np.random.default_rng(0)
+    a, b, c = (rng.integers(-9, 9, shape).astype(np.float64) for shape in ((8, 4), (4, 8), (8, 8)))
+    orders = ["C" if layout == "row" else "F" for layout in layouts]
+    body = """wmma.load.a.sync.aligned.{0}.m8n8k4.f64 {{x0}}, [data];
+        wmma.load.b.sync.aligned.{1}.m8n8k4.f64 {{x1}}, [data+256];
+        wmma.load.c.sync.aligned.{2}.m8n8k4.f64 {{x2, x3}}, [data+512], 8;
+        wmma.mma.sync.aligned.{0}.{1}.m8n8k4.f64.f64.f64.f64 {{x2, x3}}, {{x0}}, {{x1}}, {{x2, x3}};
+        wmma.store.d.sync.aligned.{2}.m8n8k4.f64 [data], {{x2, x3}};""".format(*layouts)
+    content = b"".join(matrix.tobytes(order) for matrix, order in zip((a, b, c), orders, strict=True))
+    assert words(body, content, threads=32)[:128].tobytes() == (a @ b + c).tobytes(orders[2])
 
 
 def test_cp_async_fills_past_its_source_size_and_can_signal_an_mbarrier():
