@@ -26,6 +26,7 @@ from mmatune.verify.emulator.syntax import (
 )
 
 MAX_TEXT = 2**24
+_MAX_NESTING = 16
 
 _GRAMMAR = r"""
 start: ".version" NUMBER ".target" names [".address_size" NUMBER] (function | variables | _pragma)*
@@ -129,6 +130,11 @@ def _fold(parts: list[Any]) -> Operand:
     return result
 
 
+def _depth(items: tuple[Operand, ...]) -> int:
+    groups = [item for item in items if isinstance(item, Group) and item.kind == "{"]
+    return max((1 + _depth(group.items) for group in groups), default=0)
+
+
 def _count_leaves(operand: Operand) -> int:
     return sum(map(_count_leaves, operand.items)) if isinstance(operand, Group) else 1
 
@@ -192,6 +198,8 @@ class _Builder(Transformer[Token, Module]):
         raise bad_ptx(_line(sign), f"{sign} cannot stand before this operand")
 
     def braces(self, children: list[Any]) -> Group:
+        if _depth(children[0]) >= _MAX_NESTING:
+            raise InputError(f"the PTX has an operand in more than {_MAX_NESTING} pairs of braces")
         return Group("{", children[0])
 
     def brackets(self, children: list[Any]) -> Group:

@@ -203,14 +203,15 @@ def _watchdog(device: Device, budget: Budget) -> Callable[[], None]:
 
 
 def run_clusters(device: Device, positions: Iterable[Dim3], capacity: int, budget: Budget) -> None:
-    """Run one cluster at a time. Start more, up to `capacity`, only when those running wait on memory."""
+    """Run one cluster at a time. Double their number, up to `capacity`, when they all wait on memory."""
     queue = deque(enumerate(positions))
     resident: list[list[_Runner]] = []
     check_budget, idle = _watchdog(device, budget), 0
     while queue or resident:
         stalled = idle > 1 and any(runner.warpgroup.last_polled for cluster in resident for runner in cluster)
         if queue and (not resident or (stalled and len(resident) < capacity)):
-            resident.append([_Runner(w) for w in Cluster(device, *queue.popleft()).warpgroups])
+            for _ in range(max(min(len(resident), capacity - len(resident), len(queue)), 1)):
+                resident.append([_Runner(w) for w in Cluster(device, *queue.popleft()).warpgroups])
         changes, instructions = device.changes, device.findings.instructions
         runners = [runner for cluster in resident for runner in cluster if runner.strands]
         for runner in runners:

@@ -216,3 +216,24 @@ def test_bad_ptx_is_refused_with_its_line(text, complaint):
     body = f"{text} // here"
     with pytest.raises(InputError, match=f"^PTX line {marked_line(body)}: .*{complaint}"):
         execute(body)
+
+
+def test_a_barrier_across_the_grid_hands_stores_on():
+    body = """mov.u32 r1, %ctaid.x; mad.wide.u32 x0, r1, 512, mine; st.global.u32 [x0+4], r1; bar.sync 0;
+        @!first bra b; red.release.gpu.global.add.u32 [data], 1;
+        a: ld.acquire.gpu.global.u32 r0, [data]; setp.lt.u32 p0, r0, 20; @p0 bra a;
+        b: bar.sync 0; sub.u32 r2, 19, r1; mad.wide.u32 x1, r2, 512, mine;
+        ld.global.u32 r0, [x1+4]; st.global.u32 [x0+16384], r0;"""
+    assert (words(body, ctas=20)[4096 : 4096 + 20 * 128 : 128] == np.arange(20)[::-1]).all()
+    for weakened in (body.replace("release", "relaxed"), body.replace("acquire", "relaxed")):
+        assert [fault.kind for fault in execute(weakened, ctas=20)[0].faults] == ["race"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["{" * 3000 + "}" * 3000, "mov.b32 r0, " + "{" * 3000 + "t" + "}" * 3000 + ";"],
+    ids=["blocks", "operands"],
+)
+def test_deep_nesting_is_refused(text):
+    with pytest.raises(InputError, match="more than"):
+        execute(text)
