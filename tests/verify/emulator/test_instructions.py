@@ -1,5 +1,7 @@
 """Instructions against values worked out from the PTX ISA."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -126,7 +128,8 @@ def test_a_tma_reduction_adds_and_stops_at_the_tensors_edge():
     [
         "st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [r2+512], r4, [r3];",
         "st.shared.u32 [slot], r4; fence.proxy.async; bar.sync 0;"
-        "@first cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [r2+512], [smem], 512, [r3];",
+        "@first cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes "
+        "[r2+512], [smem], 512, [r3];",
     ],
 )
 def test_data_sent_to_a_peer(send):
@@ -134,6 +137,49 @@ def test_data_sent_to_a_peer(send):
         mapa.shared::cluster.u32 r3, r3, r1; mad.lo.u32 r4, rank, 128, t; {send} {wait(0)}
         ld.shared.u32 r0, [slot+512]; mad.wide.u32 x0, r4, 4, data; st.global.u32 [x0], r0; {CLUSTER}"""
     assert (words(body, cluster=2)[:256] == np.arange(256) ^ 128).all()
+
+
+def test_a_multicast_reaches_every_cta_in_its_mask():
+    send = (
+        LOAD.replace("bytes", "bytes.multicast::cluster")
+        .replace("[bar]", "[bar], 3")
+        .replace("@first", "@p1")
+    )
+    body = f"""{INIT} {EXPECT} {CLUSTER} setp.eq.and.u32 p1, rank, 1, first; {send} {wait(0)}
+        ld.shared.u32 r0, [slot]; mad.wide.u32 x0, rank, 512, mine; st.global.u32 [x0+4096], r0;"""
+    got = words(body, np.arange(256, dtype=np.uint32).tobytes(), cluster=2)[1024:1280]
+    assert (got == np.tile(np.where(LANE < 30, T, 0), 2)).all()
+
+
+@pytest.mark.parametrize(
+    ("move", "transposed"),
+    [
+        ("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {r0}, [r1];", False),
+        ("ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {r0}, [r1];", True),
+        ("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [r1], {r0}; ld.shared.b32 r0, [slot];", True),
+        ("movmatrix.sync.aligned.m8n8.trans.b16 r0, r0;", True),
+    ],
+)
+def test_matrix_moves(move, transposed):
+    matrix = np.arange(64, dtype=np.uint16).reshape(8, 8)
+    body = f"""ld.global.b32 r0, [mine]; st.shared.b32 [slot], r0; bar.sync 0; mov.u32 r1, smem;
+        mad.lo.u32 r1, t, 16, r1; {move} st.global.b32 [mine], r0;"""
+    got = words(body, matrix.tobytes(), threads=32)[:32].view(np.uint16).reshape(8, 8)
+    assert (got == (matrix.T if transposed else matrix)).all()
+
+
+@pytest.mark.parametrize("layouts", list(product(("row", "col"), repeat=3)))
+def test_wmma_in_every_layout(layouts):
+    rng = np.random.default_rng(0)
+    a, b, c = (rng.integers(-9, 9, shape).astype(np.float64) for shape in ((8, 4), (4, 8), (8, 8)))
+    orders = ["C" if layout == "row" else "F" for layout in layouts]
+    body = """wmma.load.a.sync.aligned.{0}.m8n8k4.f64 {{x0}}, [data];
+        wmma.load.b.sync.aligned.{1}.m8n8k4.f64 {{x1}}, [data+256];
+        wmma.load.c.sync.aligned.{2}.m8n8k4.f64 {{x2, x3}}, [data+512], 8;
+        wmma.mma.sync.aligned.{0}.{1}.m8n8k4.f64.f64.f64.f64 {{x2, x3}}, {{x0}}, {{x1}}, {{x2, x3}};
+        wmma.store.d.sync.aligned.{2}.m8n8k4.f64 [data], {{x2, x3}};""".format(*layouts)
+    content = b"".join(matrix.tobytes(order) for matrix, order in zip((a, b, c), orders, strict=True))
+    assert words(body, content, threads=32)[:128].tobytes() == (a @ b + c).tobytes(orders[2])
 
 
 def test_cp_async_fills_past_its_source_size_and_can_signal_an_mbarrier():
@@ -170,3 +216,24 @@ def test_bad_ptx_is_refused_with_its_line(text, complaint):
     body = f"{text} // here"
     with pytest.raises(InputError, match=f"^PTX line {marked_line(body)}: .*{complaint}"):
         execute(body)
+
+
+def test_a_barrier_across_the_grid_hands_stores_on():
+    body = """mov.u32 r1, %ctaid.x; mad.wide.u32 x0, r1, 512, mine; st.global.u32 [x0+4], r1; bar.sync 0;
+        @!first bra b; red.release.gpu.global.add.u32 [data], 1;
+        a: ld.acquire.gpu.global.u32 r0, [data]; setp.lt.u32 p0, r0, 20; @p0 bra a;
+        b: bar.sync 0; sub.u32 r2, 19, r1; mad.wide.u32 x1, r2, 512, mine;
+        ld.global.u32 r0, [x1+4]; st.global.u32 [x0+16384], r0;"""
+    assert (words(body, ctas=20)[4096 : 4096 + 20 * 128 : 128] == np.arange(20)[::-1]).all()
+    for weakened in (body.replace("release", "relaxed"), body.replace("acquire", "relaxed")):
+        assert [fault.kind for fault in execute(weakened, ctas=20)[0].faults] == ["race"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["{" * 3000 + "}" * 3000, "mov.b32 r0, " + "{" * 3000 + "t" + "}" * 3000 + ";"],
+    ids=["blocks", "operands"],
+)
+def test_deep_nesting_is_refused(text):
+    with pytest.raises(InputError, match="more than"):
+        execute(text)
