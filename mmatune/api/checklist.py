@@ -194,7 +194,7 @@ class Checklist:
             output = self._card.run(kernel, a, b)
             if isinstance(output, Failure):
                 return _failure(output)
-            summation = Summation.of(plan.problem, plan.config, self._gpu.arch)
+            summation = Summation.of(plan)
             differing = np.count_nonzero(
                 output != summation.product(a.astype(np.float64), b.astype(np.float64).T)
             )

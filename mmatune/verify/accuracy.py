@@ -5,11 +5,11 @@ from functools import cache, lru_cache
 from math import isqrt
 
 import numpy as np
+from numpy.typing import NDArray
 
-from mmatune.config import Config
 from mmatune.errors import InputError
 from mmatune.isa.types import TYPES, Floats
-from mmatune.problem import Problem
+from mmatune.plan import Plan
 from mmatune.verify.compare import draw
 from mmatune.verify.numerics import dot
 
@@ -28,13 +28,24 @@ class Summation:
     b: str
     acc: str
     promote_k: int | None
+    split_length: int | None = None
 
     @classmethod
-    def of(cls, problem: Problem, config: Config, arch: str) -> "Summation":
-        return cls(arch, config.family, problem.a, problem.b, problem.acc, config.promote_k)
+    def of(cls, plan: Plan) -> "Summation":
+        """Under stream-K each tile is split its own way, or not at all, so it is given the unsplit sum."""
+        problem, config = plan.problem, plan.config
+        length = plan.passes * plan.body_k
+        promote_k = config.promote_k if config.promote_k is not None and config.promote_k < length else None
+        split_length = length if config.split_k > 1 else None
+        return cls(plan.gpu.arch, config.family, problem.a, problem.b, problem.acc, promote_k, split_length)
 
     def product(self, a: Floats, b: Floats) -> Floats:
         """What the kernel accumulates for `a` (..., R, K) and `b` (..., C, K), before the output's cast."""
+        length = self.split_length or a.shape[-1]
+        splits = self._unsplit(_in_runs(a, length), _in_runs(b, length))
+        return np.asarray(np.add.accumulate(splits)[-1], np.float64)  # one f32 add after another
+
+    def _unsplit(self, a: Floats, b: Floats) -> NDArray[np.float32]:
         k = a.shape[-1]
         length = min(self.promote_k or k, k)
         runs_a, runs_b = _in_runs(a, length)[..., :, None, :], _in_runs(b, length)[..., None, :, :]
@@ -48,7 +59,7 @@ class Summation:
                 x, y, 0, arch=self.arch, family=self.family, dtype=self.a, b_dtype=self.b, acc=self.acc
             ):
                 total += partial.astype(np.float32)
-        return total.astype(np.float64)
+        return total
 
 
 def _in_runs(values: Floats, length: int) -> Floats:

@@ -20,7 +20,7 @@ class Rehearsal:
 def rehearse(plan: Plan, ptx: str) -> Rehearsal:
     """Run the text in the emulator, strictly, and compare with float64.
 
-    A kernel with a workspace is launched twice, since the second launch relies on what the first left there.
+    The emulator launches a kernel with a workspace twice, since each launch relies on what the last one left.
     """
     launch = small_launch(plan)
     try:

@@ -11,7 +11,7 @@ from tests.kernels import plan_for
 
 def error(dtype, promote_k, k, inputs=None):
     plan = plan_for(dtype=dtype)
-    summation = Summation.of(plan.problem, plan.config, "sm_90a")
+    summation = Summation.of(plan)
     return relative_error(Summation(**vars(summation) | {"promote_k": promote_k}), k, inputs)
 
 
@@ -43,5 +43,5 @@ def test_the_kernel_computes_the_bits_that_the_error_is_taken_from(dtype, tile_k
     plan = plan_for(settings, "40x16x976", dtype, out_dtype="f32")
     a, b = random_inputs(plan.problem, 0, "uniform")
     run = emulate(generate(plan), plan.launch(), strict=True, inputs=(a, b))
-    summation = Summation.of(plan.problem, plan.config, "sm_90a")
+    summation = Summation.of(plan)
     np.testing.assert_array_equal(run.output, summation.product(a.astype(np.float64), b.astype(np.float64).T))

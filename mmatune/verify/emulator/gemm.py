@@ -53,11 +53,13 @@ def emulate(
     inputs: tuple[Array, Array] | None = None,
     ctas: Sequence[Dim3] | None = None,
     count_bank_conflicts: bool = False,
+    launches: int | None = None,
 ) -> Emulation:
     """Run a GEMM on random inputs, or on `inputs` (A as MxK, B as KxN), and check what it does.
 
     With `ctas`, only their clusters run, and only what they wrote is compared. PTX or a launch that
-    cannot be run raises InputError.
+    cannot be run raises InputError. Without `ctas`, the kernel is launched `launches` times in a row: by
+    default once, or twice if it has a workspace.
     """
     problem, module = launch.problem, parse(ptx)
     entry = find_entry(module, launch.entry)
@@ -65,52 +67,71 @@ def emulate(
         raise bad_ptx(
             entry.line, f"{entry.name} takes {len(entry.params)} parameters, not {len(launch.params)}"
         )
-    _check_size(problem, whole=ctas is None)
+    _check_size(launch, whole=ctas is None)
     a, b = random_inputs(problem, seed) if inputs is None else _given_inputs(problem, inputs)
 
     memory = GlobalMemory()
     addresses = {t: memory.allocate(problem.nbytes(t), t.upper(), read_only=t != "c") for t in "abc"}
-    memory.write(addresses["a"], stored(problem, "a", a))
-    memory.write(addresses["b"], stored(problem, "b", b))
+    if launch.workspace_bytes:
+        addresses["workspace"] = memory.allocate(launch.workspace_bytes, "the workspace")
+        memory.write(addresses["workspace"], np.zeros(launch.workspace_bytes, np.uint8))
     c = memory.nearest(addresses["c"])
     assert c is not None
+
+    def launch_on(a: Array, b: Array) -> Emulation:
+        memory.write(addresses["a"], stored(problem, "a", a))
+        memory.write(addresses["b"], stored(problem, "b", b))
+        if ctas is None:
+            c.data[:], c.defined[:] = 0xFF, 0  # NaN in every floating-point type
+        findings = run(
+            module,
+            launch.entry,
+            grid=launch.grid,
+            block=launch.block,
+            cluster=launch.cluster,
+            shared_bytes=launch.shared_bytes,
+            params=[
+                _encode(p, v, problem, addresses) for p, v in zip(launch.params, entry.params, strict=True)
+            ],
+            memory=memory,
+            strict=strict,
+            arch=launch.arch,
+            ctas=ctas,
+            count_bank_conflicts=count_bank_conflicts,
+            budget=_budget(
+                launch, ctas, link(module, entry, choose_arch(module, launch.arch)).uses_tensor_cores
+            ),
+        )
+        comparison, output, written = None, None, 0
+        if findings.finished:
+            output = c.data[: c.nbytes].view(TYPES[problem.out].storage).reshape(problem.m, problem.n)
+            check = _compare_all if ctas is None else _compare_written
+            comparison, written = check(c, output, a, b, problem)
+        return Emulation(
+            findings.ok and comparison is not None and comparison.ok,
+            tuple(findings.faults),
+            tuple(findings.warnings),
+            comparison,
+            output,
+            findings.instructions,
+            written,
+            findings.bank_conflicts,
+        )
+
     if ctas is None:
-        c.data[:] = 0xFF  # NaN in every floating-point type
-
-    findings = run(
-        module,
-        launch.entry,
-        grid=launch.grid,
-        block=launch.block,
-        cluster=launch.cluster,
-        shared_bytes=launch.shared_bytes,
-        params=[_encode(p, v, problem, addresses) for p, v in zip(launch.params, entry.params, strict=True)],
-        memory=memory,
-        strict=strict,
-        arch=launch.arch,
-        ctas=ctas,
-        count_bank_conflicts=count_bank_conflicts,
-        budget=_budget(launch, ctas, link(module, entry, choose_arch(module, launch.arch)).uses_tensor_cores),
-    )
-    comparison, output, written = None, None, 0
-    if findings.finished:
-        output = c.data[: c.nbytes].view(TYPES[problem.out].storage).reshape(problem.m, problem.n)
-        check = _compare_all if ctas is None else _compare_written
-        comparison, written = check(c, output, a, b, problem)
-    return Emulation(
-        findings.ok and comparison is not None and comparison.ok,
-        tuple(findings.faults),
-        tuple(findings.warnings),
-        comparison,
-        output,
-        findings.instructions,
-        written,
-        findings.bank_conflicts,
-    )
+        # The earlier launches have other inputs, so that nothing which they leave behind is right by luck.
+        for earlier in range(1, launches or (2 if launch.workspace_bytes else 1)):
+            if not (emulation := launch_on(*random_inputs(problem, seed + earlier))).ok:
+                return emulation
+    return launch_on(a, b)
 
 
-def _check_size(problem: Problem, whole: bool) -> None:
-    limits = {"bytes of input": (problem.nbytes("a") + problem.nbytes("b"), MAX_INPUT_BYTES)}
+def _check_size(launch: Launch, whole: bool) -> None:
+    problem = launch.problem
+    limits = {
+        "bytes of input": (problem.nbytes("a") + problem.nbytes("b"), MAX_INPUT_BYTES),
+        "bytes of workspace": (launch.workspace_bytes, MAX_INPUT_BYTES),
+    }
     if whole:
         limits["products"] = (problem.m * problem.n * problem.k, MAX_PRODUCTS)
         limits["outputs"] = (problem.m * problem.n, MAX_OUTPUT_ELEMENTS)

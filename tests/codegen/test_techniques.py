@@ -1,0 +1,135 @@
+"""Each technique, alone and with those that it touches, assembled and launched twice in the emulator."""
+
+import numpy as np
+import pytest
+from msgspec.structs import asdict
+
+from mmatune.api.workshop import build
+from mmatune.codegen import generate
+from mmatune.codegen.toolchain import disassemble
+from mmatune.config import DEFAULTS, format_pins, parse_pins
+from mmatune.verify.accuracy import Summation
+from mmatune.verify.compare import random_inputs
+from mmatune.verify.emulator import emulate
+from mmatune.verify.rehearsal import small_launch
+from mmatune.verify.rules import check
+from tests.kernels import plan_for
+
+BASE = "instr=64x32x16 tile=64x32x64 warps=4x1 stages=3"
+TRANSPOSED = {"a_layout": "col", "b_layout": "row"}
+
+TECHNIQUES = [
+    ("cluster=2x1", {}),
+    ("cluster=1x2", {}),
+    ("cluster=2x2 warps=8x1 tile=128x32x64", {}),
+    ("cluster=4x1 swizzle=none", {}),
+    ("cluster=2x2 swizzle=64", TRANSPOSED),
+    ("schedule=pingpong", {}),
+    ("schedule=pingpong warps=4x2 tile=64x64x64 cluster=2x1", {}),
+    ("ctas_per_sm=2", {}),
+    ("swap=yes", {}),
+    ("swap=yes instr=64x88x16 tile=128x88x64", {}),
+    ("swap=yes instr=64x40x16 tile=64x40x64", {"out_dtype": "f32"}),
+    ("swap=yes swizzle=64", TRANSPOSED),
+    ("swap=yes instr=64x32x32", {"dtype": "e4m3", "b_dtype": "e5m2", "swizzle": 64}),
+    ("a_rows=16", {}),
+    ("a_rows=32 swizzle=32 cluster=1x2", {}),
+    ("a_rows=16 split_k=2", {}),
+    ("split_k=3", {}),
+    ("split_k=2 warps=8x1 tile=256x32x64 cluster=2x1", {}),
+    ("split_k=2 reduce=cluster", {}),
+    ("split_k=3 reduce=cluster instr=64x136x16 tile=128x136x64 stages=2", {}),
+    ("split_k=2 reduce=cluster cluster=2x1 schedule=pingpong swap=yes", {}),
+    ("stream_k=yes", {}),
+    ("stream_k=yes schedule=pingpong unroll=2 promote_k=256", {}),
+    ("raster=n group=1", {}),
+    ("l2_hint=a prefetch=no", {}),
+    ("l2_hint=b cluster=2x1", {}),
+    ("l2_hint=c", {}),
+    ("unroll=3", {}),
+    ("commit_k=16 in_flight=2", {}),
+    ("in_flight=0", {}),
+    ("in_flight=0 release=late", {}),
+    ("unroll=2 in_flight=2 release=late stages=4", {}),
+    ("unroll=3 promote_k=96", {}),
+    ("unroll=2 promote_k=64 overlap=halves tile=64x64x64", {}),
+    ("unroll=4 promote_k=64 overlap=double", {}),
+    ("a_from=registers commit_k=16", {}),
+    ("a_from=registers_ahead commit_k=32 unroll=2 tile=128x32x64 swizzle=none", {}),
+    ("a_from=registers instr=64x32x32 promote_k=32", {"dtype": "e4m3", "swizzle": 32}),
+]
+
+
+def plan_with(settings, shape="16x16x64", swizzle=128, **problem):
+    knobs = {"swizzle": swizzle} | parse_pins([BASE]) | parse_pins([settings])
+    plan = plan_for(format_pins(knobs), shape, **problem)
+    assert check(plan) == []
+    return plan
+
+
+@pytest.mark.parametrize(("settings", "problem"), TECHNIQUES)
+def test_a_technique_assembles_cleanly_and_is_right_twice(settings, problem):
+    plan = plan_with(settings, **problem)
+    built = build(plan)
+    assert built.report.rejection is None
+    run = emulate(built.kernel.ptx, small_launch(plan), strict=True, launches=2)
+    assert run.ok, (run.faults, run.comparison)
+
+
+def test_every_knob_is_among_the_techniques():
+    configs = [asdict(plan_with(settings, **problem).config) for settings, problem in TECHNIQUES]
+    assert {knob for config in configs for knob in DEFAULTS if config[knob] != DEFAULTS[knob]} == set(
+        DEFAULTS
+    )
+
+
+@pytest.mark.parametrize("raster", ["m", "n"])
+@pytest.mark.parametrize("clusters", [1, 7, 50])
+def test_any_order_on_any_grid_covers_every_tile(raster, clusters):
+    plan = plan_with(f"instr=64x8x16 tile=64x8x16 raster={raster} group=3", "300x56x16", swizzle=32)
+    assert emulate(generate(plan), plan.launch(clusters), strict=True).ok
+
+
+@pytest.mark.parametrize(("clusters", "k"), [(1, 80), (2, 16), (4, 200), (5, 120), (9, 296), (30, 296)])
+def test_stream_k_on_any_grid(clusters, k):
+    plan = plan_with("instr=64x8x16 tile=64x8x16 stream_k=yes", f"60x40x{k}", swizzle=32)
+    run = emulate(generate(plan), plan.launch(clusters), strict=True)
+    assert run.ok, (run.faults, run.comparison)
+
+
+@pytest.mark.parametrize("reduce", ["workspace", "cluster"])
+@pytest.mark.parametrize("k", [48, 1104])
+def test_splits_are_added_in_a_fixed_order_on_any_grid(reduce, k):
+    settings = f"instr=64x32x32 tile=64x32x128 split_k=4 reduce={reduce} promote_k=256"
+    plan = plan_with(settings, f"64x64x{k}", dtype="e4m3", out_dtype="f32")
+    a, b = random_inputs(plan.problem, 0, "uniform")
+    expected = Summation.of(plan).product(a.astype(np.float64), b.astype(np.float64).T)
+    for clusters in (1, None):
+        run = emulate(generate(plan), plan.launch(clusters), strict=True, inputs=(a, b))
+        np.testing.assert_array_equal(run.output, expected)
+
+
+def test_a_counter_that_is_not_reset_fails_the_second_launch():
+    plan = plan_with("split_k=2")
+    never_wraps = generate(plan).replace("global.inc.u32", "global.add.u32")
+    assert emulate(never_wraps, small_launch(plan), launches=1).ok
+    assert not emulate(never_wraps, small_launch(plan)).ok
+
+
+def test_dependent_launch_waits_before_any_global_access():
+    plain = plan_with("split_k=2")
+    plan = type(plain)(plain.problem, plain.config, plain.gpu, pdl=True)
+    built = build(plan)
+    text = built.kernel.ptx
+    assert text.index("griddepcontrol.wait") < min(map(text.index, ("cp.async.bulk", "st.global", "atom.")))
+    assert (built.kernel.launch.programmatic, plain.launch().programmatic) == (True, False)
+    assert "griddepcontrol" not in generate(plain)
+    assert emulate(text, small_launch(plan), strict=True).ok
+
+
+def test_overlapped_promotion_adds_while_a_wgmma_runs():
+    settings = "instr=64x96x32 tile=128x192x128 warps=8x1 promote_k=128 unroll=2 overlap=halves"
+    built = build(plan_with(settings, dtype="e4m3"))
+    assert built.report.rejection is None
+    after_partial_wait = disassemble(built.kernel.cubin).split("DEPBAR.LE gsb0, 0x1")[1]
+    assert after_partial_wait.index("FADD") < after_partial_wait.index("gsb0, 0x0")
