@@ -1,0 +1,56 @@
+"""The analytic cost model. Its times are predictions, good for a shortlist and not for the last 5%.
+
+`hopper` and `triton` describe a kernel's work, `formula` turns any such description into a time, and
+`fit` moves the formula's constants toward measured times. See docs/cost-model.md.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+
+import numpy as np
+
+from mmatune.plan import Plan
+from mmatune.problem import Problem
+from mmatune.search.model.bounds import name_bound
+from mmatune.search.model.constants import DEFAULT, Constants
+from mmatune.search.model.fit import fit
+from mmatune.search.model.formula import evaluate
+from mmatune.search.model.hopper import describe
+from mmatune.search.model.work import stack
+from mmatune.verify.sass import MainLoop
+
+__all__ = ["DEFAULT", "Constants", "Estimate", "predict", "refit"]
+
+# The prior's weight. Moving a constant by a third costs as much as one time that is 7% out.
+_HOLD = 12.0
+_ITERATIONS = 8
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`bound` names what takes the most time, and `explanation` gives its numbers in a sentence."""
+
+    time_us: float
+    bound: str
+    explanation: str
+
+
+def predict(plan: Plan, constants: Constants = DEFAULT, sass: MainLoop | None = None) -> Estimate:
+    """The time of a legal plan. With `sass`, its main loop is counted rather than estimated."""
+    work = describe(plan, sass)
+    timeline = evaluate(work, constants)
+    # To the nanosecond, so that configs which differ only by rounding tie.
+    return Estimate(round(timeline.time_us, 3), *name_bound(work, timeline))
+
+
+def refit(samples: Sequence[tuple[Plan, float]], prior: Constants = DEFAULT) -> Constants:
+    """Constants for plans with their measured microseconds. The fewer there are, the closer to `prior`."""
+    usable = [(plan, time_us) for plan, time_us in samples if 0 < time_us < inf]
+    if not usable:
+        return prior
+    numbers: dict[Problem, int] = {}
+    problems = np.array([numbers.setdefault(plan.problem, len(numbers)) for plan, _ in usable])
+    work = stack([describe(plan) for plan, _ in usable])
+    measured_us = np.array([time_us for _, time_us in usable], dtype=np.float64)
+    return fit(work, measured_us, problems, prior, hold=_HOLD, iterations=_ITERATIONS)

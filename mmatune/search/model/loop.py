@@ -1,0 +1,92 @@
+"""What a warp does in one K step of our main loop: estimated from its order, or counted in its SASS."""
+
+from functools import cache
+from typing import NamedTuple
+
+from mmatune.plan import Plan
+from mmatune.plan.order import Loop
+from mmatune.verify.sass import MainLoop
+
+# Instructions that ptxas makes of each operation. A test holds their sum to the SASS.
+_OPERATION = {"acquire": 9, "issue": 3, "retire": 1, "release": 3, "load": 2, "promote": 0}
+_WGMMA = 4  # with its descriptors
+_FRAGMENT = 2  # an ldmatrix and its address
+_BACK_EDGE = 4
+_PEER_RELEASE = 2
+_OUTER_PROMOTION = 20  # leaving the loop and entering it again, beside the adds
+_FRAGMENT_WAIT = 16  # shared memory's latency, as instructions of a warp
+
+
+class StepCounts(NamedTuple):
+    """`stalled` instructions run with no wgmma of the warp in flight. `code` is the whole body."""
+
+    instructions: float
+    stalled: float
+    drains: float
+    spills: float
+    code: float
+
+
+class _Body(NamedTuple):
+    """Instructions of one pass other than adds, and the accumulator blocks that it promotes."""
+
+    instructions: int
+    stalled: int
+    drains: int
+    blocks: int
+    stalled_blocks: int
+
+
+def step_counts(plan: Plan, sass: MainLoop | None = None) -> StepCounts:
+    config, loop = plan.config, plan.loop
+    body, block = _walk(loop), config.instr[1] // 2
+    steps: float = loop.steps
+    if sass is None:
+        others = body.instructions + (_PEER_RELEASE * loop.steps if plan.multicast > 1 else 0)
+        code, stalled, drains, spills = others + body.blocks * block, body.stalled, body.drains, 0
+    else:  # ptxas may have unrolled the body further
+        steps = sass.wgmmas / (plan.repeats[0] * plan.repeats[1] * config.tile[2] // config.instr[2])
+        code, stalled, drains, spills = sass.instructions, sass.stalled, sass.drains, sass.spills
+    # A promotion outside the body drains it.
+    outer = config.tile[2] / config.promote_k if config.promote_k and not loop.promotes else 0.0
+    outer_instructions = outer * (plan.part_registers + _OUTER_PROMOTION)
+    return StepCounts(
+        instructions=code / steps + outer_instructions,
+        stalled=stalled / steps + body.stalled_blocks * block / loop.steps + outer_instructions,
+        drains=drains / steps + outer,
+        spills=spills / steps,
+        code=code,
+    )
+
+
+@cache
+def stages_in_use(loop: Loop) -> int:
+    """The stages of the ring that are not being loaded.
+
+    A consumer that holds two gives the older back as soon as its wgmmas end, so the two count as one.
+    """
+    return max(loop.stages_held - 1, 1)
+
+
+@cache
+def _walk(loop: Loop) -> _Body:
+    instructions, stalled, drains, blocks, stalled_blocks = _BACK_EDGE, 0, 0, 0, 0
+    issued = -1
+    idle = all(op.kind != "retire" for op in loop.drain)  # then the pass before left nothing in flight
+    stalled += _BACK_EDGE * idle
+    for kind, of in loop.body:
+        cost = _OPERATION[kind]
+        if kind == "load":
+            cost += _FRAGMENT * len(loop.groups[of].ks) * len(loop.groups[of].bands)
+            stalled += _FRAGMENT_WAIT * idle
+        elif kind == "promote":
+            blocks += len(loop.groups[of].blocks)
+            stalled_blocks += len(loop.groups[of].blocks) * idle
+        instructions += cost
+        stalled += cost * idle
+        if kind == "issue":
+            instructions += _WGMMA * len(loop.groups[of].ks) * len(loop.groups[of].blocks)
+            issued, idle = of, False
+        elif kind == "retire" and of == issued and not idle:
+            drains, idle = drains + 1, True
+    return _Body(instructions, stalled, drains, blocks, stalled_blocks)
