@@ -1,7 +1,7 @@
 """Gather the wheels that an offline GPU machine lacks, and mmatune's own, into one folder.
 
 The machine is taken to have Python 3.12, a CUDA toolkit, numpy and PyTorch. The toolkit has ptxas and
-nvdisasm, whose wheels alone would be over the limit.
+nvdisasm, whose wheels alone would be over the limit. PyTorch brings Triton and the cuBLASLt library.
 """
 
 import subprocess
@@ -15,14 +15,17 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def main(folder: Path) -> None:
-    wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     pip = [sys.executable, "-m", "pip", "--quiet"]
     platforms = [f"--platform=manylinux_2_{minor}_x86_64" for minor in range(17, 35)]
     target = ["--only-binary=:all:", "--python-version=3.12", "--platform=manylinux2014_x86_64", *platforms]
     for old in folder.glob("*.whl"):
         old.unlink()
-    needs = [need for need in wanted if not need.startswith(PRESENT)]
+    needs = [need for need in project["dependencies"] if not need.startswith(PRESENT)]
     subprocess.run([*pip, "download", *target, "--dest", folder, *needs, "pytest"], check=True)
+    # Only nvmath's bindings are used, and they need none of its other dependencies.
+    bindings = project["optional-dependencies"]["cublaslt"]
+    subprocess.run([*pip, "download", *target, "--no-deps", "--dest", folder, *bindings], check=True)
     subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", folder, ROOT], check=True)
     for present in folder.glob("numpy-*.whl"):
         present.unlink()

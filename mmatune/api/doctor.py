@@ -28,6 +28,8 @@ def examine() -> list[Check]:
         _tool("nvdisasm", required=False),
         _gpu(),
         _torch(),
+        _package("nvmath", "nvmath-python", "cuBLASLt"),
+        _package("Triton", "triton", "Triton"),
         Check("cache", True, f"{cache_folder()} (safe to delete)"),
     ]
 
@@ -48,6 +50,14 @@ def _gpu() -> Check:
     found = f"{device.name}, {device.arch}, {device.sm_count} SMs, driver {device.driver}"
     hopper = device.arch == "sm_90a"
     return Check("GPU", hopper, found if hopper else f"{found}; it is not a Hopper card, so {advice}")
+
+
+def _package(name: str, distribution: str, baseline: str) -> Check:
+    try:
+        return Check(name, True, importlib.metadata.version(distribution))
+    except importlib.metadata.PackageNotFoundError:
+        advice = f"the {baseline} baseline of `bench` needs it: pip install {distribution}"
+        return Check(name, False, f"not installed; {advice}")
 
 
 def _torch() -> Check:

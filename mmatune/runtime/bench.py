@@ -4,6 +4,7 @@ import contextlib
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,14 @@ from mmatune.isa.types import TYPES
 from mmatune.launch import Kernel
 from mmatune.problem import Problem
 from mmatune.runtime import driver, timer
+from mmatune.runtime.audition import ranking
 from mmatune.runtime.buffers import Buffers, Slot, require_room
 from mmatune.runtime.check import Checker, unwritten
-from mmatune.runtime.contenders import Contender, LoadedKernel, UnavailableError
+from mmatune.runtime.contenders import Candidate, Contender, LoadedKernel, Menu, UnavailableError
 from mmatune.runtime.cublas import Cublas
+from mmatune.runtime.cublaslt import CublasLt
 from mmatune.runtime.protocol import Lost, Status, Who
+from mmatune.runtime.triton_gemm import TritonGemm
 from mmatune.runtime.turns import turn_on
 from mmatune.runtime.values import Device, Failure, Timing
 from mmatune.verify.compare import random_inputs, stored
@@ -115,6 +119,10 @@ class Bench:
                     if isinstance(entry.who, int):
                         entry.enter(loaded := LoadedKernel(kernels[entry.who], self._stream))
                         residency.append(loaded.residency(self._device.sm_count))
+                    elif menu := self._menu(entry.who, problem):
+                        entry.cleanup.callback(menu.close)
+                        notes[entry.who] = menu.description
+                        notes[f"{entry.who}_choice"] = self._choose(entry, menu.candidates, work)
                     else:
                         library = self._library(entry.who, work)
                         notes |= library.notes
@@ -172,6 +180,52 @@ class Bench:
         )
         self._stream.wait()
         return library
+
+    def _menu(self, name: str, problem: Problem) -> Menu | None:
+        if name == "cublaslt":
+            return CublasLt(problem, self._stream)
+        return TritonGemm(problem, self._stream, self._device) if name == "triton" else None
+
+    def _choose(self, entry: _Entry, candidates: list[Candidate], work: _Workload) -> str:
+        """Make the fastest candidate that is right the entry's contender, and say which it is."""
+        first = work.buffers.slots[0]
+        runners: list[tuple[Candidate, driver.Graph]] = []
+        refusals = []
+        with contextlib.ExitStack() as graphs:
+            for candidate in candidates:
+                try:
+                    candidate.contender.enqueue(first)  # it may load code, so this is not under the limit
+                    with self._time_limited(entry, "while being chosen"):
+                        self._stream.wait()
+                    graph = self._timer.capture(candidate.contender, work.buffers, work.launches)
+                except (UnavailableError, driver.CudaError) as error:
+                    if not self._stream.is_usable():
+                        raise
+                    refusals.append(f"{candidate.label}: {error}")
+                    continue
+                graphs.callback(graph.destroy)
+                runners.append((candidate, graph))
+            if not runners:
+                raise UnavailableError(f"no candidate runs: {refusals[0] if refusals else 'none is offered'}")
+            order = ranking([partial(self._preliminary, entry, graph, work) for _, graph in runners])
+        wrong = []
+        for candidate in (runners[index][0] for index in order):
+            entry.contender = candidate.contender
+            try:
+                self._launch_once(entry, work.buffers, first)
+                self._check(entry, work, first)
+            except _WrongError as error:
+                wrong.append(f"{candidate.label}: {error}")
+                continue
+            passed_over = f"; {len(wrong)} faster but wrong, such as {wrong[0]}" if wrong else ""
+            return (
+                f"{candidate.label}; the best of {len(runners)} that ran, of {len(candidates)}{passed_over}"
+            )
+        raise _WrongError(f"every candidate is wrong; {wrong[0]}")
+
+    def _preliminary(self, entry: _Entry, graph: driver.Graph, work: _Workload) -> float:
+        with self._time_limited(entry, "while being chosen"):
+            return self._timer.sample(graph, work.buffers, work.launches, 1)[0]
 
     def _qualify(self, entry: _Entry, work: _Workload) -> None:
         """Check one launch, and only then build the graph."""

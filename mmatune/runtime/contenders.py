@@ -1,6 +1,7 @@
 """Things that can be timed. Our kernels and the libraries' look alike to the code that times them."""
 
 import math
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -24,8 +25,27 @@ class Contender(Protocol):
     def close(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class Candidate:
+    label: str
+    contender: Contender
+
+
+class Menu(Protocol):
+    """A library's ways of doing one problem, of which the fastest is its baseline. It closes them all."""
+
+    description: str
+    candidates: list[Candidate]
+
+    def close(self) -> None: ...
+
+
 class UnavailableError(Exception):
     """A baseline that this machine lacks, or that does not take the problem."""
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 class LoadedKernel:

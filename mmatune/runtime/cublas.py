@@ -7,30 +7,35 @@ from typing import Any
 
 from mmatune.problem import Problem
 from mmatune.runtime.buffers import Slot
-from mmatune.runtime.contenders import UnavailableError
+from mmatune.runtime.contenders import UnavailableError, first_line
 
 Tensor = Any
 
 _TORCH_TYPES = {
     "f16": "float16", "bf16": "bfloat16", "f32": "float32", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2",
 }  # fmt: skip
-_FP8 = ("e4m3", "e5m2")
+FP8 = ("e4m3", "e5m2")
 
 
 def refusal(problem: Problem, *, fast_accum: bool) -> str | None:
     """Why PyTorch cannot have cuBLAS do exactly this problem, if it cannot."""
+    if problem.a not in FP8 and fast_accum:
+        return "fast accumulation applies only to fp8"
+    if problem.a in FP8 and (problem.n % 16 or problem.k % 16):
+        return "PyTorch takes fp8 only when N and K are multiples of 16"
+    return unequal_work(problem)
+
+
+def unequal_work(problem: Problem) -> str | None:
+    """Why cuBLAS has no product of these types and layouts, if it has none."""
     if problem.acc != "f32":
         return f"the cuBLAS baseline accumulates in f32, not {problem.acc}"
-    if problem.a in _FP8 and problem.b in _FP8:
+    if problem.a in FP8 and problem.b in FP8:
         if problem.a == problem.b == "e5m2":
             return "cuBLAS does not multiply e5m2 by e5m2"
         if (problem.a_layout, problem.b_layout) != ("row", "col"):
             return "cuBLAS takes fp8 only with a row-major A and a column-major B"
-        if problem.n % 16 or problem.k % 16:
-            return "PyTorch takes fp8 only when N and K are multiples of 16"
         outputs = ["f16", "bf16", "f32"]
-    elif fast_accum:
-        return "fast accumulation applies only to fp8"
     elif problem.a == problem.b and problem.a in ("f16", "bf16"):
         outputs = [problem.a, "f32"]
     else:
@@ -64,7 +69,7 @@ def multiplier(
     torch: Any, problem: Problem, device: Any, *, fast_accum: bool
 ) -> Callable[[Tensor, Tensor, Tensor], object]:
     """A function that writes a x b into c with one library call."""
-    if problem.a in _FP8:
+    if problem.a in FP8:
         one = torch.ones((), dtype=torch.float32, device=device)
         return lambda a, b, c: torch._scaled_mm(
             a, b, one, one, out_dtype=c.dtype, use_fast_accum=fast_accum, out=c
@@ -90,7 +95,7 @@ class Cublas:
         self._torch = torch = import_torch()
         self._problem = problem
         self.notes = _versions(torch)
-        if problem.a not in _FP8:
+        if problem.a not in FP8:
             self.notes["cublas_reduction"] = "split-K partial sums are added in f32"
         try:
             self._device = torch.device("cuda", ordinal)
@@ -124,8 +129,7 @@ class Cublas:
 
 
 def _refused(error: Exception) -> UnavailableError:
-    first_line = str(error).strip().partition("\n")[0]
-    return UnavailableError(f"PyTorch refused: {first_line}")
+    return UnavailableError(f"PyTorch refused: {first_line(error)}")
 
 
 def _versions(torch: Any) -> dict[str, str]:

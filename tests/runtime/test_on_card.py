@@ -9,6 +9,7 @@ from mmatune.runtime.values import Timing
 from mmatune.verify.compare import random_inputs
 from tests.kernels import kernel_for, plan_for
 from tests.runtime.broken import HANG, IDLE, STRAY_STORE, with_body
+from tests.runtime.split_k import WAIT_FOR_THE_LAST_LAUNCH, split_k
 
 pytestmark = pytest.mark.gpu
 
@@ -32,6 +33,30 @@ def test_a_bad_kernel_costs_one_call(card, body, kind):
     good = kernel_for(plan_for())
     assert card.measure(with_body(good, body)).kind == kind
     assert isinstance(card.measure(good), Timing)
+
+
+@pytest.mark.parametrize("programmatic", [False, True])
+@pytest.mark.parametrize("cluster", [1, 8])
+def test_workspaces_clusters_and_programmatic_launches(card, cluster, programmatic):
+    kernel = split_k(start=WAIT_FOR_THE_LAST_LAUNCH, cluster=(cluster, 1, 1), programmatic=programmatic)
+    final = card.final([kernel])
+    assert isinstance(final.timings[0], Timing), final.timings[0]
+    assert "room for" in final.notes["residency"]
+
+
+def test_two_ctas_share_an_sm(card):
+    residency = card.final([split_k(shared_bytes=110 * 1024)]).notes["residency"]
+    assert residency.endswith(f"room for {2 * card.device.sm_count}")
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "e4m3"])
+@pytest.mark.parametrize(("name", "package"), [("cublaslt", "nvmath"), ("triton", "triton")])
+def test_a_menu_has_a_winner_and_no_wrong_candidate_beat_it(card, name, package, dtype):
+    pytest.importorskip(package)
+    plan = plan_for(WIDE.format(*((32, 128) if dtype == "e4m3" else (16, 64))), "256x1024x2048", dtype)
+    final = card.final([kernel_for(plan)], baselines=[name])
+    assert isinstance(final.baselines[name], Timing), final.baselines[name]
+    assert "wrong" not in final.notes[f"{name}_choice"]
 
 
 @pytest.mark.parametrize(("dtype", "out"), [("bf16", "bf16"), ("f16", "f32"), ("e4m3", "bf16")])

@@ -28,9 +28,11 @@ _PROBE = (
 
 
 def build(compiler, folder):
-    source = Path(__file__).with_name("libcuda.c")
-    flags = ["-shared", "-fPIC", "-Wall", "-Werror", "-Wl,-soname,libcuda.so.1"]
-    subprocess.run([compiler, *flags, source, "-o", folder / "libcuda.so.1"], check=True)
+    (folder / "preload").mkdir()
+    for target in folder / "libcuda.so.1", folder / "preload/libcublasLt.so.13":
+        source = Path(__file__).with_name(target.name.partition(".")[0] + ".c")
+        flags = ["-shared", "-fPIC", "-Wall", "-Werror", f"-Wl,-z,lazy,-soname,{target.name}"]
+        subprocess.run([compiler, *flags, source, "-o", target], check=True)
     (folder / "results").mkdir()
     return folder
 
@@ -48,6 +50,9 @@ class Stub:
             "LD_LIBRARY_PATH": _prepended("LD_LIBRARY_PATH", library_folder),
             "PYTHONPATH": _prepended("PYTHONPATH", ROOT),
             "TMPDIR": str(folder),  # the card's lock file goes here, so parallel tests do not take turns
+            # Preloaded, since nvmath prefers an installed wheel's library to the loader's path.
+            "LD_PRELOAD": str(library_folder / "preload/libcublasLt.so.13"),
+            "TRITON_CACHE_DIR": str(library_folder / "triton"),
             FOLDER_VARIABLE: str(folder),
             RESULTS_VARIABLE: str(library_folder / "results"),
         }

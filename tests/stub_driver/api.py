@@ -428,5 +428,5 @@ def cuGraphLaunch(graph, stream):
     used = {
         allocation.address: allocation.data.size for bound in launches for allocation in bound.allocations
     }
-    kernel = launches[0].call.function.module.number if launches else None
+    kernel = launches[0].number if launches else None
     return {"kernel": kernel, "launches": len(launches), "bytes": sum(used.values())}

@@ -37,6 +37,8 @@ class Bound:
 
     def __init__(self, call, memory):
         self.call = call
+        self.number = call.function.module.number
+        self.time_us = call.function.module.default_time_us
         self.allocations = []
         shape = [self._without_address(raw, memory) for raw in call.params]
         geometry = call.grid, call.block, call.cluster, call.shared_bytes
@@ -56,6 +58,16 @@ class Bound:
 
     def contents(self):
         return tuple(allocation.digest for allocation in self.allocations)
+
+
+@dataclass(frozen=True, eq=False)
+class LibraryCall:
+    """A library's launch. `call` does its work in Python."""
+
+    call: object
+    number: str
+    allocations: list
+    time_us: float
 
 
 class Gpu:
@@ -91,14 +103,16 @@ class Gpu:
         """Run bound calls in order. A graph's later turns through the same buffers only take time."""
         try:
             for bound in {bound.call: bound for bound in launches}.values():
-                self._run(bound, in_graph)
+                if isinstance(bound, LibraryCall):
+                    bound.call()
+                else:
+                    self._run(bound, in_graph)
         except Refusal as refusal:
             self.sticky = refusal
             raise
         elapsed_us = 0
         for bound in launches:
-            module = bound.call.function.module
-            elapsed_us += self.options.times_us.get(module.number, module.default_time_us)
+            elapsed_us += self.options.times_us.get(bound.number, bound.time_us)
             elapsed_us += sum(map(self.touch, bound.allocations))
         self.clock_us += elapsed_us * max(1 + self._noise.gauss(0, self.options.noise), 0.1)
 

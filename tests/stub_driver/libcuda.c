@@ -46,3 +46,10 @@ int cuGetProcAddress_v2(const char *symbol, void **function, int version, uint64
     if (found) *found = *function ? 0 : 1;
     return SUCCESS;
 }
+
+/* nvmath looks this one up by name. */
+int cuDriverGetVersion(int *version) {
+    void *function;
+    int status = cuGetProcAddress_v2("cuDriverGetVersion", &function, NEWEST_VERSION, 0, NULL);
+    return status ? status : ((int (*)(int *))function)(version);
+}

@@ -29,7 +29,8 @@ def read_image(address):
 
 def find_source(cubin):
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mmatune")
-    for path in cache.rglob("*.cubin"):
+    folders = [cache, *map(Path, filter(None, [os.environ.get("TRITON_CACHE_DIR")]))]
+    for path in (path for folder in folders for path in folder.rglob("*.cubin")):
         if path.stat().st_size == len(cubin) and path.read_bytes() == cubin:
             return path.with_suffix(".ptx").read_text()
     require(False, f"the cubin is not in {cache}, so its PTX is unknown", Code.INVALID_IMAGE)

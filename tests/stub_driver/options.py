@@ -34,3 +34,5 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
     capability: tuple[int, int] = (9, 0)
     cuda_version: int = 13000
     devices: int = 1
+    # What the stub cuBLASLt's heuristic offers, in order: each algorithm's time in µs, or how it goes wrong.
+    algorithms: tuple[float | Literal["wrong", "unsupported", "fault"], ...] = (9.0, 7.0, 8.0)

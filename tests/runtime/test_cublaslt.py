@@ -1,0 +1,156 @@
+"""The cuBLASLt baseline, through nvmath's real bindings and the stub library."""
+
+import importlib.util
+import pickle
+
+import pytest
+
+from mmatune.problem import parse_problem
+from mmatune.runtime.audition import ranking
+from mmatune.runtime.values import Timing
+from tests.runtime.split_k import split_k
+
+# A final with no kernel of ours, so that any problem will do.
+ALONE = """
+import pickle, sys
+from mmatune.runtime.bench import Bench
+from mmatune.runtime.device import probe
+
+bench = Bench(probe(), 0, lambda status: None)
+problems = pickle.load(open(sys.argv[1], "rb"))
+timings = [bench.final(problem, {}, ("cublaslt",))[0]["cublaslt"] for problem in problems]
+pickle.dump(timings, open(sys.argv[1], "wb"))
+"""
+
+
+@pytest.fixture
+def lt():
+    return pytest.importorskip("nvmath.bindings.cublasLt")
+
+
+@pytest.fixture
+def alone(lt, stub, tmp_path):
+    def run(*problems):
+        stub.configure(l2_bytes=1024)
+        (tmp_path / "exchange").write_bytes(pickle.dumps(problems))
+        done = stub.python(ALONE, tmp_path / "exchange")
+        assert done.returncode == 0, done.stderr
+        return pickle.loads((tmp_path / "exchange").read_bytes())
+
+    return run
+
+
+@pytest.fixture
+def race(lt, open_card):
+    return lambda *algorithms: open_card(l2_bytes=64, algorithms=algorithms).final(
+        [split_k()], baselines=["cublaslt"]
+    )
+
+
+def test_the_ranking_is_not_won_by_one_lucky_sample_and_drops_clear_losers():
+    times = [[10, 10, 10, 10, 10], [9, 11, 11, 11, 11], [30, 30], [20, 9.5, 9.5, 9.5, 9.5]]
+    assert ranking([iter(each).__next__ for each in times]) == [3, 0, 1, 2]
+
+
+@pytest.mark.parametrize(("name", "package"), [("cublaslt", "nvmath"), ("triton", "triton")])
+def test_a_missing_package_is_a_reason_not_a_crash(open_card, name, package):
+    if importlib.util.find_spec(package):
+        pytest.skip(f"{package} is installed")
+    final = open_card(l2_bytes=64).final([split_k()], baselines=[name])
+    assert isinstance(final.timings[0], Timing)
+    assert final.baselines[name].kind == "unavailable"
+    assert f"pip install 'mmatune[{name}]'" in final.baselines[name].detail
+
+
+@pytest.mark.heavy
+def test_every_layout_and_type_gives_the_right_product(alone, stub):
+    layouts = [{"a_layout": a, "b_layout": b} for a in ("row", "col") for b in ("row", "col")]
+    problems = [parse_problem("24x32x80", "bf16", **layout) for layout in layouts]
+    problems += [parse_problem("24x32x80", "f16", out_dtype="f32")]
+    problems += [parse_problem("24x32x80", "e4m3", b_dtype=b) for b in ("e4m3", "e5m2")]
+    assert [type(timing) for timing in alone(*problems)] == [Timing] * 7
+    asked = stub.log("cublasLtMatmulAlgoGetHeuristic")
+    assert {(*e["mnk"], e["wanted"], e["workspace"], e["fast_accum"]) for e in asked} == {
+        (32, 24, 80, 16, 32 * 2**20, 0)
+    }
+    assert [entry["reductions"] for entry in asked] == [2, 2, 2, 2, 7, 2, 2]
+    calls = [entry["call"] for entry in stub.log() if entry["call"].startswith("cublasLt")]
+    assert sum(call.endswith("Create") for call in calls) == sum(call.endswith("Destroy") for call in calls)
+    assert not stub.errors()
+
+
+@pytest.mark.heavy
+def test_problems_that_the_library_does_not_take(alone):
+    ours, theirs = alone(parse_problem("24x32x80", "e4m3", b_layout="row"), parse_problem("8x8x8", "e4m3"))
+    assert (ours.kind, theirs.kind) == ("unavailable", "unavailable")
+    assert "column-major B" in ours.detail
+    assert theirs.detail.startswith("cuBLASLt refused")
+
+
+@pytest.mark.heavy
+def test_the_fastest_right_candidate_is_timed_afresh_beside_ours(race, stub):
+    final = race(30.0, "wrong", "unsupported", 12.0, 13.0)
+    timing = final.baselines["cublaslt"]
+    assert (timing.time_us, timing.samples) == (pytest.approx(12, abs=0.01), 31)
+    assert final.notes["cublaslt"].startswith("13.99.7, ")
+    assert final.notes["cublaslt_choice"].startswith(
+        "heuristic rank 4, algorithm 103, tile 128x256 (NxM), split-K 4; the best of 4 that ran, of 5; "
+        "1 faster but wrong"
+    )
+    replays = stub.log("cuGraphLaunch")
+    assert {entry["kernel"] for entry in replays[-4 * 31 :]} == {1, "algorithm 3"}
+    assert len({entry["launches"] for entry in replays}) == 1
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("algorithms", "kind"),
+    [
+        ((), "unavailable"),
+        (("unsupported",), "unavailable"),
+        (("wrong",), "wrong"),
+        ((5.0, "fault"), "fault"),
+    ],
+)
+def test_a_failing_library_does_not_lose_our_time(race, algorithms, kind):
+    final = race(*algorithms)
+    assert (type(final.timings[0]), final.baselines["cublaslt"].kind) == (Timing, kind)
+
+
+@pytest.fixture
+def installed(lt, stub):
+    """Takes the stub library away, and says whether the machine has a real one."""
+    del stub.variables["LD_PRELOAD"]
+    return stub.python("from nvmath.bindings import cublasLt; cublasLt.get_version()").returncode == 0
+
+
+@pytest.mark.heavy
+def test_bindings_without_the_library(installed, race):
+    if installed:
+        pytest.skip("cuBLASLt is installed")
+    assert "cuBLASLt cannot be loaded" in race(1.0).baselines["cublaslt"].detail
+
+
+READ_BACK = """
+import contextlib
+import numpy as np
+from nvmath.bindings import cublasLt as lt
+from mmatune.problem import parse_problem
+from mmatune.runtime.cublaslt import describe
+
+with contextlib.ExitStack() as cleanup:
+    operation, _, _ = describe(lt, parse_problem("24x32x80", "e4m3"), cleanup)
+    for name in "TRANSA", "TRANSB", "FAST_ACCUM", "A_SCALE_POINTER":
+        attribute = lt.MatmulDescAttribute[name]
+        value, size = np.full(1, 9, lt.get_matmul_desc_attribute_dtype(attribute)), np.zeros(1, np.uint64)
+        lt.matmul_desc_get_attribute(operation, attribute, value.ctypes.data, value.nbytes, size.ctypes.data)
+        print(value[0])
+"""
+
+
+@pytest.mark.heavy
+def test_the_real_library_accepts_our_descriptors(installed, stub):
+    if not installed:
+        pytest.skip("cuBLASLt is not installed")
+    done = stub.python(READ_BACK)
+    assert done.stdout.split() == ["1", "0", "0", "0"], done.stderr
