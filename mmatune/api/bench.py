@@ -1,24 +1,82 @@
-"""Winners beside their peers, timed afresh in one interleaved run."""
+"""Winners beside their peers, timed afresh in one interleaved run, and how they score against the goals."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from pathlib import Path
+from statistics import geometric_mean
+from typing import Literal
 
-from msgspec.structs import replace
+import msgspec
+from msgspec.structs import asdict, replace
 
 from mmatune.api.brief import Brief
 from mmatune.api.finals import baselines_of, peers
 from mmatune.api.machine import Machine
 from mmatune.api.tuner import Tuner
-from mmatune.errors import NoAnswerError
+from mmatune.errors import MmatuneError, NoAnswerError
 from mmatune.isa.gpus import Gpu
+from mmatune.isa.types import TYPES
 from mmatune.problem import Problem
 from mmatune.records import Result, Trial
 from mmatune.runtime.values import Failure
 from mmatune.search.study import Budget
 from mmatune.verify.accuracy import Summation, relative_error
 
+SEARCH_S = 30
+TRIALS_S = 22  # the rest of a search is its first guesses, its final and the winner's emulation
+
 _CUBLAS_PROMOTE_K = 128  # not documented; this is CUTLASS's default interval
+
+OnTrial = Callable[[Trial], None]
+
+
+class Raced(Result, frozen=True, kw_only=True):
+    """A winner whose `baselines` are all its peers. `search_s` is what its search took in this run."""
+
+    search_s: float
+    roofline_us: float
+
+    @property
+    def ratios(self) -> dict[str, float]:
+        return {baseline.name: baseline.ratio for baseline in self.baselines if baseline.ratio}
+
+
+class Unfinished(msgspec.Struct, frozen=True):
+    """A shape with no result."""
+
+    problem: Problem
+    detail: str
+
+
+class Standing(msgspec.Struct, frozen=True):
+    """Our speed over one peer's, on the `shapes` shapes for which it was timed."""
+
+    shapes: int
+    geometric_mean: float
+    worst: float
+    worst_problem: Problem
+
+
+class Goal(msgspec.Struct, frozen=True):
+    """`met` is null while a shape that could change the answer has no figure."""
+
+    name: str
+    value: float | None
+    unit: str
+    met: bool | None
+
+
+class Scorecard(msgspec.Struct, frozen=True):
+    """The raw figures of `mmatune bench`. `shapes` is how many were asked for."""
+
+    format: Literal[1]
+    shapes: int
+    results: tuple[Raced, ...]
+    failures: tuple[Unfinished, ...]
+    standings: dict[str, Standing]
+    goals: tuple[Goal, ...]
 
 
 def fair_brief(problem: Problem, gpu: Gpu) -> Brief:
@@ -30,14 +88,20 @@ def fair_brief(problem: Problem, gpu: Gpu) -> Brief:
     return Brief(problem, gpu, max_error=relative_error(summation, problem.k)).feasible()
 
 
-def bench(
-    tuner: Tuner, brief: Brief, budget: Budget, on_trial: Callable[[Trial], None] = lambda _: None
-) -> Result:
+def roofline_us(problem: Problem, gpu: Gpu) -> float:
+    """The longer of the arithmetic at the quoted peak, and one pass over A, B and C at DRAM's."""
+    compute_s = problem.flops / gpu.peak_flops(TYPES[problem.a].size)
+    return 1e6 * max(compute_s, sum(map(problem.nbytes, "abc")) / gpu.dram_bytes_per_s)
+
+
+def bench(tuner: Tuner, brief: Brief, budget: Budget, on_trial: OnTrial = lambda _: None) -> Raced:
     """Search, or resume the search, then race the winner alone against the peers."""
     tuner.machine.require_device("bench")
     assert tuner.card
+    start = time.monotonic()
     result, kernel = tuner.tune(brief, budget, cublas=False, on_trial=on_trial)
-    final = tuner.card.final([kernel], baselines=peers(brief.problem))
+    search_s = time.monotonic() - start
+    final = tuner.card.final([kernel], baselines=(*peers(brief.problem), "cublaslt", "triton"))
     (timing,) = final.timings
     if isinstance(timing, Failure):
         raise NoAnswerError(
@@ -52,13 +116,64 @@ def bench(
         peak_share=winner.peak_share * speedup,
         tied=False,
     )
-    return replace(
+    result = replace(
         result,
         time_us=timing.time_us,
         leaders=(winner,),
         baselines=baselines_of(final, timing.time_us),
         notes=result.notes | final.notes | {"date": f"{datetime.now(UTC):%Y-%m-%d}"},
     )
+    return Raced(**asdict(result), search_s=search_s, roofline_us=roofline_us(brief.problem, brief.gpu))
+
+
+def bench_each(
+    tuner: Tuner,
+    problems: Sequence[Problem],
+    budget: Budget,
+    watch: Callable[[Problem], AbstractContextManager[OnTrial]],
+) -> Iterator[Scorecard]:
+    """The scorecard so far, after each shape."""
+    results, failures = [], []
+    for problem in problems:
+        try:
+            with watch(problem) as on_trial:
+                results.append(bench(tuner, fair_brief(problem, tuner.machine.gpu), budget, on_trial))
+        except MmatuneError as error:
+            failures.append(Unfinished(problem, str(error)))
+        except Exception as error:  # even a bug of ours should not waste the card's time for the other shapes
+            failures.append(Unfinished(problem, f"a bug in mmatune: {type(error).__name__}: {error}"))
+        yield score(len(problems), results, failures)
+
+
+def score(shapes: int, results: Sequence[Raced], failures: Sequence[Unfinished] = ()) -> Scorecard:
+    standings = {}
+    for peer in sorted({name for result in results for name in result.ratios}):
+        timed = [(result.ratios[peer], result.problem) for result in results if peer in result.ratios]
+        worst = min(timed, key=lambda pair: pair[0])
+        standings[peer] = Standing(len(timed), geometric_mean(ratio for ratio, _ in timed), *worst)
+
+    def on_average(peer: str, least: float) -> Goal:
+        name = f"a mean of {least:.2f}x {peer}"
+        if not (standing := standings.get(peer)):
+            return Goal(name, None, "x", None)
+        mean = standing.geometric_mean
+        return Goal(name, mean, "x", mean >= least if standing.shapes == shapes else None)
+
+    def always(name: str, worst: float | None, unit: str, broken: bool, covered: int) -> Goal:
+        return Goal(name, worst, unit, False if broken else True if covered == shapes else None)
+
+    ratios = [result.ratios["cublas"] for result in results if "cublas" in result.ratios]
+    lowest = min(ratios, default=None)
+    longest = max((result.search_s for result in results), default=None)
+    # A resumed search had time that this run did not see.
+    afresh = sum(not result.trials.reused for result in results)
+    goals = (
+        on_average("cublas", 1.10),
+        on_average("cublaslt", 1.00),
+        always("no shape under 0.97x cublas", lowest, "x", (lowest or 1) < 0.97, len(ratios)),
+        always(f"no search over {SEARCH_S} s", longest, " s", (longest or 0) > SEARCH_S, afresh),
+    )
+    return Scorecard(1, shapes, tuple(results), tuple(failures), standings, goals)
 
 
 def default_output(machine: Machine) -> Path:

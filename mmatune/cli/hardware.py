@@ -13,12 +13,25 @@ Shapes = Annotated[list[str] | None, Argument(metavar="[MxNxK...]", help="Shapes
 
 def bench(
     shapes: Shapes = None,
-    dtype: o.Dtype = "bf16",
+    quick: Annotated[bool, Option("--quick", help="Take a dozen shapes of the suite.")] = False,
+    only_list: Annotated[bool, Option("--list", help="Show the shapes and stop. Needs no GPU.")] = False,
+    dtype: Annotated[
+        str | None, Option(metavar="TYPE", help="Input type. [default: bf16; bf16 and e4m3 for the suite]")
+    ] = None,
     out_dtype: o.OutDtype = None,
     a_layout: o.ALayout = "row",
     b_layout: o.BLayout = "col",
-    trials: o.Trials = None,
-    seconds: o.Seconds = None,
+    trials: Annotated[
+        int | None, Option(metavar="N", help="Trials for each shape, resumed ones included.")
+    ] = None,
+    seconds: Annotated[
+        float | None,
+        Option(
+            "--time",
+            metavar="SECONDS",
+            help="Time for each shape's trials. [default: what fits a search of 30 s, without --trials]",
+        ),
+    ] = None,
     seed: o.Seed = 0,
     db: o.Db = o.DEFAULT_DB,
     out: Annotated[
@@ -26,44 +39,58 @@ def bench(
     ] = None,
     as_json: o.AsJson = False,
 ) -> None:
-    """Search each shape, then time its winner beside cuBLAS in one run.
+    """Search each shape, then time its winner beside cuBLAS, cuBLASLt and Triton in one run.
 
-    Example: mmatune bench 4096x4096x4096 16x4096x4096
+    Example: mmatune bench --quick
     """
+    from mmatune.api import suite
+    from mmatune.problem import parse_problem
+    from mmatune.report.bench import print_bench, print_suite
+    from mmatune.report.console import console
+
+    if shapes and quick:
+        raise InputError("--quick chooses among the suite's shapes; give it or shapes, not both")
+    cases = [(shape, "bf16" if dtype is None else dtype) for shape in shapes or ()]
+    problems = [
+        parse_problem(*case, out_dtype=out_dtype, a_layout=a_layout, b_layout=b_layout)
+        for case in cases or suite.cases(quick=quick, dtype=dtype)
+    ]
+    problems = list(dict.fromkeys(problems))
+    if only_list:
+        if as_json:
+            o.print_json(problems)
+        else:
+            print_suite(console(), problems, suite.purposes())
+        return
+
     from mmatune.api import bench as api
     from mmatune.api.machine import find_machine
-    from mmatune.api.suite import quick_suite
     from mmatune.api.tuner import Tuner
     from mmatune.files import write_atomically
-    from mmatune.problem import parse_problem
-    from mmatune.records import Results, to_json
-    from mmatune.report.console import console
+    from mmatune.records import to_json
     from mmatune.report.progress import watching
-    from mmatune.report.results import print_bench
 
-    problems = [
-        parse_problem(s, dtype, out_dtype=out_dtype, a_layout=a_layout, b_layout=b_layout)
-        for s in shapes or ()
-    ]
-    budget, machine = o.budget(trials, seconds), find_machine()
+    budget = o.budget(trials, api.TRIALS_S if trials is None and seconds is None else seconds)
+    machine = find_machine()
     machine.require_device("bench")
-    briefs = [api.fair_brief(problem, machine.gpu) for problem in problems or quick_suite()]
+    # Bad input is refused now. The suite's shapes are sound, so one of each type tries the options.
+    for problem in problems if shapes else {problem.a: problem for problem in problems}.values():
+        api.fair_brief(problem, machine.gpu)
     out = out or api.default_output(machine)
     if out.is_dir():
         raise InputError(f"--out {out} is a folder; name a file")
     out.parent.mkdir(parents=True, exist_ok=True)
 
-    results = Results(1, ())
     with Tuner(machine, o.database(db), seed=seed) as tuner:
-        for brief in briefs:
-            with watching(brief.problem, budget.trials, measured=True) as on_trial:
-                results = Results(1, (*results.results, api.bench(tuner, brief, budget, on_trial)))
-            write_atomically(out, to_json(results))
+        for card in api.bench_each(tuner, problems, budget, lambda p: watching(p, trials, measured=True)):
+            write_atomically(out, to_json(card))
+            echo(f"{len(card.results) + len(card.failures)} of {card.shapes} done, in {out}", err=True)
     if as_json:
-        o.print_json(results)
+        o.print_json(card)
     else:
-        print_bench(console(), results.results)
+        print_bench(console(), card)
         echo(f"The raw figures are in {out}.")
+    raise Exit(1 if card.failures else 0)
 
 
 def run(

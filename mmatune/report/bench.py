@@ -1,0 +1,91 @@
+"""The report of `mmatune bench`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import geometric_mean
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+
+from mmatune.problem import Problem
+from mmatune.report.console import fields, microseconds, table
+
+if TYPE_CHECKING:
+    from mmatune.api.bench import Goal, Raced, Scorecard
+
+_HEADERS = {"cublas-fast-accum": "fast"}
+_VERDICTS = {True: "met", False: "missed", None: "undecided"}
+
+
+def print_suite(out: Console, problems: Sequence[Problem], purposes: Mapping[str, str]) -> None:
+    types = defaultdict(list)
+    for problem in problems:
+        types[problem.shape].append(problem.a)
+    rows = table("shape", "types", "stands for", left=("types", "stands for"))
+    for shape, names in types.items():
+        rows.add_row(shape, " ".join(names), purposes.get(shape, ""))
+    out.print(rows)
+    out.print(f"{len(problems)} in all.")
+
+
+def print_bench(out: Console, card: Scorecard) -> None:
+    if card.results:
+        target = card.results[0].target
+        out.print(f"Measured on {target.device}, driver {target.driver}.")
+        out.print("A ratio is the peer's time over ours: above 1.00x, mmatune is faster.")
+        out.print("The roofline comes from the card's quoted peaks; share is its time over ours.\n")
+        out.print(_figures(card))
+        out.print()
+        out.print(fields(_summary(card)))
+        out.print()
+    untimed = defaultdict(list)
+    for result in card.results:
+        for baseline in result.baselines:
+            if baseline.ratio is None:
+                untimed[baseline.name, baseline.detail].append(result.problem)
+    for (name, detail), problems in untimed.items():
+        where = problems[0] if len(problems) == 1 else f"{len(problems)} shapes"
+        out.print(f"{name} was not timed on {where}: {detail}")
+    for failure in card.failures:
+        out.print(f"{failure.problem} failed: {failure.detail}", style="red")
+
+
+def _figures(card: Scorecard) -> Table:
+    peers = list(card.standings)
+    rows = table("shape", "type", "µs", "roofline", "share", *(_HEADERS.get(peer, peer) for peer in peers))
+
+    def ratios(results: Sequence[Raced]) -> list[str]:
+        columns = ([r.ratios[peer] for r in results if peer in r.ratios] for peer in peers)
+        share = geometric_mean(result.roofline_us / result.time_us for result in results)
+        return [f"{share:.0%}", *(f"{geometric_mean(each):.2f}x" if each else "-" for each in columns)]
+
+    by_type = defaultdict(list)
+    for result in card.results:
+        problem = result.problem
+        by_type[problem.a].append(result)
+        times = microseconds(result.time_us), microseconds(result.roofline_us)
+        rows.add_row(problem.shape, problem.a, *times, *ratios([result]))
+    means = {**by_type, "all": card.results} if len(by_type) > 1 else by_type
+    for name, results in means.items():
+        rows.add_row("geometric mean", name, "", "", *ratios(results), style="bold")
+    return rows
+
+
+def _summary(card: Scorecard) -> dict[str, str]:
+    worst = [f"{s.worst:.3f}x {peer}, on {s.worst_problem}" for peer, s in card.standings.items()]
+    summary = {"Worst": "\n".join(worst)} if worst else {}
+    summary["Goals"] = "\n".join(map(_goal, card.goals))
+    summary["Shapes"] = f"{len(card.results)} of {card.shapes} have a result"
+    if resumed := sum(bool(result.trials.reused) for result in card.results):
+        summary["Shapes"] += f"; {resumed} drew on earlier searches"
+    if "cublas-fast-accum" in card.standings:
+        summary["fast"] = "cuBLAS with fp8 fast accumulation, which is less exact than the rest"
+    return summary
+
+
+def _goal(goal: Goal) -> str:
+    value = "no figure" if goal.value is None else f"{goal.value:.{3 if goal.unit == 'x' else 1}f}{goal.unit}"
+    return f"{goal.name}: {_VERDICTS[goal.met]} ({value})"

@@ -1,0 +1,143 @@
+"""The suite, its scoring and its report. Times here are made up or come from the stub driver."""
+
+import io
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from rich.console import Console
+
+from mmatune.api import bench as api
+from mmatune.api.suite import quick_suite
+from mmatune.isa.gpus import GPUS
+from mmatune.problem import parse_problem
+from mmatune.records import Baseline, Counts, Result, Target
+from mmatune.report.bench import print_bench
+from tests.cli import mmatune, spawn, words
+
+
+def listed(*options):
+    rows = json.loads(mmatune("bench", "--list", "--json", *options).stdout)
+    return [(f"{row['m']}x{row['n']}x{row['k']}", row["a"]) for row in rows]
+
+
+def test_the_suite_can_be_listed_without_a_card():
+    whole, quick = listed(), listed("--quick")
+    assert (len(set(whole)), len(quick)) == (100, 12)
+    assert quick == [(problem.shape, problem.a) for problem in quick_suite()]
+    assert {*quick, ("1x6144x4096", "e4m3"), ("4096x57344x8192", "bf16")} < set(whole)
+    assert listed("--dtype", "fp8") == [case for case in whole if case[1] == "e4m3"]
+    assert "16x8192x28672 bf16 e4m3 70B model, down" in words(mmatune("bench", "--list"))
+    assert list(Path().iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        (["64x64x64", "--quick"], "not both"),
+        (["--list", "--dtype", "f17"], "unknown type 'f17'"),
+        (["--a-layout", "diagonal"], "unknown layout"),
+        (["64x64x64", "1000000x1000000x64"], "cannot tune 1000000x1000000x64"),
+        (["--time", 0], "--time is 0"),
+    ],
+)
+def test_bad_input(stub_env, arguments, reason):
+    assert reason in spawn(stub_env, "bench", *arguments, status=2).stderr
+
+
+def test_the_roofline_is_the_slower_of_arithmetic_and_memory():
+    def roofline(*problem):
+        return api.roofline_us(parse_problem(*problem), GPUS["h100"])
+
+    assert roofline("4096x4096x4096", "bf16") == pytest.approx(138.9, abs=0.1)  # at 989 TFLOP/s
+    assert roofline("4096x4096x4096", "e4m3") == pytest.approx(69.5, abs=0.1)
+    assert roofline("1x4096x4096", "bf16") == pytest.approx(10.02, abs=0.01)  # at 3.35 TB/s
+
+
+def raced(shape, dtype="bf16", search_s=25.0, reused=0, **ratios):
+    fields = dict.fromkeys(Result.__struct_fields__) | {
+        "problem": parse_problem(shape, dtype),
+        "target": Target("h100", "sm_90a", "13.0", "a made-up card", "580"),
+        "time_us": 12345.6,
+        "trials": Counts(5, reused, 0, 0),
+        "baselines": [
+            Baseline(name.replace("_", "-"), ratio=ratio, detail=None if ratio else "it is missing")
+            for name, ratio in ratios.items()
+        ],
+    }
+    return api.Raced(**fields, search_s=search_s, roofline_us=10000.0)
+
+
+@pytest.mark.parametrize(
+    ("second", "shapes", "verdicts"),
+    [
+        ({"cublas": 0.98, "cublaslt": 0.95}, 2, [True, True, True, True]),
+        ({"cublas": 0.96, "cublaslt": 0.90, "search_s": 31}, 2, [False, False, False, False]),
+        ({"cublas": 0.98, "cublaslt": None, "reused": 1}, 2, [True, None, True, None]),
+        ({"cublas": 2.0, "cublaslt": 2.0}, 3, [None, None, None, None]),
+        ({"cublas": 0.5, "cublaslt": 2.0}, 3, [None, None, False, None]),
+    ],
+)
+def test_a_goal_is_met_only_on_every_shape(second, shapes, verdicts):
+    card = api.score(shapes, [raced("8x8x8", cublas=1.25, cublaslt=1.1), raced("16x8x8", **second)])
+    assert [goal.met for goal in card.goals] == verdicts
+
+
+def test_the_widest_report_fits_80_columns():
+    results = [
+        raced("4096x57344x8192", cublas=2.0, cublaslt=10.5, triton=None),
+        raced("4096x8192x28672", "e4m3", cublas=0.5, cublas_fast_accum=0.4, cublaslt=1.0, triton=12.0),
+    ]
+    out = Console(file=io.StringIO(), width=200)
+    print_bench(out, api.score(2, results))
+    lines = out.file.getvalue().splitlines()
+    assert max(len(line.rstrip()) for line in lines) <= 80
+    said = [" ".join(line.split()) for line in lines]
+    assert "shape type µs roofline share cublas fast cublaslt triton" in said
+    assert "4096x57344x8192 bf16 12345.6 10000.0 81% 2.00x - 10.50x -" in said
+    assert "geometric mean all 81% 1.00x 0.40x 3.24x 12.00x" in said
+    assert "Worst 0.500x cublas, on 4096x8192x28672 e4m3 -> bf16" in said
+    assert "Goals a mean of 1.10x cublas: missed (1.000x)" in said
+    assert "triton was not timed on 4096x57344x8192 bf16 -> bf16: it is missing" in said
+
+
+def test_a_bug_on_one_shape_does_not_lose_the_next():
+    def watch(problem):
+        raise KeyError(problem.shape)
+
+    problems = [parse_problem("8x8x8"), parse_problem("16x8x8")]
+    first, second = api.bench_each(SimpleNamespace(), problems, None, watch)
+    assert (len(first.failures), len(second.failures)) == (1, 2)
+    assert second.failures[1].detail == "a bug in mmatune: KeyError: '16x8x8'"
+
+
+def test_a_shape_that_fails_is_reported_and_the_rest_are_kept(stub):
+    # The first shape fits the card, but not with the share that the runtime leaves free.
+    stub.configure(memory_bytes=2_400_000, l2_bytes=2**13)
+    done = spawn(stub.env, "bench", "1024x1024x64", "64x32x64", "--trials", 1, status=1)
+    assert "1024x1024x64 bf16 -> bf16 failed:" in words(done)
+    assert "1 of 2 have a result" in words(done)
+    (path,) = Path("results").glob("bench-*.json")
+    card = json.loads(path.read_text())
+    (result,), (failure,) = card["results"], card["failures"]
+    assert "bytes of GPU memory" in failure["detail"]
+    assert [baseline["name"] for baseline in result["baselines"]] == ["cublas", "cublaslt", "triton"]
+    assert 0 < result["roofline_us"] < result["time_us"]
+    assert result["search_s"] > 0
+
+
+@pytest.mark.heavy
+def test_the_peers_that_are_installed_get_ratios(stub):
+    pytest.importorskip("nvmath")
+    pytest.importorskip("triton")
+    stub.configure(l2_bytes=2**11)
+    card = json.loads(
+        spawn(stub.env, "bench", "16x32x128", "--dtype", "e4m3", "--trials", 1, "--json").stdout
+    )
+    (result,) = card["results"]
+    timed = {baseline["name"]: baseline for baseline in result["baselines"] if baseline["ratio"]}
+    assert set(timed) == set(card["standings"]) == {"cublaslt", "triton"}
+    assert timed["cublaslt"]["ratio"] == pytest.approx(7 / result["time_us"], rel=0.01)
+    assert "heuristic rank 2" in result["notes"]["cublaslt_choice"]
+    assert "promoting every 128" in result["notes"]["triton"]
