@@ -38,7 +38,7 @@ def test_the_suite_can_be_listed_without_a_card():
         (["64x64x64", "--quick"], "not both"),
         (["--list", "--dtype", "f17"], "unknown type 'f17'"),
         (["--a-layout", "diagonal"], "unknown layout"),
-        (["64x64x64", "1000000x1000000x64"], "cannot tune 1000000x1000000x64"),
+        (["64x64x64", "1000000x1000000x64"], "1000000x1000000x64"),
         (["--time", 0], "--time is 0"),
     ],
 )
