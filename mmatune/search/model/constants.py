@@ -8,20 +8,21 @@ from mmatune.search.model.work import Number
 class Constants(NamedTuple):
     """The defaults are for our Hopper kernels, from public figures; docs/cost-model.md gives each source."""
 
-    launch_us: Number = 2.5
-    async_share: Number = 0.89  # of the quoted peak that wgmma holds: a large product is limited by power
+    launch_us: Number = 3.0
+    async_share: Number = 0.9  # of the quoted peak that wgmma holds: a large product is limited by power
     sync_share: Number = 0.6  # the same for mma.sync
     smem_read_rate: Number = 128.0
     smem_write_rate: Number = 256.0  # writes take the reads' idle banks, so they cost less than a read
     load_rate: Number = 64.0
-    line_clocks: Number = 1.1  # the least that a request takes, however few bytes it brings
+    line_clocks: Number = 1.25  # the least that a request takes, however few bytes it brings
     l2_rate: Number = 5800.0  # of the whole card
-    l2_line_bytes: Number = 64.0  # the least that L2 is charged for a request
+    l2_line_bytes: Number = 80.0  # the least that L2 is charged for a request
     l2_kept_share: Number = 0.5  # of L2's size that holds inputs from one wave to the next
     dram_share: Number = 0.88  # of the quoted bandwidth
     l2_latency: Number = 800.0  # of a load under traffic, from its issue to its barrier
     dram_latency: Number = 400.0  # more, if it misses L2
     peer_latency: Number = 200.0  # of another CTA's shared memory
+    step_clocks: Number = 16.0  # that the tensor cores lose to a step's barrier and fence, with one stream
     mma_latency: Number = 90.0  # from a drain until the tensor cores are busy again
     issue_clocks: Number = 1.5  # of a scheduler, for each instruction
     instruction_latency: Number = 2.0  # from one instruction of a warp to its next
@@ -38,7 +39,7 @@ class Constants(NamedTuple):
     # Limits that are close slow each other, so times combine as p-norms. A large p is the plain maximum.
     sharpness: Number = 7.0  # among an SM's resources
     overlap_sharpness: Number = 4.0  # between one stream's gap and the work of the others that fills it
-    dram_sharpness: Number = 3.0  # between the SMs and DRAM
+    dram_sharpness: Number = 2.7  # between the SMs and DRAM
 
 
 DEFAULT = Constants()

@@ -34,8 +34,13 @@ class Timeline(NamedTuple):
 
 
 def evaluate(w: Work, c: Constants) -> Timeline:
-    kept = smaller(c.l2_kept_share * w.l2_capacity / w.footprint_bytes, 1)
-    read_bytes = w.input_bytes + w.reread_bytes * (1 - kept) + w.evicted_bytes
+    room = c.l2_kept_share * w.l2_capacity
+    read_bytes = (
+        w.input_bytes
+        + w.evicted_bytes
+        + w.reread_bytes * larger(1 - room / w.footprint_bytes, 0)
+        + w.scattered_bytes * larger(1 - room / w.scattered_footprint, 0)
+    )
     l2_bytes = w.busy_sms * w.tiles * w.steps * w.load_bytes * w.l2_share
     step = _step(w, c, missed=smaller(read_bytes / l2_bytes, 1))
     fill = step.latency + step.load
@@ -47,13 +52,15 @@ def evaluate(w: Work, c: Constants) -> Timeline:
     epilogue = c.tile_clocks + w.store_rounds * c.store_round_clocks + write + waited
     exposed = larger(epilogue - (w.turns - 1) * main, 0) / w.turns
     used = w.steps * step.used
-    # A hidden epilogue is not free: the turn is handed over, and its writes compete with the products' reads.
-    handover = (w.turns - 1) * (c.mma_latency + w.output_bytes / c.smem_write_rate)
-    idle = main - used + exposed + handover + w.refills * fill
-    # CTAs that share an SM queue for its resources, and fill each other's idle time.
+    idle = main - used + exposed + (w.turns - 1) * c.mma_latency + w.refills * fill
+    # A hidden epilogue is not free: its writes compete with the reads of the main loop that hides it.
     beside = w.tiles / w.rounds
-    round_ = used + _blend(c.overlap_sharpness, (beside - 1) * used, idle)
-    busy_us = w.rounds * _blend(c.sharpness, round_, beside * send) / w.clock_mhz
+    stolen = smaller(w.turns * beside - 1, 1) * beside * w.output_bytes / c.smem_write_rate
+    # CTAs that share an SM queue for its resources, and fill each other's idle time.
+    round_ = used + stolen + _blend(c.overlap_sharpness, (beside - 1) * used, idle)
+    # They start together, so they also end together: the last of their epilogues have nothing to hide under.
+    last = (1 - 1 / beside) * exposed
+    busy_us = (w.rounds * _blend(c.sharpness, round_, beside * send) + last) / w.clock_mhz
 
     dram_bytes = read_bytes + w.written_bytes
     dram_us = dram_bytes / (w.dram_bytes_per_us * c.dram_share)
@@ -83,7 +90,7 @@ def _step(w: Work, c: Constants, missed: Number) -> Step:
     latency = c.l2_latency + c.dram_latency * missed**0.5 + w.peers * c.peer_latency
 
     p = c.sharpness
-    products, feed = _blend(p, tensor, smem), load**p + l2**p + issue**p
+    products, feed = _blend(p, tensor, smem) + c.step_clocks / w.streams, load**p + l2**p + issue**p
     own = products / w.streams
     gap = w.drains * c.mma_latency + w.stalled_instructions * c.instruction_latency + spill
     compute = own + _blend(c.overlap_sharpness, products - own, gap)

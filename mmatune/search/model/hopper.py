@@ -13,6 +13,7 @@ _WARP_ROWS = WGMMA_M // WARPGROUP_WARPS
 _SIGNAL_TRIPS = 2  # the fence after a split's writes, and its atomic
 _CLUSTER_SIGNAL_TRIPS = 3  # the local write, then the ready and free barriers
 _STREAM_K_INSTRUCTIONS = 200  # its scheduler divides several times
+_SECOND_CTA_INSTRUCTIONS = 100  # of set-up
 
 
 class _Share(NamedTuple):
@@ -23,6 +24,16 @@ class _Share(NamedTuple):
     writes: int
     reads: int
     streamed_units: int = 0
+
+
+class _Reuse(NamedTuple):
+    """Bytes of the inputs, as in `Work`."""
+
+    reread: float
+    footprint: float
+    evicted: float
+    scattered: float
+    scattered_footprint: float
 
 
 def describe(plan: Plan, sass: MainLoop | None = None) -> Work:
@@ -51,9 +62,8 @@ def describe(plan: Plan, sass: MainLoop | None = None) -> Work:
     cluster_sums = share.tiles * (splits > 1)
     out_size = TYPES[problem.out].size
 
-    input_bytes = (rows + columns) * problem.k * a.size
-    reread, evicted, footprint = _rereads(plan, clusters, unit_rows, unit_columns, share)
-    workspace = share.writes * clusters * plan.multicast * partial_bytes
+    set_up = _STREAM_K_INSTRUCTIONS * config.stream_k + _SECOND_CTA_INSTRUCTIONS * (config.ctas_per_sm - 1)
+    reuse = _reuse(plan, clusters, unit_rows, unit_columns, share.streamed_units)
     return Work(
         clock_mhz=gpu.clock_mhz,
         dram_bytes_per_us=gpu.dram_bytes_per_s / 1e6,
@@ -79,17 +89,19 @@ def describe(plan: Plan, sass: MainLoop | None = None) -> Work:
         # A transposed f32 tile is stored one element at a time.
         store_instructions=plan.part_registers * owned * (2 if config.swap and out_size == 4 else 1),
         waited_share=max(rounds - staging.buffers, 0) / rounds,
-        input_bytes=input_bytes,
-        reread_bytes=reread + 2 * workspace,
-        footprint_bytes=footprint + workspace,
+        input_bytes=(rows + columns) * problem.k * a.size,
+        reread_bytes=reuse.reread,
+        footprint_bytes=reuse.footprint,
         written_bytes=rows * columns * out_size,
         turns=plan.teams,
         spilled_registers=counts.spills,
         peers=plan.multicast - 1,
         clustered=cluster_size > 1,
         cold_descriptors=0 if config.prefetch else 2,  # the inputs' together, and later the output's
-        cold_instructions=counts.code + _STREAM_K_INSTRUCTIONS * config.stream_k,
-        evicted_bytes=evicted,
+        cold_instructions=counts.code + set_up,
+        scattered_bytes=reuse.scattered,
+        scattered_footprint=reuse.scattered_footprint,
+        evicted_bytes=reuse.evicted,
         workspace_trips=share.writes * _SIGNAL_TRIPS + share.reads * bands,
         workspace_bytes=(share.writes + share.reads) * partial_bytes * beside,
         cluster_trips=cluster_sums * (_CLUSTER_SIGNAL_TRIPS + ceil_div(slabs, splits) * splits),
@@ -113,11 +125,8 @@ def _share(plan: Plan, clusters: int) -> _Share:
     return _Share(waves + pieces, steps, pieces, ceil_div(passes, each) + straddles, left)
 
 
-def _rereads(plan: Plan, clusters: int, rows: int, columns: int, share: _Share) -> tuple[float, float, float]:
-    """Input bytes that are read again unless L2 keeps them, those that it will not keep, and its burden.
-
-    `rows` and `columns` count the clusters' blocks of tiles.
-    """
+def _reuse(plan: Plan, clusters: int, rows: int, columns: int, streamed_units: int) -> _Reuse:
+    """`rows` and `columns` count the clusters' blocks of tiles."""
     config, depth = plan.config, plan.problem.k * plan.a.size
     a, b = plan.extents[0] * depth, plan.extents[1] * depth
     at_once = max(clusters / plan.workspace_splits, 1)
@@ -125,12 +134,12 @@ def _rereads(plan: Plan, clusters: int, rows: int, columns: int, share: _Share) 
         a_readings, b_readings = readings(rows, columns, config.group, at_once)
     else:
         b_readings, a_readings = readings(columns, rows, config.group, at_once)
-    again = [a * (a_readings - 1), b * (b_readings - 1)]
-    # Streamed tiles are at different places in K at any moment, so they share no loads.
-    scattered = share.streamed_units * (a / rows * (columns > 1) + b / columns * (rows > 1))
-    if config.l2_hint not in plan.tensors:
-        return sum(again) + scattered, 0.0, a + b
-    hinted = plan.tensors.index(config.l2_hint)
-    if (columns, rows)[hinted] == 1:  # each byte is read once, and then makes room for the other input
-        return sum(again) + scattered, 0.0, (b, a)[hinted]
-    return again[1 - hinted] + scattered, again[hinted], a + b
+    again, evicted, footprint = [a * (a_readings - 1), b * (b_readings - 1)], 0.0, a + b
+    if config.l2_hint in plan.tensors:
+        hinted = plan.tensors.index(config.l2_hint)
+        if (columns, rows)[hinted] == 1:  # each byte is read once, and then makes room for the other input
+            footprint = (b, a)[hinted]
+        else:
+            evicted, again[hinted] = again[hinted], 0.0
+    scattered = streamed_units * (a / rows * (columns > 1) + b / columns * (rows > 1))
+    return _Reuse(sum(again), footprint, evicted, scattered, a / b_readings + b / a_readings)

@@ -8,11 +8,10 @@ from mmatune.plan.order import Loop
 from mmatune.verify.sass import MainLoop
 
 # Instructions that ptxas makes of each operation. A test holds their sum to the SASS.
-_OPERATION = {"acquire": 9, "issue": 3, "retire": 1, "release": 3, "load": 2, "promote": 0}
+_OPERATION = {"acquire": 11, "issue": 2, "retire": 1, "release": 3, "load": 2, "promote": 0}
 _WGMMA = 4  # with its descriptors
-_FRAGMENT = 2  # an ldmatrix and its address
-_BACK_EDGE = 4
-_PEER_RELEASE = 2
+_FRAGMENT = 1  # an ldmatrix and its address, less the descriptor that it replaces
+_BACK_EDGE = 7
 _OUTER_PROMOTION = 20  # leaving the loop and entering it again, beside the adds
 _FRAGMENT_WAIT = 16  # shared memory's latency, as instructions of a warp
 
@@ -35,6 +34,7 @@ class _Body(NamedTuple):
     drains: int
     blocks: int
     stalled_blocks: int
+    stalled_loads: int
 
 
 def step_counts(plan: Plan, sass: MainLoop | None = None) -> StepCounts:
@@ -42,17 +42,18 @@ def step_counts(plan: Plan, sass: MainLoop | None = None) -> StepCounts:
     body, block = _walk(loop), config.instr[1] // 2
     steps: float = loop.steps
     if sass is None:
-        others = body.instructions + (_PEER_RELEASE * loop.steps if plan.multicast > 1 else 0)
-        code, stalled, drains, spills = others + body.blocks * block, body.stalled, body.drains, 0
+        code, stalled, drains, spills = body.instructions + body.blocks * block, body.stalled, body.drains, 0
     else:  # ptxas may have unrolled the body further
         steps = sass.wgmmas / (plan.repeats[0] * plan.repeats[1] * config.tile[2] // config.instr[2])
         code, stalled, drains, spills = sass.instructions, sass.stalled, sass.drains, sass.spills
+    # The adds of a promotion and the latency of a fragment are known better from the order than from SASS.
+    delays = body.stalled_blocks * block + body.stalled_loads * _FRAGMENT_WAIT
     # A promotion outside the body drains it.
     outer = config.tile[2] / config.promote_k if config.promote_k and not loop.promotes else 0.0
     outer_instructions = outer * (plan.part_registers + _OUTER_PROMOTION)
     return StepCounts(
         instructions=code / steps + outer_instructions,
-        stalled=stalled / steps + body.stalled_blocks * block / loop.steps + outer_instructions,
+        stalled=stalled / steps + delays / loop.steps + outer_instructions,
         drains=drains / steps + outer,
         spills=spills / steps,
         code=code,
@@ -70,7 +71,7 @@ def stages_in_use(loop: Loop) -> int:
 
 @cache
 def _walk(loop: Loop) -> _Body:
-    instructions, stalled, drains, blocks, stalled_blocks = _BACK_EDGE, 0, 0, 0, 0
+    instructions, stalled, drains, blocks, stalled_blocks, stalled_loads = _BACK_EDGE, 0, 0, 0, 0, 0
     issued = -1
     idle = all(op.kind != "retire" for op in loop.drain)  # then the pass before left nothing in flight
     stalled += _BACK_EDGE * idle
@@ -78,7 +79,7 @@ def _walk(loop: Loop) -> _Body:
         cost = _OPERATION[kind]
         if kind == "load":
             cost += _FRAGMENT * len(loop.groups[of].ks) * len(loop.groups[of].bands)
-            stalled += _FRAGMENT_WAIT * idle
+            stalled_loads += idle
         elif kind == "promote":
             blocks += len(loop.groups[of].blocks)
             stalled_blocks += len(loop.groups[of].blocks) * idle
@@ -89,4 +90,4 @@ def _walk(loop: Loop) -> _Body:
             issued, idle = of, False
         elif kind == "retire" and of == issued and not idle:
             drains, idle = drains + 1, True
-    return _Body(instructions, stalled, drains, blocks, stalled_blocks)
+    return _Body(instructions, stalled, drains, blocks, stalled_blocks, stalled_loads)

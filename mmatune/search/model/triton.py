@@ -3,13 +3,18 @@
 It has one CTA for each tile, bands of 8 rows of tiles, cp.async loads by every thread, and 16-bit inputs.
 """
 
+import json
 from math import gcd
+from pathlib import Path
 from typing import NamedTuple
 
 from mmatune.isa.gpus import MAX_REGISTERS, REGISTERS_PER_SM, SMEM_RESERVED, Gpu
 from mmatune.isa.instructions import WARP, WARPGROUP_WARPS, WGMMA_M
 from mmatune.plan import ceil_div
+from mmatune.search.model.constants import Constants
 from mmatune.search.model.work import LINE_BYTES, SCHEDULERS, Work, readings
+
+FITTED = Path(__file__).with_name("triton.json")  # written by `python -m benchmarks.model --refit`
 
 _SIZE = 2
 _BAND = 8
@@ -51,6 +56,11 @@ class _Products(NamedTuple):
     read_bytes: int
     instructions: float
     registers: int
+
+
+def fitted_constants(gpu: Gpu) -> Constants:
+    """For the h100 or the a100. Those that no Triton kernel depends on keep their defaults."""
+    return Constants(**json.loads(FITTED.read_text())[gpu.name])
 
 
 def describe(shape: Shape, blocks: Blocks, gpu: Gpu) -> Work:

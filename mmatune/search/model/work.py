@@ -63,6 +63,8 @@ class Work(NamedTuple):
     clustered: Number = 0.0
     cold_descriptors: Number = 0.0  # tensor maps that are fetched only when they are first used
     cold_instructions: Number = 0.0  # that the first tile fetches
+    scattered_bytes: Number = 0.0  # read again within a wave, by CTAs that are at different places in K
+    scattered_footprint: Number = 1.0  # the inputs under that wave
     evicted_bytes: Number = 0.0  # read from DRAM again because a hint told L2 not to keep them
     workspace_trips: Number = 0.0  # round trips to L2, one after another, that a reduction waits for
     workspace_bytes: Number = 0.0  # of partial sums that the busiest SM moves through global memory

@@ -1,0 +1,224 @@
+"""How well the cost model ranks measured times, on shapes that it was not fitted to.
+
+python -m benchmarks.model [--refit] [--training]
+
+The Triton timings are those of PyTorch's AutoHeuristic (AlnisM/autoheuristic-datasets), read from
+../shared/measured. Our own are the landscapes in results/*/record.csv.
+"""
+
+import argparse
+import csv
+import json
+import re
+import sys
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mmatune.config import Config, parse_pins
+from mmatune.isa.gpus import GPUS, Gpu
+from mmatune.plan import Plan, ceil_div
+from mmatune.problem import Problem, parse_problem
+from mmatune.search.model import DEFAULT, Constants, predict, refit, triton
+from mmatune.search.model.fit import Floats, fit
+from mmatune.search.model.formula import evaluate
+from mmatune.search.model.work import Work, stack
+
+ROOT = Path(__file__).resolve().parents[1]
+MEASURED = ROOT.parent / "shared" / "measured"
+CARDS = ("h100", "a100")
+FIRST_PICK_GOAL, FIRST_THREE_GOAL = 0.94, 0.98
+_WAVE_RATES = {"h100": (700e12, 5.5e12), "a100": (240e12, 3.5e12)}  # flops and L2 bytes a second
+
+
+class Landscape(NamedTuple):
+    """One problem's Triton configs and their times."""
+
+    shape: triton.Shape
+    configs: list[triton.Blocks]
+    times_us: Floats
+
+    @property
+    def held_out(self) -> bool:
+        """A third of the shapes. It depends on m, n and k alone, so a shape's layouts stay together."""
+        return zlib.crc32(f"{self.shape.m}x{self.shape.n}x{self.shape.k}".encode()) % 3 == 0
+
+
+class Scores(NamedTuple):
+    """Picks are geometric means of the best time over the best picked; regret is the excess of the latter."""
+
+    first: float
+    three: float
+    regret_of_ten: float
+    correlation: float
+
+    @property
+    def meet_goal(self) -> bool:
+        return self.first >= FIRST_PICK_GOAL and self.three >= FIRST_THREE_GOAL
+
+    def __str__(self) -> str:
+        return (
+            f"first pick {self.first:.3f}, first three {self.three:.3f}, "
+            f"regret of ten {self.regret_of_ten:.2%}, rank correlation {self.correlation:.2f}"
+        )
+
+
+def score(pairs: Iterable[tuple[Floats, Floats]]) -> Scores:
+    """Each pair is one problem's predicted and measured times."""
+    shares, correlations = [], []
+    for predicted, measured in pairs:
+        picks = measured[np.argsort(predicted, kind="stable")]
+        shares.append([picks.min() / picks[:count].min() for count in (1, 3, 10)])
+        if np.ptp(measured):  # a ranking that tells nothing apart counts as 0
+            ranks = _ranks(predicted), _ranks(measured)
+            correlations.append(np.corrcoef(*ranks)[0, 1] if np.ptp(predicted) else 0.0)
+    first, three, ten = np.exp(np.log(shares).mean(axis=0))
+    return Scores(first, three, 1 / ten - 1, float(np.mean(correlations)))
+
+
+def _ranks(values: Floats) -> Floats:
+    """Equal values share their mean rank."""
+    ordered = np.sort(values)
+    return (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / 2
+
+
+@cache
+def _blocks(name: str) -> triton.Blocks:
+    return triton.Blocks(*map(int, re.findall(r"\d+", name)))
+
+
+def read_triton(card: str) -> list[Landscape]:
+    """The problems that the published baselines use: 16-bit, with lda, ldb and n multiples of 8."""
+    landscapes = []
+    with (MEASURED / f"inductor_mm_{card}.csv").open(newline="") as file:
+        for row in csv.DictReader(file):
+            m, n, k, lda, ldb = (int(row[name]) for name in ("m", "n", "k", "lda", "ldb"))
+            if row["dtype"] in ("f16", "bf16") and not any(extent % 8 for extent in (lda, ldb, n)):
+                shape = triton.Shape(m, n, k, row["a_major"] == "K", row["b_major"] == "K", lda, ldb)
+                names, times = zip(*(trial.split(":") for trial in row["trials"].split()), strict=True)
+                landscapes.append(Landscape(shape, list(map(_blocks, names)), np.array(times, dtype=float)))
+    return landscapes
+
+
+def _work(landscapes: Sequence[Landscape], gpu: Gpu) -> Work:
+    return stack([triton.describe(each.shape, config, gpu) for each in landscapes for config in each.configs])
+
+
+def fit_triton(landscapes: Sequence[Landscape], gpu: Gpu) -> Constants:
+    problems = np.repeat(np.arange(len(landscapes)), [len(each.configs) for each in landscapes])
+    times_us = np.concatenate([each.times_us for each in landscapes])
+    return fit(_work(landscapes, gpu), times_us, problems, DEFAULT, hold=50, iterations=30)
+
+
+def model_times(landscapes: Sequence[Landscape], gpu: Gpu, constants: Constants) -> list[Floats]:
+    ends = np.cumsum([len(each.configs) for each in landscapes])
+    return np.split(evaluate(_work(landscapes, gpu), constants).time_us, ends[:-1])
+
+
+def wave_times(landscapes: Sequence[Landscape], gpu: Gpu) -> list[Floats]:
+    """The plain wave model, which has nothing to fit."""
+    peak, l2 = _WAVE_RATES[gpu.name]
+
+    def time(shape: triton.Shape, c: triton.Blocks) -> float:
+        waves = ceil_div(ceil_div(shape.m, c.m) * ceil_div(shape.n, c.n), gpu.sm_count)
+        each_k = max(2 * c.m * c.n / peak, 2 * (c.m + c.n) / l2)
+        return waves * ceil_div(shape.k, c.k) * c.k * each_k * (1 + 1 / c.stages) * (1 + 16 / c.k)
+
+    return [np.array([time(each.shape, config) for config in each.configs]) for each in landscapes]
+
+
+def judge(landscapes: Sequence[Landscape], predicted: Sequence[Floats]) -> Scores:
+    return score(zip(predicted, (each.times_us for each in landscapes), strict=True))
+
+
+def refit_triton() -> None:
+    fitted = {}
+    for card in CARDS:
+        constants = fit_triton([each for each in read_triton(card) if not each.held_out], GPUS[card])
+        rounded = {name: float(f"{value:.4g}") for name, value in constants._asdict().items()}
+        fitted[card] = {name: value for name, value in rounded.items() if value != getattr(DEFAULT, name)}
+    triton.FITTED.write_text(json.dumps(fitted, indent=2) + "\n")
+
+
+def report_triton(card: str, held_out: bool) -> bool:
+    gpu, landscapes = GPUS[card], [each for each in read_triton(card) if each.held_out == held_out]
+    shapes = len({each.shape[:3] for each in landscapes})
+    side = "held-out" if held_out else "training"
+    print(f"Triton, {card}: {len(landscapes)} problems, {shapes} {side} shapes")
+    predicted = model_times(landscapes, gpu, triton.fitted_constants(gpu))
+    scores = judge(landscapes, predicted)
+    print(f"  wave model:        {judge(landscapes, wave_times(landscapes, gpu))}")
+    print(f"  default constants: {judge(landscapes, model_times(landscapes, gpu, DEFAULT))}")
+    print(f"  fitted constants:  {scores}")
+    ratios = np.concatenate(predicted) / np.concatenate([each.times_us for each in landscapes])
+    print(f"  median error of a fitted time: {np.median(abs(ratios - 1)):.1%}")
+    return scores.meet_goal
+
+
+def read_record(path: Path) -> dict[Problem, list[tuple[Plan, float]]]:
+    """A checklist's landscapes. The second timings of a config are there to show noise, and are left out."""
+    gpu = GPUS[json.loads(path.with_name("machine.json").read_text())["target"]["gpu"]]
+    landscapes = defaultdict(list)
+    with path.open(newline="") as file:
+        for row in csv.DictReader(file):
+            if (row["case"], row["status"]) == ("first", "ok"):
+                layouts = {name: row[name] for name in ("a_layout", "b_layout")}
+                problem = parse_problem(
+                    row["shape"], row["a"], b_dtype=row["b"], out_dtype=row["out"], **layouts
+                )
+                plan = Plan(problem, Config(**parse_pins([row["config"]])), gpu)
+                landscapes[problem].append((plan, float(row["time_us"])))
+    return landscapes
+
+
+def report_record(path: Path) -> None:
+    """Each shape is held out in turn, and predicted from a refit to the others."""
+    landscapes = {problem: samples for problem, samples in read_record(path).items() if len(samples) > 1}
+    shapes = {problem.shape for problem in landscapes}
+    print(f"Our kernels, {path.parent.name}: {len(landscapes)} problems, {len(shapes)} shapes")
+
+    def scores(constants_for: Callable[[str], Constants]) -> Scores:
+        return score(
+            (
+                np.array([predict(plan, constants_for(problem.shape)).time_us for plan, _ in samples]),
+                np.array([time_us for _, time_us in samples]),
+            )
+            for problem, samples in landscapes.items()
+        )
+
+    @cache
+    def without(shape: str) -> Constants:
+        return refit([each for p, samples in landscapes.items() if p.shape != shape for each in samples])
+
+    if landscapes:
+        print(f"  default constants:     {scores(lambda _: DEFAULT)}")
+        print(f"  refit to other shapes: {scores(without) if len(shapes) > 1 else 'there is no other shape'}")
+
+
+def main(arguments: Sequence[str] | None = None, results: Path = ROOT / "results") -> int:
+    parser = argparse.ArgumentParser(description="Judge the cost model on measured times.")
+    parser.add_argument("--refit", action="store_true", help="first fit Triton's constants, and write them")
+    parser.add_argument("--training", action="store_true", help="score the training shapes, to try a change")
+    options = parser.parse_args(arguments)
+    records = sorted(results.glob("*/record.csv"))
+    for path in records:
+        report_record(path)
+    if not records:
+        print("Our kernels: there is no results/*/record.csv, so the model is not judged on them")
+    if not MEASURED.is_dir():
+        print(f"THE GOAL CANNOT BE CHECKED: {MEASURED} is absent")
+        return 1
+    if options.refit:
+        refit_triton()
+    met = [report_triton(card, held_out=not options.training) for card in CARDS]
+    print("every goal is met" if all(met) else "A GOAL IS MISSED")
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
