@@ -4,7 +4,7 @@ python -m benchmarks.sweep [COUNT] [SEED]
 """
 
 import sys
-import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 
@@ -13,30 +13,35 @@ from mmatune.api.workshop import build
 from mmatune.config import KNOBS
 from mmatune.isa.gpus import GPUS
 from mmatune.plan import Plan
+from mmatune.records import Rejection
 from mmatune.verify.rehearsal import rehearse
 
 
-def fault(plan: Plan) -> str | None:
+def examine(plan: Plan) -> tuple[Rejection | None, str | None]:
+    """ptxas's verdict, and what is wrong. A kernel that spills is slow, but must still be right."""
     built = build(plan)
-    if built.report.rejection:
-        return str(built.report.rejection)
-    rehearsal = rehearse(plan, built.kernel.ptx)
-    return None if rehearsal.ok else rehearsal.detail
+    verdict = built.report.rejection
+    if not built.kernel.cubin:
+        return verdict, str(verdict)
+    rehearsal = rehearse(plan, built.kernel.ptx, launches=2)
+    return verdict, None if rehearsal.ok else rehearsal.detail
 
 
 def main(count: int = 200, seed: int = 0) -> int:
-    started, failures = time.monotonic(), 0
+    failures, verdicts = 0, Counter[str]()
     plans = list(islice(random_plans(GPUS["h100"], seed), count))
     with ProcessPoolExecutor() as pool:
-        for plan, detail in zip(plans, pool.map(fault, plans), strict=True):
-            if detail:
+        for plan, (verdict, fault) in zip(plans, pool.map(examine, plans), strict=True):
+            if verdict:
+                verdicts[verdict.rule] += 1
+                print(f"{verdict.rule}: {plan.config}", flush=True)
+            if fault:
                 failures += 1
-                print(f"FAILED {plan.problem} {plan.config}: {detail}", flush=True)
-    covered = ", ".join(f"{knob} {len({getattr(plan.config, knob) for plan in plans})}" for knob in KNOBS)
-    print(f"values covered: {covered}")
-    print(
-        f"{count - failures} of {count} assemble cleanly and match float64, in {time.monotonic() - started:.0f} s"
-    )
+                print(f"FAILED {plan.problem} {plan.config}: {fault}", flush=True)
+    covered = (f"{knob} {len({getattr(plan.config, knob) for plan in plans})}" for knob in KNOBS)
+    print(f"values covered: {', '.join(covered)}")
+    print(f"ptxas's verdicts: {dict(verdicts) or 'none'}")
+    print(f"{count - failures} of {count} assemble and match float64, launched twice")
     return 1 if failures else 0
 
 

@@ -8,7 +8,7 @@ from msgspec import Meta
 from mmatune.config import Config
 from mmatune.problem import Problem
 
-Status = Literal["ok", "illegal", "failed"]
+Status = Literal["ok", "illegal", "failed", "duplicate"]
 
 
 class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -31,6 +31,7 @@ class Request(msgspec.Struct, frozen=True):
     target: Target
     measured: bool
     generator: str
+    pdl: bool
     pins: str
     max_error: float
     inputs: str | None
@@ -41,7 +42,8 @@ class Trial(msgspec.Struct, frozen=True):
     """One proposal: illegal if it broke a rule, failed if ptxas, the emulator or the card refused it.
 
     Only a trial that is ok has a time: measured or predicted, as its search is. `reused` marks a
-    result that came from another search of the same problem on the same target.
+    result that came from another search of the same problem on the same target. `binary` is a digest of
+    the cubin and its launch; a trial is a duplicate if an earlier one had the same.
     """
 
     config: Config
@@ -55,11 +57,12 @@ class Trial(msgspec.Struct, frozen=True):
     registers: int | None = None
     spill_bytes: int | None = None
     reused: bool = False
+    binary: str | None = None
 
     @property
     def counts(self) -> bool:
         """Whether it used some of the trial budget."""
-        return self.status != "illegal"
+        return self.status in ("ok", "failed")
 
 
 class Counts(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -67,7 +70,9 @@ class Counts(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     new: Annotated[int, Meta(description="trials that this run evaluated")]
     reused: Annotated[int, Meta(description="trials that were already in the database")]
-    rejected: Annotated[int, Meta(description="proposals that broke a rule; they use none of the budget")]
+    rejected: Annotated[
+        int, Meta(description="proposals that broke a rule or repeated a binary; they use no budget")
+    ]
     failed: Annotated[int, Meta(description="trials that ptxas, the emulator or the card refused")]
 
 
@@ -83,7 +88,8 @@ class Leader(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     registers: int | None
     shared_bytes: int
     bound: Annotated[str, Meta(description="what limits the config, in the cost model's view")]
-    tied: Annotated[bool, Meta(description="within the spread of the fastest, as another leader is too")]
+    explanation: Annotated[str, Meta(description="that limit, with the cost model's numbers")]
+    tied: Annotated[bool, Meta(description="not to be told from the fastest, as another leader is too")]
 
 
 class Baseline(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -160,6 +166,7 @@ class Verdict(msgspec.Struct, frozen=True):
     threads: int | None = None
     shared_bytes: int | None = None
     registers: int | None = None
+    rel_error: float | None = None
 
 
 class Remark(msgspec.Struct, frozen=True):

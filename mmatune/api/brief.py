@@ -7,11 +7,12 @@ from functools import cached_property
 from mmatune.config import KNOBS, Config, Pins
 from mmatune.errors import InputError, NoAnswerError
 from mmatune.isa.gpus import Gpu
+from mmatune.plan import Plan
 from mmatune.problem import Problem
 from mmatune.records import Refusal
-from mmatune.search.guesses import best_guesses
-from mmatune.search.model import predict
-from mmatune.search.space import Space, promotions
+from mmatune.search.axes import promotions
+from mmatune.search.nearest import nearest_legal
+from mmatune.search.space import Space
 from mmatune.verify.accuracy import Summation, relative_error
 
 DEFAULT_MAX_ERROR = 1e-2
@@ -26,21 +27,23 @@ class Brief:
     pins: Pins = field(default_factory=dict)
     max_error: float = DEFAULT_MAX_ERROR
     inputs: str | None = None
+    pdl: bool = False
 
     def __post_init__(self) -> None:
         if math.isnan(self.max_error) or self.max_error < 0:
             raise InputError(f"the error budget is {self.max_error}; it must be 0 or more")
-        if unsupported := Space(self.problem, self.gpu, {}).unsupported():
-            raise InputError(f"cannot tune {self.problem}: {unsupported[0].detail}")
+        require_supported(self.problem, self.gpu)
 
     def error(self, config: Config) -> float:
-        return relative_error(Summation.of(self.problem, config, self.gpu.arch), self.problem.k, self.inputs)
+        return relative_error(Summation.of(Plan(self.problem, config, self.gpu)), self.problem.k, self.inputs)
 
     @cached_property
     def _errors(self) -> dict[int | None, float]:
-        """The error of each value of promote_k for which some config is legal."""
+        """The error of each value of promote_k for which some config is legal, with K unsplit unless pinned."""
         if obstacles := Space(self.problem, self.gpu, self.pins).obstacles():
-            raise NoAnswerError(f"no legal config has these settings; {'; '.join(map(str, obstacles))}")
+            nearest = nearest_legal(self.problem, self.gpu, self.pins)
+            reasons = "; ".join(map(str, obstacles))
+            raise NoAnswerError(f"no legal config has these settings; {reasons}; the nearest is {nearest}")
         examples = [
             next(Space(self.problem, self.gpu, self.pins, {"promote_k": [value]}).walk(), None)
             for value in promotions(self.problem, self.pins)
@@ -56,7 +59,7 @@ class Brief:
                 f"no config for {self.problem} is within the error budget of {self.max_error:g}; "
                 f"the best error that can be had is {self._errors[best]:.3e}, with {_setting(best)}"
             )
-        return Space(self.problem, self.gpu, self.pins, {"promote_k": allowed})
+        return Space(self.problem, self.gpu, self.pins, {"promote_k": allowed}, self.pdl)
 
     def feasible(self) -> "Brief":
         """Raise now what a search would raise later, so that a long run does not end on its last shape."""
@@ -76,8 +79,10 @@ class Brief:
             else []
         )
 
-    def guesses(self) -> list[Config]:
-        return best_guesses(self.space, lambda config: predict(self.space.plan(config)).time_us)
+
+def require_supported(problem: Problem, gpu: Gpu) -> None:
+    if unsupported := Space(problem, gpu, {}).unsupported():
+        raise InputError(f"no kernel for {problem} ({unsupported[0].rule}): {unsupported[0].detail}")
 
 
 def _setting(promote_k: int | None) -> str:

@@ -1,33 +1,42 @@
 """From a search's trials to a checked winner."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from math import sqrt
 
 from msgspec.structs import replace
 
-from mmatune.api.brief import Brief
 from mmatune.api.machine import Machine
-from mmatune.api.trials import assembled, failed
-from mmatune.api.workshop import Workshop
-from mmatune.errors import NoAnswerError
+from mmatune.api.trials import Trials, failed
+from mmatune.codegen.toolchain import disassemble
+from mmatune.errors import NoAnswerError, ToolError
 from mmatune.launch import Kernel
 from mmatune.problem import Problem
 from mmatune.records import Baseline, Counts, Leader, Refusal, Result, Trial
-from mmatune.runtime.card import Card
 from mmatune.runtime.values import Failure, Final, Timing
-from mmatune.search.model import predict
+from mmatune.search.model import Estimate, predict
 from mmatune.verify.rehearsal import rehearse
+from mmatune.verify.sass import main_loop
 
 FINALISTS = 6
+# Two medians of n samples differ by chance with a standard error of 1.3 interquartile ranges over the root of n.
+_TIE = 2 * 1.3
 
 
 @dataclass(frozen=True)
 class _Finalist:
+    """`estimate` is the cost model's, given the kernel's SASS."""
+
     trial: Trial
     kernel: Kernel
-    time_us: float
-    spread_us: float | None = None
+    estimate: Estimate
+    timing: Timing | None = None
+
+    @property
+    def time_us(self) -> float:
+        return (self.timing or self.estimate).time_us
 
 
 def peers(problem: Problem) -> tuple[str, ...]:
@@ -52,14 +61,12 @@ class Finals:
 
     def __init__(
         self,
-        brief: Brief,
+        evaluator: Trials,
         machine: Machine,
-        workshop: Workshop,
-        card: Card | None,
         trials: Iterable[Trial],
         record: Callable[[Trial], None] = lambda _: None,
     ) -> None:
-        self._brief, self._machine, self._workshop, self._card = brief, machine, workshop, card
+        self._evaluator, self._brief, self._machine = evaluator, evaluator.brief, machine
         self._trials = {trial.config: trial for trial in trials}
         self._record = record
 
@@ -69,17 +76,17 @@ class Finals:
         """`new` is how many of the trials this run evaluated."""
         while True:
             finalists, final = self._assemble_leaders(size), None
-            if self._card:
-                final = self._card.final([f.kernel for f in finalists], baselines=baselines)
+            if card := self._evaluator.card:
+                final = card.final([f.kernel for f in finalists], baselines=baselines)
                 finalists = self._retimed(finalists, final)
             while finalists:
-                finalists = self._ranked(finalists)
-                winner = finalists[0]
-                rehearsal = rehearse(self._brief.space.plan(winner.trial.config), winner.kernel.ptx)
+                finalists = _ranked(finalists)
+                rehearsal = rehearse(
+                    self._brief.space.plan(finalists[0].trial.config), finalists[0].kernel.ptx
+                )
                 if rehearsal.ok:
-                    return self._result(finalists, final, rehearsal.detail, new), [
-                        f.kernel for f in finalists
-                    ]
+                    kernels = [f.kernel for f in finalists]
+                    return self._result(finalists, final, rehearsal.detail, new), kernels
                 self._update(failed(finalists.pop(0).trial, "emulator", rehearsal.detail))
 
     def _update(self, trial: Trial) -> None:
@@ -88,21 +95,41 @@ class Finals:
             self._record(trial)
 
     def _assemble_leaders(self, size: int) -> list[_Finalist]:
-        timed = [(trial.time_us, trial) for trial in self._trials.values() if trial.time_us is not None]
-        waiting = sorted(timed, key=lambda pair: pair[0])
-        finalists: list[_Finalist] = []
-        while waiting and len(finalists) < size:
-            for _, trial in waiting[: size - len(finalists)]:
-                self._workshop.order(self._brief.space.plan(trial.config))
-            time_us, trial = waiting.pop(0)
-            built = self._workshop.collect(self._brief.space.plan(trial.config))
-            self._update(trial := assembled(trial, built))
-            if trial.status == "ok":
-                finalists.append(_Finalist(trial, built.kernel, time_us))
+        finalists: dict[str | None, tuple[Trial, Kernel]] = {}
+        looked_at: set[Trial] = set()
+        while len(finalists) < size and (batch := [t for t in self._leading() if t not in looked_at]):
+            batch = batch[: size - len(finalists)]
+            for trial in batch:
+                self._evaluator.workshop.order(self._brief.space.plan(trial.config))
+            for trial, kernel in map(self._evaluator.assemble, batch):
+                self._update(trial)
+                looked_at.add(trial)
+                if trial.status == "ok":
+                    finalists.setdefault(trial.binary, (trial, kernel))
         if not finalists:
             reasons = "; ".join(f"{r.count} x {r.reason} ({r.example})" for r in self._refusals("failed"))
-            raise NoAnswerError(f"no config for {self._brief.problem} passed its checks: {reasons}")
-        return finalists
+            raise NoAnswerError(
+                f"no config for {self._brief.problem} passed its checks: {reasons}; --retry-failed tries them again"
+            )
+        return self._evaluator.workshop.each(
+            lambda pair: _Finalist(*pair, self._estimate(*pair)), finalists.values()
+        )
+
+    def _leading(self) -> list[Trial]:
+        """Fastest first. Predictions for one tile differ by less than the model knows, so other tiles go ahead."""
+        timed = sorted(
+            (t for t in self._trials.values() if t.time_us), key=lambda t: (t.time_us, *_preference(t))
+        )
+        if self._evaluator.card:
+            return timed
+        best_of_tile = {trial.config.tile[:2]: trial for trial in reversed(timed)}
+        return sorted(timed, key=lambda trial: trial is not best_of_tile[trial.config.tile[:2]])
+
+    def _estimate(self, trial: Trial, kernel: Kernel) -> Estimate:
+        sass = None
+        with contextlib.suppress(ToolError):  # not every toolkit has nvdisasm
+            sass = main_loop(disassemble(kernel.cubin))
+        return predict(self._brief.space.plan(trial.config), self._evaluator.constants, sass)
 
     def _retimed(self, finalists: list[_Finalist], final: Final) -> list[_Finalist]:
         """The least of many noisy times is biased, so the leaders keep only their times from the final."""
@@ -111,21 +138,8 @@ class Finals:
             if isinstance(timing, Failure):
                 self._update(failed(finalist.trial, timing.kind, timing.detail))
             else:
-                survivors.append(_Finalist(finalist.trial, finalist.kernel, timing.time_us, timing.spread_us))
+                survivors.append(_Finalist(finalist.trial, finalist.kernel, finalist.estimate, timing))
         return survivors
-
-    @staticmethod
-    def _tied(finalists: list[_Finalist]) -> list[_Finalist]:
-        fastest = min(finalists, key=lambda f: f.time_us)
-        return [f for f in finalists if f.time_us - fastest.time_us <= (fastest.spread_us or 0)]
-
-    def _ranked(self, finalists: list[_Finalist]) -> list[_Finalist]:
-        """Noise does not pick the winner: a tie goes to the lower error, then to the better prediction."""
-        winner = min(
-            self._tied(finalists),
-            key=lambda f: (f.trial.rel_error, f.trial.predicted_us, str(f.trial.config)),
-        )
-        return [winner, *sorted((f for f in finalists if f is not winner), key=lambda f: f.time_us)]
 
     def _refusals(self, *statuses: str) -> list[Refusal]:
         details = defaultdict(list)
@@ -142,21 +156,22 @@ class Finals:
         return Leader(
             config=plan.config,
             time_us=finalist.time_us,
-            spread_us=finalist.spread_us,
+            spread_us=finalist.timing.spread_us if finalist.timing else None,
             tflops=flops_per_s / 1e12,
             peak_share=flops_per_s / plan.gpu.peak_flops(plan.input_size),
             rel_error=self._brief.error(plan.config),
             registers=finalist.trial.registers,
             shared_bytes=plan.shared_bytes,
-            bound=predict(plan).bound,
+            bound=finalist.estimate.bound,
+            explanation=finalist.estimate.explanation,
             tied=tied,
         )
 
     def _result(self, finalists: list[_Finalist], final: Final | None, rehearsal: str, new: int) -> Result:
-        tied = self._tied(finalists)
+        tied = _tied(finalists) if final else []
         leaders = tuple(self._leader(f, len(tied) > 1 and f in tied) for f in finalists)
         statuses = [trial.status for trial in self._trials.values()]
-        rejected = statuses.count("illegal")
+        rejected = sum(not trial.counts for trial in self._trials.values())
         return Result(
             problem=self._brief.problem,
             target=self._machine.target,
@@ -168,10 +183,28 @@ class Finals:
             trials=Counts(new, len(statuses) - rejected - new, rejected, statuses.count("failed")),
             leaders=leaders,
             baselines=baselines_of(final, leaders[0].time_us) if final else (),
-            refusals=(*self._brief.refusals, *self._refusals("illegal", "failed")),
+            refusals=(*self._brief.refusals, *self._refusals("illegal", "duplicate", "failed")),
             notes={"emulator": rehearsal}
             | (final.notes if final else {"predicted": self._machine.why_predicted}),
         )
+
+
+def _tied(finalists: list[_Finalist]) -> list[_Finalist]:
+    fastest = min(finalists, key=lambda f: f.time_us)
+    margin = _TIE * fastest.timing.spread_us / sqrt(fastest.timing.samples) if fastest.timing else 0
+    return [f for f in finalists if f.time_us - fastest.time_us <= margin]
+
+
+def _preference(trial: Trial) -> tuple[object, ...]:
+    """Among equals: the better prediction, then the fewer knobs off their defaults."""
+    settings = str(trial.config)
+    return trial.predicted_us, settings.count("="), settings
+
+
+def _ranked(finalists: list[_Finalist]) -> list[_Finalist]:
+    """A fixed rule breaks a tie, so that noise does not pick the winner."""
+    winner = min(_tied(finalists), key=lambda f: _preference(f.trial))
+    return [winner, *sorted((f for f in finalists if f is not winner), key=lambda f: f.time_us)]
 
 
 def with_counts(result: Result, new: int) -> Result:

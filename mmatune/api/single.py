@@ -1,13 +1,16 @@
 """Questions about one config, with no search and no database."""
 
-import msgspec
+from math import inf
 
-from mmatune.api.brief import Brief
+from msgspec.structs import replace
+
+from mmatune.api.brief import DEFAULT_MAX_ERROR, Brief
 from mmatune.api.finals import Finals
 from mmatune.api.machine import Machine
 from mmatune.api.trials import Trials
 from mmatune.api.workshop import Workshop, build
-from mmatune.config import Config, Pins
+from mmatune.config import Pins
+from mmatune.errors import NoAnswerError
 from mmatune.isa.gpus import Gpu
 from mmatune.launch import Kernel
 from mmatune.problem import Problem
@@ -21,19 +24,23 @@ _FALLBACKS = 8  # guesses to try, in case ptxas refuses the first
 
 
 def verify(problem: Problem, gpu: Gpu, pins: Pins) -> Verdict:
-    """Whether some legal config has these pins. Knobs left open take the cost model's choice."""
-    space = Space(problem, gpu, pins)
-    if broken := space.obstacles():
+    """Whether some legal config has these pins. Knobs left open take the choice that `emit` would make."""
+    if broken := Space(problem, gpu, pins).obstacles():
         return Verdict(False, None, tuple(broken), nearest_legal(problem, gpu, pins))
-    guesses = best_guesses(space, lambda config: predict(space.plan(config)).time_us)
-    refused: list[Verdict] = []
-    for config in guesses[:_FALLBACKS]:
+    try:
+        brief = Brief(problem, gpu, pins, DEFAULT_MAX_ERROR).feasible()
+    except NoAnswerError:  # a large error is not illegal
+        brief = Brief(problem, gpu, pins, inf)
+    space, refused = brief.space, []
+    for config in best_guesses(space, lambda config: predict(space.plan(config)).time_us)[:_FALLBACKS]:
         plan = space.plan(config)
         report = build(plan).report
-        verdict = Verdict(True, config, (), None, plan.threads, plan.shared_bytes, report.registers)
+        verdict = Verdict(
+            True, config, (), None, plan.threads, plan.shared_bytes, report.registers, brief.error(config)
+        )
         if report.rejection is None:
             return verdict
-        refused.append(msgspec.structs.replace(verdict, legal=False, broken=(report.rejection,)))
+        refused.append(replace(verdict, legal=False, broken=(report.rejection,)))
     return refused[0]
 
 
@@ -41,7 +48,6 @@ def emit(brief: Brief, machine: Machine) -> tuple[Result, Kernel]:
     """The cost model's choice within the brief, assembled and emulated. Its time is a prediction."""
     with Workshop() as workshop:
         evaluator = Trials(brief, workshop, card=None)
-        candidates: list[Config] = brief.guesses()[:_FALLBACKS]
-        trials = [evaluator.evaluate(config) for config in candidates]
-        result, kernels = Finals(brief, machine, workshop, None, trials).settle(len(trials), size=1)
+        trials = [evaluator.evaluate(config) for config in evaluator.guesses()[:_FALLBACKS]]
+        result, kernels = Finals(evaluator, machine, trials).settle(sum(t.counts for t in trials), size=1)
     return result, kernels[0]

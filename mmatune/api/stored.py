@@ -49,7 +49,8 @@ def latest_winner(
     db: Path, shape: str | None = None, dtype: str | None = None, search_id: int | None = None
 ) -> tuple[Result, Kernel]:
     with Store(db) as store:
-        for search in reversed(_matching(store, db, shape, dtype, search_id)):
-            if search.result:
+        matching = _matching(store, db, shape, dtype, search_id)
+        for search in reversed(matching):
+            if search.result and search.problem == matching[-1].problem:
                 return search.result, store.kernels(search.id)[0]
-    raise InputError(f"that search in {db} has no winner; run the same `mmatune search` again to finish it")
+    raise InputError(f"the search of {matching[-1].problem} in {db} has no winner; run it again to finish it")

@@ -6,62 +6,88 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from mmatune.api.brief import Brief
-from mmatune.api.workshop import Built, Workshop
+from mmatune.api.workshop import Workshop
 from mmatune.config import Config
+from mmatune.launch import Kernel
 from mmatune.records import Rejection, Trial
 from mmatune.runtime.card import Card
 from mmatune.runtime.values import Failure
-from mmatune.search.model import predict
+from mmatune.search.guesses import best_guesses
+from mmatune.search.model import DEFAULT, Constants, predict
 
 
 def failed(trial: Trial, reason: str, detail: str) -> Trial:
     return replace(trial, status="failed", reason=reason, detail=detail, time_us=None, spread_us=None)
 
 
-def assembled(trial: Trial, built: Built) -> Trial:
-    """The trial with ptxas's figures and verdict."""
-    report = built.report
-    trial = replace(trial, registers=report.registers, spill_bytes=report.spill_bytes)
-    return failed(trial, report.rejection.rule, report.rejection.detail) if report.rejection else trial
-
-
 class Trials:
-    """`known` holds results that need not be had again. With no card, nothing is assembled here."""
+    """Evaluates the configs of one search. With no card, nothing is assembled until it is a leader."""
 
     def __init__(
-        self, brief: Brief, workshop: Workshop, card: Card | None, known: Iterable[Trial] = ()
+        self,
+        brief: Brief,
+        workshop: Workshop,
+        card: Card | None,
+        constants: Constants = DEFAULT,
+        known: Iterable[Trial] = (),
     ) -> None:
-        self._brief, self._workshop, self._card = brief, workshop, card
+        """`known` holds other searches' results, which need not be had again."""
+        self.brief, self.workshop, self.card, self.constants = brief, workshop, card, constants
         self._known = {trial.config: trial for trial in known if trial.counts}
+        self._binaries: dict[str, Config] = {}
         self._best_us = math.inf
 
+    def cost(self, config: Config) -> float:
+        return predict(self.brief.space.plan(config), self.constants).time_us
+
+    def guesses(self) -> list[Config]:
+        return best_guesses(self.brief.space, self.cost)
+
     def note(self, trial: Trial) -> Trial:
-        """Let a result set the pace at which a later candidate is a clear loser."""
+        """Let a result set the pace at which a later one is a clear loser, and stand for its binary."""
         self._best_us = min(self._best_us, trial.time_us or math.inf)
+        if trial.binary:
+            self._binaries.setdefault(trial.binary, trial.config)
         return trial
 
     def prepare(self, config: Config) -> None:
-        if self._card and config not in self._known:
-            self._workshop.order(self._brief.space.plan(config))
+        if self.card and config not in self._known:
+            self.workshop.order(self.brief.space.plan(config))
 
     def reject(self, config: Config, rejection: Rejection) -> Trial:
-        return Trial(config, "illegal", rejection.rule, rejection.detail, rel_error=self._brief.error(config))
+        # An illegal config has no kernel, and so no splits: its error is that of its promotion alone.
+        error = self.brief.error(replace(config, split_k=1))
+        return Trial(config, "illegal", rejection.rule, rejection.detail, rel_error=error)
 
     def evaluate(self, config: Config) -> Trial:
-        plan, error = self._brief.space.plan(config), self._brief.error(config)
+        error = self.brief.error(config)
+        if error > self.brief.max_error:  # splitting K seldom adds to the error, but it can
+            detail = f"{error:.3e} is over the budget of {self.brief.max_error:g}"
+            return Trial(config, "illegal", "max_error", detail, rel_error=error)
         if known := self._known.get(config):
             return self.note(replace(known, rel_error=error, reused=True))
-        trial = Trial(config, "ok", predicted_us=predict(plan).time_us, rel_error=error)
-        if self._card is None:
+        trial = Trial(config, "ok", predicted_us=self.cost(config), rel_error=error)
+        if self.card is None:
             return replace(trial, time_us=trial.predicted_us)
 
-        built = self._workshop.collect(plan)
-        trial = assembled(trial, built)
+        trial, kernel = self.assemble(trial)
         if trial.status != "ok":
             return trial
-        outcome = self._card.measure(
-            built.kernel, best_us=self._best_us if self._best_us < math.inf else None
-        )
+        twin = self._binaries.get(str(trial.binary), config)
+        if twin != config:
+            return replace(trial, status="duplicate", reason="same_binary", detail=f"the same as {twin}")
+        outcome = self.card.measure(kernel, best_us=self._best_us if self._best_us < math.inf else None)
         if isinstance(outcome, Failure):
-            return failed(trial, outcome.kind, outcome.detail)
+            return self.note(failed(trial, outcome.kind, outcome.detail))
         return self.note(replace(trial, time_us=outcome.time_us, spread_us=outcome.spread_us))
+
+    def assemble(self, trial: Trial) -> tuple[Trial, Kernel]:
+        """The trial with ptxas's figures and verdict, and its kernel."""
+        built = self.workshop.collect(self.brief.space.plan(trial.config))
+        report = built.report
+        trial = replace(
+            trial, registers=report.registers, spill_bytes=report.spill_bytes, binary=built.binary
+        )
+        if report.rejection:
+            trial = failed(trial, report.rejection.rule, report.rejection.detail)
+        return trial, built.kernel

@@ -1,19 +1,21 @@
 """A whole search: resume, explore, settle, store."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
 from mmatune.api.brief import Brief
+from mmatune.api.experience import fitted_constants, nearby_winners
 from mmatune.api.finals import Finals, peers, with_counts
 from mmatune.api.machine import Machine, generator_digest
 from mmatune.api.trials import Trials
 from mmatune.api.workshop import Workshop
-from mmatune.config import format_pins
+from mmatune.config import Config, format_pins
 from mmatune.launch import Kernel
 from mmatune.records import Request, Result, Trial
 from mmatune.runtime.card import Card
+from mmatune.search.model import DEFAULT
 from mmatune.search.study import Budget, explore
 from mmatune.store import Store
 
@@ -43,43 +45,62 @@ class Tuner:
         budget: Budget,
         *,
         cublas: bool = True,
+        retry_failed: bool = False,
         on_trial: Callable[[Trial], None] = lambda _: None,
     ) -> tuple[Result, Kernel]:
         """The winner and its kernel. `on_trial` sees the resumed trials, then each new one as it ends."""
         store, measured = self._store, self.card is not None
-        search = store.begin(
-            Request(
-                problem=brief.problem,
-                target=self.machine.target,
-                measured=measured,
-                generator=generator_digest(measured),
-                pins=format_pins(brief.pins),
-                max_error=brief.max_error,
-                inputs=brief.inputs,
-                seed=self._seed,
+        budget = budget.started()
+        search = store.begin(self._request(brief))
+        trials, known = store.trials(search), store.trials_of_like_searches(search)
+        again = [trial.config for trial in trials if trial.status == "failed"] if retry_failed else []
+        if retry_failed:
+            trials, known = (
+                [trial for trial in each if trial.status != "failed"] for each in (trials, known)
             )
-        )
-        trials, new = store.trials(search), 0
-        evaluator = Trials(brief, self.workshop, self.card, store.trials_of_like_searches(search))
+        constants = fitted_constants(store, search, brief.space) if measured else DEFAULT
+        evaluator = Trials(brief, self.workshop, self.card, constants, known)
         for trial in trials:
             on_trial(evaluator.note(trial))
-        for trial in explore(brief.space, brief.guesses(), evaluator, tuple(trials), budget, self._seed):
+
+        def guesses() -> list[Config]:
+            return [*again, *nearby_winners(store, brief.space), *evaluator.guesses()]
+
+        new = 0
+        for trial in explore(brief.space, guesses, evaluator, tuple(trials), budget, self._seed):
             store.record(search, measured, trial)
             trials.append(trial)
             new += trial.counts and not trial.reused
             on_trial(trial)
 
+        # A kernel that overlaps its predecessor would flatter us beside one that does not.
+        baselines = peers(brief.problem) if cublas and measured and not brief.pdl else ()
         settled = store.search(search).result
-        baselines = peers(brief.problem) if cublas and measured else ()
-        if (
-            settled
-            and settled.trials.new + settled.trials.reused == sum(trial.counts for trial in trials)
-            and set(baselines) <= {baseline.name for baseline in settled.baselines}
-        ):
+        if settled and not new and _still_stands(settled, trials, baselines):
             return with_counts(settled, new), store.kernels(search)[0]
-        finals = Finals(
-            brief, self.machine, self.workshop, self.card, trials, lambda t: store.record(search, measured, t)
-        )
+        finals = Finals(evaluator, self.machine, trials, lambda trial: store.record(search, measured, trial))
         result, kernels = finals.settle(new, baselines)
         store.finish(search, result, kernels)
         return result, kernels[0]
+
+    def _request(self, brief: Brief) -> Request:
+        measured = self.card is not None
+        return Request(
+            problem=brief.problem,
+            target=self.machine.target,
+            measured=measured,
+            generator=generator_digest(measured),
+            pdl=brief.pdl,
+            pins=format_pins(brief.pins),
+            max_error=brief.max_error,
+            inputs=brief.inputs,
+            seed=self._seed,
+        )
+
+
+def _still_stands(result: Result, trials: Sequence[Trial], baselines: Sequence[str]) -> bool:
+    """Whether it was settled on these same trials, beside every baseline. One that was missing may be there now."""
+    timed = {baseline.name for baseline in result.baselines if baseline.time_us is not None}
+    return result.trials.new + result.trials.reused == sum(t.counts for t in trials) and timed >= set(
+        baselines
+    )

@@ -1,15 +1,22 @@
 """Turns plans into kernels, on every core, ahead of need."""
 
+import hashlib
 import os
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeVar
+
+import msgspec
 
 from mmatune.codegen import generate
 from mmatune.codegen.ptxas import assemble
 from mmatune.launch import Kernel
 from mmatune.plan import Plan
 from mmatune.verify.assembly import PtxasReport, read_report
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,11 @@ class Built:
 
     kernel: Kernel
     report: PtxasReport
+
+    @property
+    def binary(self) -> str:
+        """Equal for kernels whose SASS and launch are the same, whatever knobs they came from."""
+        return hashlib.sha256(self.kernel.cubin + msgspec.json.encode(self.kernel.launch)).hexdigest()[:16]
 
 
 def build(plan: Plan) -> Built:
@@ -38,6 +50,10 @@ class Workshop:
 
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
+
+    def each(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+        """For other work that waits on a tool."""
+        return list(self._pool.map(function, items))
 
     def order(self, plan: Plan) -> None:
         if plan not in self._orders:

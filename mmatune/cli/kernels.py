@@ -61,6 +61,7 @@ def emit(
         Option(metavar="E", help="The largest relative error. [default: 0.01, or any if promote_k is set]"),
     ] = None,
     inputs: o.Inputs = None,
+    pdl: o.Pdl = False,
     as_json: o.AsJson = False,
 ) -> None:
     """Write one config's bundle. Open knobs take the cost model's choice.
@@ -83,7 +84,7 @@ def emit(
     pins, machine = parse_pins(settings or ()), find_machine(gpu, predict=True)
     if max_error is None:
         max_error = math.inf if "promote_k" in pins else DEFAULT_MAX_ERROR
-    result, kernel = single.emit(Brief(problem, machine.gpu, pins, max_error, inputs), machine)
+    result, kernel = single.emit(Brief(problem, machine.gpu, pins, max_error, inputs, pdl), machine)
     files = write_bundle(out, result, kernel)
     if as_json:
         o.print_json(Results(1, (result,)))
@@ -107,7 +108,9 @@ def emulate(
 ) -> None:
     """Run any GEMM's PTX on the CPU; check its result and its synchronisation.
 
-    Example: mmatune emulate gemm/kernel.ptx gemm/launch.json --strict
+    For a large problem, run a few CTAs with --cta.
+
+    Example: mmatune emulate gemm/kernel.ptx gemm/launch.json --strict --cta 0
     """
     from mmatune.api.foreign import emulate_files
     from mmatune.report.console import console

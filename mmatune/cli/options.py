@@ -56,6 +56,12 @@ Out = Annotated[Path, Option(metavar="DIR", help="The folder for the bundle.")]
 KernelLimit = Annotated[
     float, Option(metavar="SECONDS", help="How long a kernel may run before it counts as hung.")
 ]
+Pdl = Annotated[
+    bool,
+    Option(
+        "--pdl", help="Make the kernel for programmatic dependent launch. It is not compared with cuBLAS."
+    ),
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
 PtxFile = Annotated[Path, Argument(metavar="KERNEL.ptx", help="The kernel's PTX.")]
 LaunchFile = Annotated[Path, Argument(metavar="LAUNCH.json", help="Its launch description.")]

@@ -33,7 +33,11 @@ def search(
     db: o.Db = o.DEFAULT_DB,
     predict: Annotated[bool, Option("--predict", help="Use the cost model even if there is a GPU.")] = False,
     cublas: Annotated[bool, Option(help="Time cuBLAS beside the leaders, if PyTorch is there.")] = True,
+    pdl: o.Pdl = False,
     kernel_limit: o.KernelLimit = 10,
+    retry_failed: Annotated[
+        bool, Option("--retry-failed", help="Try the trials that failed before again.")
+    ] = False,
     as_json: o.AsJson = False,
 ) -> None:
     """Tune shapes. Running the same command again resumes.
@@ -61,13 +65,17 @@ def search(
     pins, budget = parse_pins(settings or ()), o.budget(trials, seconds)
     kernel_limit = o.positive(kernel_limit, "--kernel-limit")
     machine = find_machine(gpu, predict=predict)
-    briefs = [Brief(problem, machine.gpu, pins, max_error, inputs).feasible() for problem in problems]
+    briefs = [Brief(problem, machine.gpu, pins, max_error, inputs, pdl).feasible() for problem in problems]
 
     out, results = console(stderr=as_json), []
     with Tuner(machine, o.database(db), seed=seed, kernel_limit_s=kernel_limit) as tuner:
         for brief in briefs:
-            with watching(brief.problem, budget.trials, machine.device is not None) as on_trial:
-                result, _ = tuner.tune(brief, budget, cublas=cublas, on_trial=on_trial)
+            with watching(
+                brief.problem, budget.trials, machine.device is not None, budget.seconds
+            ) as on_trial:
+                result, _ = tuner.tune(
+                    brief, budget, cublas=cublas, retry_failed=retry_failed, on_trial=on_trial
+                )
             results.append(result)
             if not as_json:
                 print_result(out, result)
@@ -111,6 +119,9 @@ def report(
 
     searches, out = latest_searches(db, shape, dtype, search_id), console()
     if as_json:
+        for stored, trials in searches:
+            if stored.result is None:
+                print_unfinished(console(stderr=True), stored.problem, stored.measured, trials)
         o.print_json(Results(1, tuple(stored.result for stored, _ in searches if stored.result)))
         return
     for stored, trials in searches:

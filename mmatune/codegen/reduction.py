@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from mmatune.codegen.builder import Address, Builder, Reg
-from mmatune.codegen.hopper import Mbarrier, in_peer
+from mmatune.codegen.hopper import Mbarrier, in_peer, uniform
 from mmatune.codegen.mainloop import Accumulator, add_into, clear
 from mmatune.codegen.scheduler import Tile
 from mmatune.codegen.threads import Consumer, Cta
@@ -83,7 +83,8 @@ class ThroughWorkspace(Reduction):
             ptx.emit(
                 "atom.acq_rel.gpu.global.inc.u32", earlier, counter, others, when=thread.warpgroup_leader
             )
-            complete.set(thread.any_in_warpgroup(earlier.equals(others)))
+            # Without the shuffle, ptxas takes the tile loop to diverge, and keeps no descriptor in a uniform register.
+            complete.set(uniform(ptx, thread.any_in_warpgroup(earlier.equals(others)).select(1, 0)) > 0)
             for band, registers in enumerate(accumulator):
                 with ptx.when(complete & self._in_range(tile, band)):
                     clear(registers)
@@ -151,9 +152,9 @@ class ThroughCluster(Reduction):
                         "ld.shared::cluster.v4.f32",
                         self._vectors(theirs, band, registers, slab.registers.start),
                     )
+        yield
         self._tell_every_split(self._free)
         self._parity.set(self._parity ^ 1)
-        yield
 
     def finish(self) -> None:
         """Wait until every split has read the last sums. The first such wait passes at once."""

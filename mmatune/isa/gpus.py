@@ -25,8 +25,14 @@ class Gpu:
     flops_per_clock: int
 
     def usable_sms(self, cluster_size: int) -> int:
-        """A cluster cannot span GPCs, whose sizes vary from chip to chip: 120 of 132 can be counted on."""
-        return self.sm_count if cluster_size <= 2 else self.sm_count * 10 // 11
+        """A cluster cannot span GPCs, whose sizes vary from chip to chip.
+
+        Of 132 SMs, clusters of 4 or 8 can count on 120, which are taken to lie in GPCs of 16.
+        """
+        if cluster_size <= 2:
+            return self.sm_count
+        gpcs, rest = divmod(self.sm_count * 10 // 11, 16)
+        return (gpcs * (16 // cluster_size) + rest // cluster_size) * cluster_size
 
     def peak_flops(self, element_bytes: int) -> float:
         return self.sm_count * self.flops_per_clock * self.clock_mhz * 1e6 * 2 / element_bytes

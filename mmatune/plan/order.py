@@ -95,7 +95,7 @@ class Loop:
 
 
 def _groups(knobs: LoopKnobs) -> Iterator[Group]:
-    blocks = tuple(product(*map(range, knobs.repeats)))
+    blocks = tuple(product(range(knobs.repeats[0]), range(knobs.repeats[1])))
     half = len(blocks) // 2
     parts = (blocks[:half], blocks[half:]) if knobs.overlap == "halves" and half else (blocks,)
     depth = knobs.tile_k * knobs.unroll

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import inf
+from time import monotonic
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
 from mmatune.config import KNOBS
@@ -17,7 +19,7 @@ def _bar() -> Progress:
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=12),
-        MofNCompleteColumn(),
+        TextColumn("{task.fields[count]}", markup=False),
         TimeElapsedColumn(),
         TextColumn("{task.fields[best]}", markup=False, table_column=Column(no_wrap=True)),
         console=errors,
@@ -30,16 +32,18 @@ def _bar() -> Progress:
 def counting(name: str) -> Iterator[Callable[[int, int], None]]:
     """Gives the function to call with the items done and their total."""
     with _bar() as bar:
-        task = bar.add_task(name, total=None, best="")
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        task = bar.add_task(name, total=None, count="", best="")
+        yield lambda done, total: bar.update(task, completed=done, total=total, count=f"{done}/{total}")
 
 
 @contextmanager
-def watching(problem: Problem, trials: int | None, measured: bool) -> Iterator[Callable[[Trial], None]]:
+def watching(
+    problem: Problem, trials: int | None, measured: bool, seconds: float | None = None
+) -> Iterator[Callable[[Trial], None]]:
     """Gives the function to call with each trial. Ctrl-C leaves the best so far on the screen."""
     kind = "measured" if measured else "predicted"
     best: Trial | None = None
-    best_us, count = 0.0, 0
+    best_us, count, started = 0.0, 0, monotonic()
 
     def on_trial(trial: Trial) -> None:
         nonlocal best, best_us, count
@@ -48,11 +52,15 @@ def watching(problem: Problem, trials: int | None, measured: bool) -> Iterator[C
             best, best_us = trial, trial.time_us
             tile = KNOBS["tile"].format(trial.config.tile)
             bar.update(task, best=f"best {microseconds(best_us)} µs {kind}, {tile}")
-        bar.update(task, completed=count)
+        done = max(count / (trials or inf), (monotonic() - started) / (seconds or inf))
+        phase = problem.shape + " finals" * (done >= 1)
+        bar.update(
+            task, description=phase, completed=min(done, 0.99), count=f"{count}/{trials}" if trials else count
+        )
 
     try:
         with _bar() as bar:
-            task = bar.add_task(problem.shape, total=trials, best="")
+            task = bar.add_task(problem.shape, total=1, count="", best="ranking by the cost model")
             yield on_trial
     except KeyboardInterrupt:
         if best:

@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import geometric_mean
 
 from msgspec.structs import asdict
 from rich.console import Console
@@ -44,15 +43,13 @@ def print_result(out: Console, result: Result) -> None:
     if result.leaders:
         winner = result.leaders[0]
         summary["Uses"] = f"{winner.registers} registers at entry, {winner.shared_bytes} B of shared memory"
-        summary["Limit"] = f"{winner.bound}, by the cost model"
+        summary["Limit"] = f"{winner.bound}, by the cost model: {winner.explanation}"
         if winner.tied:
-            summary["Tie"] = (
-                "rows marked = are within the noise; the lower error, then the better prediction, wins"
-            )
+            summary["Tie"] = "rows marked = are within the noise; the better prediction wins"
     summary["Checked"] = f"on the GPU at full size, and {checked}" if result.checked_on == "gpu" else checked
     summary |= {baseline.name: _baseline(baseline) for baseline in result.baselines}
     summary["Trials"] = f"{counts.new} new, {counts.reused} reused, {counts.failed} of them failed; " + (
-        f"{counts.rejected} illegal proposals cost nothing"
+        f"{counts.rejected} illegal or duplicate proposals cost nothing"
     )
     out.print(fields(summary))
 
@@ -100,28 +97,3 @@ def print_bundle(out: Console, result: Result, files: Sequence[Path]) -> None:
     )
     out.print(str(result.config), soft_wrap=True)
     out.print(f"Wrote {', '.join(file.name for file in files)} to {files[0].parent}", soft_wrap=True)
-
-
-def print_bench(out: Console, results: Sequence[Result]) -> None:
-    """Ratios are the peer's time over ours."""
-    target = results[0].target
-    names = list(dict.fromkeys(b.name for result in results for b in result.baselines if b.ratio))
-    out.print(f"Measured on {target.device}, driver {target.driver}. Above 1.00x, mmatune is faster.")
-    rows = table("shape", "type", "µs", "TFLOP/s", *names, left=tuple(names))
-    ratios = [{b.name: b.ratio for b in result.baselines if b.ratio} for result in results]
-    for result, ratio in zip(results, ratios, strict=True):
-        rows.add_row(
-            result.problem.shape,
-            result.problem.a,
-            microseconds(result.time_us, result.leaders[0].spread_us),
-            f"{result.leaders[0].tflops:.0f}",
-            *(f"{ratio[name]:.2f}x" if name in ratio else "-" for name in names),
-        )
-    if names:
-        means = (geometric_mean(ratio[name] for ratio in ratios if name in ratio) for name in names)
-        rows.add_row("geometric mean", "", "", "", *(f"{mean:.2f}x" for mean in means), style="bold")
-    out.print(rows)
-    for name, detail in dict.fromkeys(
-        (b.name, b.detail) for r in results for b in r.baselines if not b.ratio
-    ):
-        out.print(f"{name} was not timed: {detail}")

@@ -11,7 +11,8 @@ def print_verdict(out: Console, verdict: Verdict) -> None:
         out.print(f"legal: {verdict.config}", style="green", soft_wrap=True)
         out.print(
             f"{verdict.threads} threads, {verdict.registers} registers at entry, {verdict.shared_bytes} B of "
-            "shared memory; ptxas reports no spills and no serialised wgmma."
+            "shared memory; ptxas reports no spills and no serialised wgmma. "
+            f"Its relative error is {verdict.rel_error:.1e}."
         )
         return
     out.print(f"illegal: {verdict.config}" if verdict.config else "illegal", style="red", soft_wrap=True)

@@ -6,18 +6,24 @@ from math import log2
 
 import msgspec
 
-from mmatune.config import Config, Pins
+from mmatune.config import DEFAULTS, Config, Pins
 from mmatune.isa.gpus import Gpu
 from mmatune.problem import Problem
-from mmatune.search.space import GEOMETRY, Space
+from mmatune.search.axes import GEOMETRY
+from mmatune.search.space import Space
+from mmatune.verify.rules import least_stages
 
 
 def nearest_legal(problem: Problem, gpu: Gpu, pins: Pins) -> Config | None:
     """Change as few of the pins as can be, then as few of their numbers, then by the smallest factor."""
-    for count in range(len(pins) + 1):
+    if Space(problem, gpu, {}).unsupported():
+        return None
+    # A knob at its default is never what stands in the way, so there is no gain in releasing it.
+    suspects = [knob for knob, value in pins.items() if knob not in DEFAULTS or value != DEFAULTS[knob]]
+    for count in range(len(suspects) + 1):
         found = [
             config
-            for released in combinations(pins, count)
+            for released in combinations(suspects, count)
             for config in _releasing(problem, gpu, pins, set(released))
         ]
         if found:
@@ -32,7 +38,8 @@ def _releasing(problem: Problem, gpu: Gpu, pins: Pins, released: set[str]) -> It
     near = dict(pins) | ({"tile_k": pins["tile"][2]} if "tile" in pins else {})
     for config in space.walk(vary, near):  # each with the most stages that fit
         if "stages" in released:
-            config = msgspec.structs.replace(config, stages=min(max(pins["stages"], 2), config.stages))
+            stages = min(max(pins["stages"], least_stages(space.plan(config))), config.stages)
+            config = msgspec.structs.replace(config, stages=stages)
         yield config
 
 

@@ -2,8 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from mmatune.config import Config
@@ -12,8 +12,8 @@ from mmatune.search.proposer import Proposer
 from mmatune.search.space import Space
 from mmatune.verify.rules import check
 
-_MOST_GUESSES = 32
-_LOOKAHEAD = 8  # proposals in preparation; fixed, so that a seed gives the same search on any machine
+_HOPELESS = 20  # trials
+_LOOKAHEAD = 6  # proposals in preparation; fixed, so that a seed gives the same search on any machine
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,19 @@ class Budget:
 
     trials: int | None = None
     seconds: float | None = None
+    deadline: float | None = None
+
+    def started(self) -> "Budget":
+        """The same budget with its clock running."""
+        if self.seconds is None or self.deadline is not None:
+            return self
+        return replace(self, deadline=time.monotonic() + self.seconds)
 
 
 class Evaluator(Protocol):
+    def cost(self, config: Config) -> float:
+        """The predicted time."""
+
     def prepare(self, config: Config) -> None:
         """Start whatever can be done ahead of `evaluate`."""
 
@@ -35,25 +45,25 @@ class Evaluator(Protocol):
 
 def explore(
     space: Space,
-    guesses: Sequence[Config],
+    guesses: Callable[[], Sequence[Config]],
     evaluator: Evaluator,
     history: Sequence[Trial],
     budget: Budget,
     seed: int,
 ) -> Iterator[Trial]:
-    """Yield each trial as it ends. Illegal proposals are yielded too, but use none of the budget."""
-    deadline = None if budget.seconds is None else time.monotonic() + budget.seconds
+    """Yield each trial as it ends. Illegal and duplicate ones are yielded too, but use none of the budget."""
+    deadline = budget.started().deadline
     spent = sum(trial.counts for trial in history)
     if budget.trials is not None and spent >= budget.trials:
         return
     have_time = any(trial.time_us is not None for trial in history)
-    share = _MOST_GUESSES if budget.trials is None else min(_MOST_GUESSES, (budget.trials + 1) // 2)
-    proposer = Proposer(space, guesses[:share], seed + len(history))
+    proposer = Proposer(space, evaluator.cost, guesses(), seed + len(history))
     for trial in history:
         proposer.tell(trial.config, trial.time_us)
 
     ahead: deque[Config] = deque()
-    while not (have_time and deadline is not None and time.monotonic() > deadline):
+    # A search that is out of time goes on until it has one result, unless nothing seems to work at all.
+    while deadline is None or time.monotonic() < deadline or not (have_time or spent >= _HOPELESS):
         wanted = len(ahead) < _LOOKAHEAD and (budget.trials is None or spent + len(ahead) < budget.trials)
         config = proposer.ask() if wanted else None
         if config is not None:
@@ -64,7 +74,7 @@ def explore(
             trial = evaluator.reject(config, broken[0])
         elif ahead:
             trial = evaluator.evaluate(ahead.popleft())
-            spent += 1
+            spent += trial.counts
             have_time |= trial.time_us is not None
         else:
             return

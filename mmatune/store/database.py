@@ -83,7 +83,9 @@ class Store:
         row |= asdict(row.pop("problem")) | asdict(row.pop("target"))
         row |= {
             "key": key,
-            "context": _digest((request.problem, request.target, request.measured, request.generator)),
+            "context": _digest(
+                (request.problem, request.target, request.measured, request.generator, request.pdl)
+            ),
         }
         with self._writing():
             self._db.table("searches").insert(row, ignore=True)
@@ -119,11 +121,20 @@ class Store:
     def _trials(self, where: str, search_id: int) -> list[Trial]:
         with self._reporting():
             return [
-                msgspec.convert(
-                    row | {"config": msgspec.json.decode(row["config"], type=Config)}, Trial, strict=False
-                )
-                for row in self._db.table("trials").rows_where(where, [search_id], order_by="id")
+                _trial(row) for row in self._db.table("trials").rows_where(where, [search_id], order_by="id")
             ]
+
+    def measurements(self, search_id: int, limit: int) -> list[tuple[Problem, Trial]]:
+        """The latest timings, of any problem, that the same card model took with the same code."""
+        sql = """
+            select s.m, s.n, s.k, s.a, s.b, s.acc, s.out, s.a_layout, s.b_layout, t.*
+            from trials t join searches s on s.id = t.search_id join searches ours on ours.id = ?
+            where t.measured and t.status = 'ok' and not t.reused and not s.pdl
+              and s.device = ours.device and s.generator = ours.generator
+            order by t.id desc limit ?
+        """
+        with self._reporting():
+            return [(_problem(row), _trial(row)) for row in self._db.query(sql, [search_id, limit])]
 
     def finish(self, search_id: int, result: Result, kernels: Sequence[Kernel]) -> None:
         """Keep the result with its leaders' kernels, so that an export is what was timed."""
@@ -162,10 +173,19 @@ class Store:
             return [Kernel(row["ptx"], row["cubin"], parse_launch(row["launch"])) for row in rows]
 
 
+def _trial(row: dict[str, Any]) -> Trial:
+    return msgspec.convert(
+        row | {"config": msgspec.json.decode(row["config"], type=Config)}, Trial, strict=False
+    )
+
+
+def _problem(row: dict[str, Any]) -> Problem:
+    return msgspec.convert({name: row[name] for name in Problem.__struct_fields__}, Problem)
+
+
 def _search(row: dict[str, Any]) -> StoredSearch:
-    problem = msgspec.convert({name: row[name] for name in Problem.__struct_fields__}, Problem)
     result = row["result"] and msgspec.json.decode(row["result"], type=Result)
-    return StoredSearch(row["id"], problem, bool(row["measured"]), result)
+    return StoredSearch(row["id"], _problem(row), bool(row["measured"]), result)
 
 
 def _json(value: object) -> str:

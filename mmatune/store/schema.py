@@ -13,14 +13,14 @@ _SEARCHES = {
     "m": int, "n": int, "k": int,
     "a": str, "b": str, "acc": str, "out": str, "a_layout": str, "b_layout": str,
     "gpu": str, "arch": str, "ptxas": str, "device": str, "driver": str, "measured": int, "generator": str,
-    "pins": str, "max_error": float, "inputs": str, "seed": int,
+    "pdl": int, "pins": str, "max_error": float, "inputs": str, "seed": int,
     "started_at": str, "finished_at": str, "result": str,
 }  # fmt: skip
 _TRIALS = {
     "id": int, "search_id": int, "status": str, "reason": str, "detail": str,
     "measured": int, "time_us": float, "spread_us": float, "predicted_us": float, "rel_error": float,
-    **{name: int if knob.example.isdigit() else str for name, knob in KNOBS.items()},
-    "registers": int, "spill_bytes": int, "reused": int, "config": str, "created_at": str,
+    **{name: int if knob.example.isdigit() or "yes" in knob.words else str for name, knob in KNOBS.items()},
+    "registers": int, "spill_bytes": int, "reused": int, "binary": str, "config": str, "created_at": str,
 }  # fmt: skip
 _FINALISTS = {
     "search_id": int, "rank": int, "measured": int, "time_us": float, "spread_us": float,

@@ -82,7 +82,7 @@ def relative_error(summation: Summation, k: int, inputs: str | None = None) -> f
     a, b = _samples(summation.a, summation.b, k)
     chosen = slice(None) if inputs is None else [INPUTS.index(inputs)]
     a, b = a[chosen], b[chosen]
-    exact = a @ b.swapaxes(1, 2)
+    exact = np.einsum("drk,dck->drc", a, b)  # too small for BLAS, whose threads stall on a busy machine
     errors = np.linalg.norm(summation.product(a, b) - exact, axis=(1, 2)) / np.linalg.norm(exact, axis=(1, 2))
     return float(errors.max())
 

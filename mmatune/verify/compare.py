@@ -13,6 +13,7 @@ from mmatune.problem import Problem
 Array = NDArray[Any]
 
 DISTRIBUTIONS = ("normal", "uniform", "integers")
+_MANY = 256  # elements, whose errors together say more than any one
 _CHUNK = 2**20  # elements drawn at a time, so that a large matrix needs no float64 twin
 
 
@@ -68,7 +69,14 @@ class Reference:
         x, y = a.astype(np.float64), b.astype(np.float64)
         self.exact: Floats = x @ y
         out = TYPES[problem.out]
-        slack = _accumulation_slack(x, y, self.exact, problem)
+        slack, one_sign = _accumulation_slack(x, y, self.exact, problem)
+        # fp8's slack is so wide that a small error in every element would pass. Few come near their bound.
+        self._most_in_all = np.inf
+        if TYPES[problem.a].size == 1 and problem.acc == "f32" and self.exact.size >= _MANY:
+            cast = out.round(self.exact) - self.exact
+            self._most_in_all = float(
+                1.5 * np.linalg.norm(cast) + np.linalg.norm(slack * (0.1 + one_sign / 2))
+            )
         # Rounding is monotonic, so the output lies between the rounded ends of the interval.
         self._low, self._high = (out.encode(self.exact + s).astype(np.float64) for s in (-slack, slack))
 
@@ -79,6 +87,10 @@ class Reference:
             wrong = ~(right | (np.isnan(values) & np.isnan(self.exact)))
             difference = np.abs(values - self.exact)
             rel_error = float(np.linalg.norm(difference) / (np.linalg.norm(self.exact) or 1.0))
+        if not wrong.any() and np.linalg.norm(difference) > self._most_in_all:
+            most = self._most_in_all / np.linalg.norm(self.exact)
+            detail = f"no one element is far out, but the relative error is {rel_error:.2g}, and {most:.2g} is the most"
+            return Comparison(False, rel_error, detail)
         if not wrong.any():
             return Comparison(True, rel_error, f"all {got.size} elements match float64")
         worst = np.argmax(np.where(wrong, np.nan_to_num(difference, nan=np.inf), -1))
@@ -96,8 +108,8 @@ def compare(got: Array, a: Array, b: Array, problem: Problem) -> Comparison:
     return Reference(a, b, problem).compare(got)
 
 
-def _accumulation_slack(a: Floats, b: Floats, exact: Floats, problem: Problem) -> Floats:
-    """The error that any order of summation on a tensor core stays within, for each element.
+def _accumulation_slack(a: Floats, b: Floats, exact: Floats, problem: Problem) -> tuple[Floats, Floats]:
+    """For each element, the error that any order of summation stays within, and how far its terms have one sign.
 
     A step loses less than one unit in the last kept place of the running sum. Losses of both signs
     add like a random walk, losses of one sign add up, and a worst-case bound for all of them would
@@ -105,13 +117,13 @@ def _accumulation_slack(a: Floats, b: Floats, exact: Floats, problem: Problem) -
     """
     acc, k = TYPES[problem.acc], a.shape[1]
     if not acc.is_float:
-        return np.zeros_like(exact)
+        return np.zeros_like(exact), np.zeros_like(exact)
     with np.errstate(invalid="ignore"):
         mass = np.abs(a) @ np.abs(b)
         peak = np.minimum(np.abs(exact) + 4 * np.sqrt((a * a) @ (b * b)), mass)
         one_sign = np.abs(exact) / np.where(mass > 0, mass, 1)
     if acc is F64:
-        return np.asarray(2.0**-52 * k * peak)
+        return np.asarray(2.0**-52 * k * peak), one_sign
     size = TYPES[problem.a].size
     aligned_bits = 13 if size == 1 else 24
     blocks = -(-k * size // 16)
@@ -122,4 +134,4 @@ def _accumulation_slack(a: Floats, b: Floats, exact: Floats, problem: Problem) -
     slack = peak * (cut_terms + conversions) + 2.0 ** (acc.min_exponent - acc.fraction_bits) * blocks
     if all(np.array_equal(v, np.rint(v)) for v in (a, b)):
         slack[peak < 2 ** min(aligned_bits, acc.fraction_bits)] = 0  # small integers lose nothing
-    return np.where(np.isfinite(exact), slack, 0)
+    return np.where(np.isfinite(exact), slack, 0), one_sign

@@ -1,13 +1,19 @@
 """A small problem on which a kernel's own PTX shows all of its behaviour."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from mmatune.errors import InputError
 from mmatune.isa.smem import TMA_ALIGNMENT
+from mmatune.isa.types import TYPES
 from mmatune.launch import Launch
 from mmatune.plan import Plan, ceil_div
+from mmatune.verify.accuracy import Summation
+from mmatune.verify.compare import Array, random_inputs
 from mmatune.verify.emulator import emulate
 
+_SAMPLE = 48  # rows and columns
 _SPLIT_DEPTH = 4096  # of K in all splits together, beyond which each gets only one promotion and its tail
 
 
@@ -17,21 +23,35 @@ class Rehearsal:
     detail: str
 
 
-def rehearse(plan: Plan, ptx: str) -> Rehearsal:
-    """Run the text in the emulator, strictly, and compare with float64.
+def rehearse(plan: Plan, ptx: str, launches: int | None = None) -> Rehearsal:
+    """Run the text in the emulator, strictly, and compare with float64 and with the error model.
 
     The emulator launches a kernel with a workspace twice, since each launch relies on what the last one left.
     """
     launch = small_launch(plan)
+    a, b = random_inputs(launch.problem, seed=0)
     try:
-        run = emulate(ptx, launch, strict=True)
+        run = emulate(ptx, launch, strict=True, inputs=(a, b), launches=launches)
     except InputError as error:
         return Rehearsal(False, str(error))
-    if run.faults or run.comparison is None:
+    if run.faults or run.comparison is None or run.output is None:
         return Rehearsal(False, "; ".join(map(str, run.faults)))
-    return Rehearsal(
-        run.ok, f"on {launch.problem.shape}, {run.comparison.detail}" + ", with no race" * run.ok
-    )
+    if not run.ok:
+        return Rehearsal(False, f"on {launch.problem.shape}, {run.comparison.detail}")
+    if not plan.config.stream_k and not _sums_as_promised(
+        replace(plan, problem=launch.problem), a, b, run.output
+    ):
+        return Rehearsal(
+            False, f"on {launch.problem.shape}, the bits are not those of this promote_k and split_k"
+        )
+    return Rehearsal(True, f"on {launch.problem.shape}, {run.comparison.detail}, with no race")
+
+
+def _sums_as_promised(plan: Plan, a: Array, b: Array, output: Array) -> bool:
+    """A promotion that never fires is within float64's tolerance at this K, but changes the bits of a sample."""
+    rows, columns = (np.linspace(0, extent - 1, _SAMPLE, dtype=int) for extent in output.shape)
+    expected = Summation.of(plan).product(a[rows].astype(np.float64), b[:, columns].astype(np.float64).T)
+    return np.array_equal(TYPES[plan.problem.out].encode(expected), output[np.ix_(rows, columns)])
 
 
 def small_launch(plan: Plan) -> Launch:

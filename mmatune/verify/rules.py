@@ -63,6 +63,13 @@ def _has_loop(plan: Plan) -> bool:
     return small and not any(depth % c.instr[2] for depth in depths)
 
 
+def least_stages(plan: Plan) -> int:
+    config = plan.config
+    if config.in_flight < 2 and config.release == "early" and config.a_from == "shared":
+        return 2  # the usual case, which the search meets too often to order a loop for
+    return max(plan.loop.stages_held, 2) if _has_loop(plan) else 2
+
+
 def _joined(extents: Iterable[int]) -> str:
     return "x".join(map(str, extents))
 
@@ -214,7 +221,7 @@ def entry_registers(plan: Plan) -> str | None:
     )
 
 
-@_rule("warps", "tile_mn", "promote_k")
+@_rule("instr", "warps", "tile_mn")
 def register_budget(plan: Plan) -> str | None:
     registers, held = plan.registers, plan.accumulator_registers
     totals = 0 if plan.config.promote_k is None else plan.part_registers
@@ -232,21 +239,28 @@ def register_budget(plan: Plan) -> str | None:
     return f"a thread needs {needed} registers ({held} accumulators{doubled}); {limit}"
 
 
-@_rule("tile_k", "promote_k", "unroll", "instr", "warps", "tile_mn")
-def loop_order(plan: Plan) -> str | None:
-    c = plan.config
-    if c.commit_k and (c.commit_k % c.instr[2] or c.tile[2] % c.commit_k):
-        return f"commit_k = {c.commit_k} must be a multiple of the instruction's K, {c.instr[2]}, and divide {c.tile[2]}"
-    if c.overlap == "none":
+@_rule("instr", "tile_k")
+def commit_depth(plan: Plan) -> str | None:
+    commit_k, tile_k, instr_k = plan.config.commit_k, plan.config.tile[2], plan.config.instr[2]
+    if commit_k is None or not (commit_k % instr_k or tile_k % commit_k):
         return None
-    least = 2 if c.overlap == "double" else 1
-    if c.promote_k is None or least * c.promote_k > plan.body_k:
-        return (
-            f"overlap = {c.overlap} needs {least} promotion(s) in the loop's body, whose K is {plan.body_k}"
-        )
-    if c.overlap == "halves" and plan.repeats == (1, 1):
-        return "overlap = halves needs two instructions or more across a warpgroup's part of the tile"
-    return None
+    return f"commit_k = {commit_k} must be a multiple of the instruction's K, {instr_k}, and divide {tile_k}"
+
+
+@_rule("instr", "warps", "tile_mn")
+def overlap_halves(plan: Plan) -> str | None:
+    if plan.config.overlap != "halves" or plan.repeats != (1, 1):
+        return None
+    return f"overlap = halves needs two instructions across a warpgroup's {_joined(plan.part)}, and one covers it"
+
+
+@_rule("tile_k", "promote_k", "unroll")
+def overlap_depth(plan: Plan) -> str | None:
+    overlap, promote_k = plan.config.overlap, plan.config.promote_k
+    least = 2 if overlap == "double" else 1
+    if overlap == "none" or (promote_k is not None and least * promote_k <= plan.body_k):
+        return None
+    return f"overlap = {overlap} needs {least} promotion(s) in the loop's body, whose K is {plan.body_k}"
 
 
 @_rule("swap")
@@ -306,7 +320,7 @@ def workspace_size(plan: Plan) -> str | None:
 
 @_rule("stages")
 def ring_depth(plan: Plan) -> str | None:
-    stages, least = plan.config.stages, max(plan.loop.stages_held, 2) if _has_loop(plan) else 2
+    stages, least = plan.config.stages, least_stages(plan)
     if least <= stages <= MAX_STAGES:
         return None
     return f"stages = {stages}; it runs from {least}, which a consumer may hold at once, to {MAX_STAGES}"

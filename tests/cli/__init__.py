@@ -5,9 +5,11 @@ import sys
 from typer.testing import CliRunner
 
 from mmatune.cli import app
+from mmatune.config import DEFAULTS, format_pins
 
 # Kernels this small assemble and emulate in a moment.
-TINY = ["--set", "instr=64x16x16 tile=64x16x64 warps=4x1"]
+PLAIN = ["--set", format_pins(DEFAULTS)]
+TINY = ["--set", "instr=64x16x16 tile=64x16x64 warps=4x1", *PLAIN]
 
 
 def mmatune(*arguments, status=0):

@@ -10,7 +10,7 @@ import pytest
 
 from mmatune.api import workshop
 from mmatune.codegen.toolchain import disassemble
-from tests.cli import TINY, mmatune, result_of, words
+from tests.cli import PLAIN, TINY, mmatune, result_of, words
 
 
 def search(*arguments, shape="64x32x256", **options):
@@ -70,6 +70,7 @@ def test_the_same_command_resumes():
 
 def test_a_looser_budget_searches_afresh_and_reuses_what_it_can():
     fp8 = [
+        *PLAIN,
         "--dtype",
         "e4m3",
         "--set",
@@ -103,6 +104,20 @@ def test_several_shapes_and_choosing_among_them():
         mmatune("export", *selection, "--out", "bundle")
         assert json.loads(Path("bundle/launch.json").read_text())["problem"]["m"] == m
     assert "it has 128x48x64 bf16" in mmatune("export", "8x8x8", "--out", "bundle", status=2).stderr
+
+
+def test_export_does_not_fall_back_to_another_problem(monkeypatch):
+    search(*TINY, "--trials", 2)
+    monkeypatch.setattr(workshop, "generate", lambda plan: "not PTX")
+    assert "ptxas_error" in search(*TINY, "--trials", 2, shape="64x32x128", status=1).stderr
+    assert "64x32x128" in mmatune("export", "--out", "bundle", status=2).stderr
+
+
+def test_dependent_launch_is_a_flag_that_reaches_the_bundle():
+    search(*TINY, "--trials", 2, "--pdl")
+    mmatune("export", "--out", "bundle")
+    assert json.loads(Path("bundle/launch.json").read_text())["programmatic"]
+    assert "griddepcontrol.wait" in Path("bundle/kernel.ptx").read_text()
 
 
 def test_a_leader_that_the_emulator_fails_does_not_win(monkeypatch):

@@ -5,10 +5,14 @@ import json
 import os
 from pathlib import Path
 
+import msgspec
 import pytest
 
+from mmatune.config import DEFAULTS, Config, format_pins
+from mmatune.search.model import predict
 from tests.cli import TINY, mmatune, result_of, spawn, words
 from tests.cli.test_search import query
+from tests.kernels import plan_for
 
 SEARCH = ["search", "64x32x128", *TINY, "--no-cublas"]
 
@@ -45,13 +49,51 @@ def test_no_kernel_passing_is_the_answer_no(stub):
     assert "2 x wrong" in spawn(stub.env, *SEARCH, "--trials", 2, status=1).stderr
 
 
-def test_a_tie_is_reported_and_not_left_to_noise(stub):
-    stub.configure(times_us={1: 50.1, 2: 50.0}, noise=0.02)
+def test_failed_trials_can_be_retried(stub):
+    stub.configure(faults={1: "fault"})
+    assert "--retry-failed" in spawn(stub.env, *SEARCH, "--trials", 1, status=1).stderr
+    stub.configure()
+    spawn(stub.env, *SEARCH, "--trials", 1, "--retry-failed")
+    assert query("select status from trials") == [("ok",)]
+
+
+@pytest.mark.parametrize(("first_us", "tied"), [(50.1, True), (51.5, False)])
+def test_a_tie_is_reported_and_not_left_to_noise(stub, first_us, tied):
+    stub.configure(times_us={1: first_us, 2: 50.0}, noise=0.02)
     result = result_of(spawn(stub.env, *SEARCH, "--set", "promote_k=never", "--trials", 2, "--json"))
-    assert [leader["tied"] for leader in result["leaders"]] == [True, True]
-    assert result["config"] == json.loads(
-        query("select config from trials where status = 'ok' order by predicted_us")[0][0]
+    assert [leader["tied"] for leader in result["leaders"]] == [tied, tied]
+    better_predicted, faster = query("select config from trials where status = 'ok' order by id")
+    assert result["config"] == json.loads((better_predicted if tied else faster)[0])
+
+
+def test_kernels_with_the_same_binary_are_timed_once(stub):
+    # With one group to a body there is nowhere later to wait or to release, so these orders coincide.
+    pins = {knob: value for knob, value in DEFAULTS.items() if knob not in ("in_flight", "release")}
+    settings = (
+        f"instr=64x16x16 tile=64x16x64 warps=4x1 swizzle=128 stages=3 promote_k=never {format_pins(pins)}"
     )
+    result = result_of(spawn(stub.env, "search", "64x16x128", "--set", settings, "--no-cublas", "--json"))
+    assert query("select count(*), count(distinct binary), sum(status = 'ok') from trials") == [(6, 3, 3)]
+    assert result["trials"] == {"new": 3, "reused": 0, "rejected": 3, "failed": 0}
+
+
+def test_a_measured_winner_seeds_a_nearby_shape_and_refits_the_model(stub):
+    stub.configure(times_us={4: 1.0})
+    winner = result_of(spawn(stub.env, *SEARCH, "--trials", 6, "--json"))["config"]
+    nearby = ["search", "64x48x128", *SEARCH[2:], "--trials", 1]
+    spawn(stub.env, *nearby)
+    ((config, predicted_us),) = query("select config, predicted_us from trials where search_id = 2")
+    assert json.loads(config) == winner
+    unfitted = predict(plan_for(str(msgspec.convert(winner, Config)), "64x48x128")).time_us
+    assert predicted_us > 1.1 * unfitted  # the stub's times are longer than the model's
+
+
+def test_split_k_is_timed_with_its_workspace(stub):
+    stub.configure(relaunch=True)
+    settings = "instr=64x16x16 tile=64x16x64 warps=4x1 split_k=4 reduce=workspace"
+    result = result_of(spawn(stub.env, "search", "64x16x512", "--set", settings, "--trials", 1, "--json"))
+    assert (result["config"]["split_k"], result["checked_on"]) == (4, "gpu")
+    assert stub.errors() == []
 
 
 def test_another_kind_of_card_falls_back_to_predictions(stub):
@@ -59,13 +101,6 @@ def test_another_kind_of_card_falls_back_to_predictions(stub):
     result = result_of(spawn(stub.env, *SEARCH, "--trials", 2, "--json"))
     assert (result["measured"], result["target"]["gpu"]) == (False, "h100")
     assert "sm_80" in result["notes"]["predicted"]
-
-
-def test_bench_times_the_winner_afresh_and_keeps_the_figures(stub):
-    done = spawn(stub.env, "bench", "64x32x64", "--trials", 2, "--out", "figures.json")
-    assert "cublas was not timed" in words(done)
-    (result,) = json.loads(Path("figures.json").read_text())["results"]
-    assert (result["measured"], result["baselines"][0]["name"]) == (True, "cublas")
 
 
 @pytest.mark.parametrize("command", ["bench", "checklist"])

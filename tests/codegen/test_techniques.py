@@ -132,4 +132,4 @@ def test_overlapped_promotion_adds_while_a_wgmma_runs():
     built = build(plan_with(settings, dtype="e4m3"))
     assert built.report.rejection is None
     after_partial_wait = disassemble(built.kernel.cubin).split("DEPBAR.LE gsb0, 0x1")[1]
-    assert after_partial_wait.index("FADD") < after_partial_wait.index("gsb0, 0x0")
+    assert after_partial_wait.count("FADD") == 48  # one half's, while the other half's wgmmas run

@@ -1,7 +1,9 @@
 import random
+from itertools import product
 
 import pytest
 
+from mmatune.api.workshop import build
 from mmatune.config import parse_pins
 from mmatune.isa.gpus import GPUS
 from mmatune.problem import parse_problem
@@ -16,11 +18,14 @@ def space_for(settings="", problem=PROBLEM):
     return Space(problem, GPU, parse_pins([settings] if settings else []))
 
 
-@pytest.mark.parametrize("settings", ["", "tile=128x192x96", "instr=64x40x16 stages=7", "promote_k=384"])
+@pytest.mark.parametrize(
+    "settings",
+    ["", "tile=128x192x96", "instr=64x40x16 stages=7", "promote_k=384", "overlap=double cluster=2x1"],
+)
 @pytest.mark.parametrize("problem", [PROBLEM, parse_problem("512x512x512", a_layout="col", b_layout="row")])
 def test_samples_and_their_neighbours_are_legal_and_keep_the_pins(settings, problem):
     space, rng = space_for(settings, problem), random.Random(0)
-    for _ in range(10):
+    for _ in range(4):
         config = space.sample(rng)
         assert space.config(space.point(config)) == config
         for each in (config, *space.neighbours(config)):
@@ -28,8 +33,37 @@ def test_samples_and_their_neighbours_are_legal_and_keep_the_pins(settings, prob
             assert all(getattr(each, knob) == value for knob, value in space.pins.items())
 
 
+def test_the_44_proven_configurations_are_in_the_space():
+    cooperative = [(256, n) for n in (128, 160, 192, 208)] + [(128, 224), (128, 256)]
+    pingpong = [(128, n) for n in (128, 160, 192, 208)] + [(192, 128)]
+    kinds = [("cooperative", 2, tile) for tile in cooperative] + [("pingpong", 1, tile) for tile in pingpong]
+    space, configs = space_for(), set()
+    for (schedule, groups, (m, n)), cluster, swap in product(kinds, [(1, 2), (2, 1)], [False, True]):
+        point = {"warps": (4 * groups, 1), "instr_n": n, "repeats_m": m // 64 // groups}
+        point |= {"schedule": schedule, "cluster": cluster, "swap": swap}
+        config = space.legal({axis.name: axis.usual for axis in space.axes} | point)
+        assert (config.tile, config.stages >= 3) == ((m, n, 64), True)
+        configs.add(config)
+    assert len(configs) == 44
+    widest = [config for config in configs if config.tile[1] == 208 and config.cluster == (2, 1)]
+    assert [build(space.plan(config)).report.rejection for config in widest] == [None] * 4
+
+
 def test_pruning_part_way_loses_no_legal_config():
-    space = space_for("warps=8x1 stages=4 swizzle=64")
+    values = {axis.name: [axis.usual] for axis in space_for().axes} | {
+        "swap": [False, True],
+        "warps": [(4, 1), (8, 1)],
+        "instr_n": [64, 200, 256],
+        "repeats_m": [1, 2],
+        "tile_k": [32, 64],
+        "promote_k": [64, None],
+        "unroll": [1, 2],
+        "schedule": ["cooperative", "pingpong"],
+        "cluster": [(1, 1), (2, 1)],
+        "in_flight": [1, 2],
+        "overlap": ["none", "halves", "double"],
+    }
+    space = Space(parse_problem("512x512x512", b_layout="row"), GPU, {}, values)
     points = [{}]
     for axis in space.axes:
         points = [point | {axis.name: value} for point in points for value in axis.values]

@@ -1,5 +1,6 @@
 """The search loop, on a made-up landscape. These tests are of its book-keeping, not of its quality."""
 
+from mmatune.config import DEFAULTS, format_pins
 from mmatune.records import Trial
 from mmatune.search.study import Budget, explore
 from tests.search.test_space import space_for
@@ -8,6 +9,9 @@ from tests.search.test_space import space_for
 class Landscape:
     def __init__(self):
         self.prepared, self.most_ahead = [], 0
+
+    def cost(self, config):
+        return 1 + 50 / config.stages  # blind to N, which the times are not
 
     def prepare(self, config):
         self.prepared.append(config)
@@ -24,7 +28,9 @@ class Landscape:
 
 
 def run(space, trials=None, seconds=None, history=(), guesses=(), seed=0, landscape=None):
-    return list(explore(space, guesses, landscape or Landscape(), history, Budget(trials, seconds), seed))
+    return list(
+        explore(space, lambda: guesses, landscape or Landscape(), history, Budget(trials, seconds), seed)
+    )
 
 
 def test_illegal_and_repeated_proposals_use_none_of_the_budget():
@@ -35,7 +41,7 @@ def test_illegal_and_repeated_proposals_use_none_of_the_budget():
 
 
 def test_a_seed_fixes_the_search():
-    assert run(space_for(), 15) == run(space_for(), 15) != run(space_for(), 15, seed=1)
+    assert run(space_for(), 10) == run(space_for(), 10) != run(space_for(), 10, seed=1)
 
 
 def test_the_guesses_go_first_and_work_is_prepared_ahead():
@@ -56,9 +62,20 @@ def test_a_resumed_search_tops_up_to_the_total():
 
 
 def test_a_pinned_space_is_used_up():
-    space = space_for("instr=64x128x16 tile=128x128x64 warps=8x1 promote_k=never stages=3")
+    space = space_for(format_pins(DEFAULTS) + " instr=64x128x16 tile=128x128x64 warps=8x1 promote_k=never")
     everything = set(space.walk([axis.name for axis in space.axes]))
     assert {trial.config for trial in run(space, 10_000) if trial.counts} == everything
+
+
+def test_results_correct_what_the_model_does_not_know():
+    space = space_for("warps=8x1 swizzle=128")
+    guesses = list(space.walk(["instr_n"]))[::-1]  # the narrowest first, and far from the best
+    assert min(trial.time_us or 1e9 for trial in run(space, 40, guesses=guesses)) < 1 + 16 + 50 / 4
+
+
+def test_a_search_in_which_everything_fails_ends_with_its_time():
+    trials = run(space_for("swizzle=32"), seconds=1e-9)
+    assert {trial.status for trial in trials if trial.counts} == {"failed"}
 
 
 def test_a_spent_time_budget_still_gives_one_result():

@@ -11,7 +11,7 @@ from mmatune.store import Store
 from tests.kernels import plan_for
 
 PLAN = plan_for()
-REQUEST = Request(PLAN.problem, Target("h100", "sm_90a", "13.0"), False, "digest", "", 1e-2, None, 0)
+REQUEST = Request(PLAN.problem, Target("h100", "sm_90a", "13.0"), False, "digest", False, "", 1e-2, None, 0)
 TRIAL = Trial(PLAN.config, "ok", detail="'); drop table trials; --", time_us=5.0, rel_error=1e-6)
 
 
@@ -41,6 +41,7 @@ def test_a_trial_is_there_at_once_in_columns_that_a_person_can_query(tmp_path):
         ({"seed": 1}, True),
         ({"max_error": 1.0}, True),
         ({"measured": True}, False),
+        ({"pdl": True}, False),
         ({"generator": "another"}, False),
         ({"target": Target("h200", "sm_90a", "13.0")}, False),
         ({"target": Target("h100", "sm_90a", "13.5")}, False),

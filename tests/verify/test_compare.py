@@ -53,6 +53,15 @@ def test_one_wrong_element_fails_and_is_named(spoil):
     assert "[3, 5]" in result.detail
 
 
+def test_a_small_error_in_every_fp8_element_fails():
+    problem = parse_problem("24x24x32768", "e4m3")
+    a, b = random_inputs(problem, 1)
+    right = tensor_core_product(problem, a, b)
+    assert compare(right, a, b, problem).ok
+    assert not compare(tensor_core_product(problem, a[:, 128:], b[128:]), a, b, problem).ok
+    assert not compare(TYPES["bf16"].encode(right.astype(np.float64) * 0.94), a, b, problem).ok
+
+
 def test_inputs_lie_in_memory_as_the_layout_says():
     problem = parse_problem("8x24x16", a_layout="col", b_layout="row")
     a, b = random_inputs(problem, 0)

@@ -29,6 +29,15 @@ CASES = {
     "swizzle_width": ("tile=128x256x32", {}, ["64 B", "128 B"]),
     "entry_registers": ("warps=12x1 tile=192x256x64 stages=3", {}, ["154", "128"]),
     "register_budget": ("promote_k=128", {}, ["272", "504", "240"]),
+    "commit_depth": ("commit_k=48", {}, ["48", "64"]),
+    "overlap_halves": ("instr=64x128x16 tile=128x128x64 promote_k=64 overlap=halves", {}, ["64x128"]),
+    "overlap_depth": ("instr=64x64x16 tile=128x64x64 promote_k=64 overlap=double", {}, ["2", "64"]),
+    "register_operand": ("a_from=registers", {"a_layout": "col"}, ["A's"]),
+    "shrunken_box": ("a_rows=16", {}, ["16", "256", "128"]),
+    "cluster_size": ("cluster=4x4", {}, ["16", "8"]),
+    "multicast_share": ("instr=64x200x16 tile=128x200x64 cluster=2x1", {}, ["2 CTAs", "200"]),
+    "splitting": ("stream_k=yes split_k=2", {}, ["2"]),
+    "workspace_size": ("split_k=8", {"shape": "8192x8192x8192"}, ["268435456"]),
     "ring_depth": ("stages=1", {}, ["1", "2"]),
     "shared_memory": ("stages=5", {}, ["49152 B", "232448 B"]),
 }
@@ -54,6 +63,11 @@ def test_a_refusal_gives_the_rule_and_its_numbers(rule):
 def test_every_rule_has_a_case():
     assert check(replace(changed(""), gpu=GPUS["a100"]))[0].rule == "architecture"
     assert {rule.name for rule in RULES} == {*CASES, "architecture"}
+
+
+def test_a_ring_must_hold_what_the_order_holds():
+    (rejection,) = check(changed("unroll=2 in_flight=2 stages=2"))
+    assert (rejection.rule, "from 3" in rejection.detail) == ("ring_depth", True)
 
 
 def test_a_transposed_operand_needs_whole_slabs():

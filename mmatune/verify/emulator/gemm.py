@@ -139,7 +139,7 @@ def _check_size(launch: Launch, whole: bool) -> None:
         if amount > limit:
             raise InputError(
                 f"{problem.shape} is too large to emulate: it has {amount} {what}, and the limit is {limit}; "
-                "describe a launch on a smaller problem"
+                "run single CTAs of it with --cta 0, or describe a launch on a smaller problem"
             )
 
 

@@ -1,0 +1,40 @@
+"""What earlier measurements, of any shape, can tell a new search."""
+
+from math import log
+
+from mmatune.config import Config
+from mmatune.plan import Plan
+from mmatune.problem import Problem
+from mmatune.search.model import DEFAULT, Constants, refit
+from mmatune.search.space import Space
+from mmatune.store import Store
+
+_SAMPLES = 2000  # the latest
+_NEARBY = 3
+
+
+def fitted_constants(store: Store, search_id: int, space: Space) -> Constants:
+    """The cost model, refitted to the trials that this card model has measured with this generator."""
+    samples = [
+        (Plan(problem, trial.config, space.gpu), trial.time_us)
+        for problem, trial in store.measurements(search_id, _SAMPLES)
+        if trial.time_us is not None
+    ]
+    return refit(samples) if samples else DEFAULT
+
+
+def nearby_winners(store: Store, space: Space) -> list[Config]:
+    """Measured winners of the closest shapes, on whatever card, that lie in this space."""
+    ours = space.problem
+    results = [
+        search.result
+        for search in store.searches()
+        if search.result and search.measured and search.problem.resized(ours.m, ours.n, ours.k) == ours
+    ]
+    results.sort(key=lambda result: _distance(result.problem, ours))
+    adapted = (space.legal(space.point(result.config)) for result in results)
+    return list(dict.fromkeys(filter(None, adapted)))[:_NEARBY]
+
+
+def _distance(p: Problem, q: Problem) -> float:
+    return abs(log(p.m / q.m)) + abs(log(p.n / q.n)) + abs(log(p.k / q.k))
