@@ -28,6 +28,7 @@ SEARCH_S = 30
 TRIALS_S = 22  # the rest of a search is its first guesses, its final and the winner's emulation
 
 _CUBLAS_PROMOTE_K = 128  # not documented; this is CUTLASS's default interval
+_SAMPLING_MARGIN = 1.1  # the same interval in a split K has a slightly different error
 
 OnTrial = Callable[[Trial], None]
 
@@ -85,7 +86,7 @@ def fair_brief(problem: Problem, gpu: Gpu) -> Brief:
     if problem.a not in ("e4m3", "e5m2"):
         return brief.feasible()
     summation = Summation(gpu.arch, "wgmma", problem.a, problem.b, problem.acc, _CUBLAS_PROMOTE_K)
-    return Brief(problem, gpu, max_error=relative_error(summation, problem.k)).feasible()
+    return Brief(problem, gpu, max_error=_SAMPLING_MARGIN * relative_error(summation, problem.k)).feasible()
 
 
 def roofline_us(problem: Problem, gpu: Gpu) -> float:

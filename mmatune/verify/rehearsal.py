@@ -60,21 +60,27 @@ def small_launch(plan: Plan) -> Launch:
     A workspace is shared by several clusters, and under stream-K one of them has a share in two tiles.
     """
     config = plan.config
-    clusters = 3 if config.stream_k else 2 if plan.uses_workspace else 1
-    blocks = (
-        8 if config.stream_k else 6 if plan.teams > 1 else 4 if plan.cluster_size * config.split_k == 1 else 3
-    )
+    clusters, blocks = _clusters_and_blocks(plan)
     down = 2 if blocks % 2 == 0 and config.a_rows is None else 1
     height, width = (tile * ctas for tile, ctas in zip(config.tile, config.cluster, strict=False))
-    # The last CTA of a cluster gets a ragged tile in one direction, and in the other, none at all.
+    # In the last cluster, some CTAs get a ragged tile and others none at all.
     rows = config.a_rows or (height + 24 if down > 1 else height - 40)
     columns = (blocks // down - 1) * width + max(config.tile[1] // 16 * 8, 8)
     m, n = (columns, rows) if config.swap else (rows, columns)
-    m -= (
-        3 if plan.problem.a_layout == "row" else 0
-    )  # nothing is contiguous along M, so it need not be aligned
+    if plan.problem.a_layout == "row":
+        m -= 3  # nothing is contiguous along M, so it need not be aligned
     k = _passes(plan) * config.split_k * plan.body_k - config.tile[2] + TMA_ALIGNMENT // plan.input_size
     return plan.resized(m, n, k).launch(clusters)
+
+
+def _clusters_and_blocks(plan: Plan) -> tuple[int, int]:
+    """The clusters to launch, and the blocks of tiles for them to share. Large blocks are kept few."""
+    if plan.config.stream_k:
+        return 3, 8 if plan.cluster_size == 1 else 5
+    clusters = 2 if plan.uses_workspace else 1
+    if plan.teams > 1:
+        return clusters, 6
+    return clusters, 4 if plan.cluster_size * plan.config.split_k == 1 else 3
 
 
 def _passes(plan: Plan) -> int:
