@@ -24,7 +24,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 benchmarks: $(VENV)/.dev
-	for name in sweep speed emulator mutants; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in speed emulator sweep winners mutants replay model; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # For an offline GPU machine with Python 3.12, a CUDA toolkit, numpy and PyTorch. See docs/hardware.md.
 wheels: $(VENV)/.dev

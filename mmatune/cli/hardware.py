@@ -157,6 +157,8 @@ def checklist(
                 outcome = work.run(name, allowed, on_item)
             rest = "" if outcome.done == outcome.total else "; run again for the rest"
             echo(f"{name}: {outcome.done} of {outcome.total} done, {len(outcome.wrong)} wrong{rest}")
+            for problem, ratio in outcome.ratios.items():
+                echo(f"  {problem}: {ratio:.2f}x cuBLAS")
             for row in outcome.wrong[:3]:
                 echo(f"  {row['shape']} {row['a']} {row['config']}: {row['status']}: {row['detail']}")
             faults += len(outcome.wrong)

@@ -152,9 +152,8 @@ class Plan:
     def loop(self) -> Loop:
         c = self.config
         inside = c.promote_k if c.promote_k is not None and c.promote_k <= self.body_k else None
-        return order(
-            LoopKnobs(c.tile[2], c.instr[2], self.repeats, inside, c.unroll, c.commit_k, c.in_flight, c.release, c.overlap, c.a_from)
-        )  # fmt: skip
+        sizes = c.tile[2], c.instr[2], self.repeats, inside
+        return order(LoopKnobs(*sizes, c.unroll, c.commit_k, c.in_flight, c.release, c.overlap, c.a_from))
 
     # Shared memory: the consumers' output buffers, the ring, a cluster's partial sums, then the barriers
 

@@ -1,15 +1,15 @@
 """Chooses what to try next.
 
 The first guesses go as they are. After them, three proposals in four are the most promising, by the
-corrected cost model, of the other guesses and the neighbours of the best so far. The fourth is TPE's,
-which owes nothing to the model and so can find what the model rules out.
+corrected cost model, of the other guesses and the neighbours of the best so far (or, with none of
+those left, are random). The fourth is TPE's, which owes nothing to the model and so can find what the model rules out.
 """
 
 import heapq
 import math
 import random
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 
 from mmatune.config import Config
 from mmatune.search.guesses import Cost
@@ -22,7 +22,6 @@ _POOL = 1000  # candidates kept, the most promising first
 _EXPANDED = 3  # of the best configs, whose neighbours are candidates
 _REMEMBERED = 200  # results, the fastest, that correct the model
 _ROUND = 4
-_SAMPLES = 4  # random configs to try when a round has nothing new, before going through them all
 
 
 class Proposer:
@@ -49,8 +48,7 @@ class Proposer:
         # `chain` has no `close`, so the lasting iterators outlive this one.
         yield from chain(self._opening, self._round)
         self._round = self._next_round()
-        samples = filter(None, (self._space.sample(self._rng) for _ in range(_SAMPLES)))
-        yield from chain(self._round, samples, self._rest)
+        yield from chain(self._round, self._rest)
 
     def tell(self, config: Config, time_us: float | None) -> None:
         """None is for a config that gave no time: illegal, failed, or another's duplicate."""
@@ -64,7 +62,8 @@ class Proposer:
         for config in fastest[:_EXPANDED]:
             if config not in self._expanded:
                 self._expanded.add(config)
-                self._pool += self._space.neighbours(config)
+                self._pool = [*self._pool, *self._space.neighbours(config)]
         candidates = [config for config in dict.fromkeys(self._pool) if config not in self._seen]
         self._pool = self._surrogate.most_promising(candidates, {c: self._times[c] for c in fastest})[:_POOL]
-        return iter([*self._pool[: _ROUND - 1], self._tpe.ask()])
+        samples = filter(None, (self._space.sample(self._rng) for _ in range(_ROUND - 1)))
+        return chain(islice(chain(self._pool, samples), _ROUND - 1), [self._tpe.ask()])

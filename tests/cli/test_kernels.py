@@ -42,7 +42,15 @@ def test_an_emitted_bundle_passes_the_emulator_and_a_spoilt_one_fails():
 
 
 def test_emit_honours_a_pinned_promotion_whatever_its_error():
-    arguments = ["64x16x16384", "--dtype", "e4m3", "--set", "tile=64x16x128 promote_k=never", "--out", "gemm"]
+    arguments = [
+        "64x16x16384",
+        "--dtype",
+        "e4m3",
+        "--set",
+        "tile=64x16x128 promote_k=never split_k=1",
+        "--out",
+        "gemm",
+    ]
     assert result_of(mmatune("emit", *arguments, "--json"))["rel_error"] > 0.2
     mmatune("emit", *arguments, "--max-error", 0.01, status=1)
 

@@ -121,7 +121,7 @@ def test_dependent_launch_is_a_flag_that_reaches_the_bundle():
 
 
 def test_a_leader_that_the_emulator_fails_does_not_win(monkeypatch):
-    arguments = [*TINY, "--trials", 4, "--json"]
+    arguments = [*TINY, "--trials", 12, "--json"]
     first = result_of(search(*arguments, "--db", "first.db"))["config"]
     generate = workshop.generate
 
@@ -134,7 +134,7 @@ def test_a_leader_that_the_emulator_fails_does_not_win(monkeypatch):
         )
 
     monkeypatch.setattr(workshop, "generate", careless)
-    result = result_of(search(*TINY, "--trials", 12, "--json"))
+    result = result_of(search(*arguments))
     assert result["config"]["stages"] != first["stages"]
     assert query("select distinct reason from trials where status = 'failed'") == [("emulator",)]
 

@@ -8,11 +8,18 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from mmatune.api.checklist import Outcome
+from mmatune.api.checklist.steps import sanitized
+from mmatune.api.finals import baselines_of
 from mmatune.config import DEFAULTS, Config, format_pins
+from mmatune.records import Result
+from mmatune.report.console import console
+from mmatune.report.results import print_result
+from mmatune.runtime.values import Final, Timing
 from mmatune.search.model import predict
 from tests.cli import TINY, mmatune, result_of, spawn, words
 from tests.cli.test_search import query
-from tests.kernels import plan_for
+from tests.kernels import kernel_for, plan_for
 
 SEARCH = ["search", "64x32x128", *TINY, "--no-cublas"]
 
@@ -78,7 +85,7 @@ def test_kernels_with_the_same_binary_are_timed_once(stub):
 
 
 def test_a_measured_winner_seeds_a_nearby_shape_and_refits_the_model(stub):
-    stub.configure(times_us={4: 1.0})
+    stub.configure(times_us=dict.fromkeys(range(1, 7), 20.0) | {4: 15.0})
     winner = result_of(spawn(stub.env, *SEARCH, "--trials", 6, "--json"))["config"]
     nearby = ["search", "64x48x128", *SEARCH[2:], "--trials", 1]
     spawn(stub.env, *nearby)
@@ -117,12 +124,21 @@ def rows(step):
 
 def test_the_checklist_does_every_step_and_resumes(stub):
     arguments = ["checklist", "64x32x64", "--out", "records", "--time", 0.001]
-    assert "run again for the rest" in spawn(stub.env, *arguments).stdout
+    done = spawn(stub.env, *arguments, status=1)
+    assert "run again for the rest" in done.stdout
+    assert (
+        "uncompared" in done.stdout
+    )  # the stub has no cuBLAS, and a run without it must not pass for complete
     steps = ("right", "numerics", "fast", "record")
-    assert [[row["status"] for row in rows(step)] for step in steps] == [["ok"]] * 4
+    assert [[row["status"] for row in rows(step)] for step in steps] == [
+        ["ok"],
+        ["ok"],
+        ["uncompared"],
+        ["ok"],
+    ]
     assert json.loads(Path("records/machine.json").read_text())["target"]["ptxas"]
 
-    spawn(stub.env, *arguments, "--step", "numerics", "--step", "fast")
+    spawn(stub.env, *arguments, "--step", "numerics")
     assert [len(rows(step)) for step in steps] == [1, 2, 1, 1]
 
     stub.configure(cuda_version=13010)
@@ -133,6 +149,25 @@ def test_the_checklist_fails_when_the_card_disagrees(stub):
     stub.configure(faults={1: "wrong-last"})
     done = spawn(stub.env, "checklist", "--out", "records", "--time", 0.001, "--step", "numerics", status=1)
     assert "1 of 4096 elements differ" in done.stdout
+
+
+def test_the_sanitizers_verdict_is_the_rows(tmp_path, monkeypatch):
+    tool = tmp_path / "compute-sanitizer"
+    monkeypatch.setenv("PATH", str(tmp_path))
+    kernel = kernel_for(plan_for())
+    for status, verdict in ((0, "ok"), (9, "fault")):
+        tool.write_text(f'#!/bin/sh\necho "$2 ERROR SUMMARY"\nexit {status}\n')
+        tool.chmod(0o755)
+        assert sanitized(kernel, 0) == {"status": verdict, "detail": "--report-api-errors=no ERROR SUMMARY"}
+
+
+def test_a_ratio_above_one_means_that_ours_is_faster(capsys):
+    baselines = baselines_of(Final([], {"cublas": Timing(30.0, 0.2, 31, 8)}, {}), winner_us=20.0)
+    result = msgspec.convert(result_of(mmatune(*SEARCH, "--predict", "--trials", 1, "--json")), Result)
+    print_result(console(), msgspec.structs.replace(result, baselines=baselines))
+    assert "30.00 ±0.10 µs; the winner runs at 1.50x its speed" in capsys.readouterr().out
+    row = {"shape": "8x8x8", "a": "f16", "time_us": "20", "cublas_us": "30"}
+    assert Outcome("fast", 1, 1, [row]).ratios == {"8x8x8 f16": 1.5}
 
 
 @pytest.mark.gpu

@@ -1,0 +1,48 @@
+"""Check the cost model's first choice for every shape of the standard suite, with ptxas and the emulator.
+
+python -m benchmarks.winners
+
+With no GPU that choice is what a search settles on, unless ptxas or the emulator refuses it.
+"""
+
+import sys
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+from msgspec.structs import asdict
+
+from mmatune.api.bench import fair_brief
+from mmatune.api.suite import cases
+from mmatune.api.workshop import build
+from mmatune.config import DEFAULTS, Config
+from mmatune.isa.gpus import GPUS
+from mmatune.problem import parse_problem
+from mmatune.search.guesses import best_guesses
+from mmatune.search.model import predict
+from mmatune.verify.rehearsal import rehearse
+
+
+def examine(case: tuple[str, str]) -> tuple[Config, str | None]:
+    space = fair_brief(parse_problem(*case), GPUS["h100"]).space
+    config = best_guesses(space, lambda config: predict(space.plan(config)).time_us)[0]
+    built = build(space.plan(config))
+    if built.report.rejection:
+        return config, str(built.report.rejection)
+    rehearsal = rehearse(space.plan(config), built.kernel.ptx)
+    return config, None if rehearsal.ok else rehearsal.detail
+
+
+def main() -> int:
+    suite, failures, used = cases(), 0, Counter[str]()
+    with ProcessPoolExecutor() as pool:
+        for (shape, dtype), (config, fault) in zip(suite, pool.map(examine, suite), strict=True):
+            print(f"{shape} {dtype}: {config}" + (f"\n  FAILED {fault}" if fault else ""), flush=True)
+            failures += fault is not None
+            used.update(knob for knob, value in asdict(config).items() if value != DEFAULTS.get(knob, value))
+    print(f"techniques used: {', '.join(f'{knob} {count}' for knob, count in used.most_common())}")
+    print(f"{len(suite) - failures} of {len(suite)} have no spill and no C75xx line, and pass the emulator")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
