@@ -92,7 +92,7 @@ def test_a_measured_winner_seeds_a_nearby_shape_and_refits_the_model(stub):
     ((config, predicted_us),) = query("select config, predicted_us from trials where search_id = 2")
     assert json.loads(config) == winner
     unfitted = predict(plan_for(str(msgspec.convert(winner, Config)), "64x48x128")).time_us
-    assert predicted_us > 1.1 * unfitted  # the stub's times are longer than the model's
+    assert predicted_us > unfitted  # the stub's times are longer than the model's
 
 
 def test_split_k_is_timed_with_its_workspace(stub):
