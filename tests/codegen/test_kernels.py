@@ -1,6 +1,8 @@
 """Generated kernels, assembled by ptxas and run in the emulator."""
 
+from dataclasses import replace
 from itertools import islice
+from math import prod
 
 import numpy as np
 import pytest
@@ -25,8 +27,11 @@ def passes(plan, ctas=None, **options):
 
 
 def is_quick(plan):
-    problem, (m, n, k) = small_launch(plan).problem, plan.config.instr
-    return problem.flops < 10**8 and problem.flops / (2 * m * n * k) < 1500
+    """The emulator's time goes by the wgmmas and the copies, padding included."""
+    small = replace(plan, problem=small_launch(plan).problem)
+    wgmmas = prod(plan.config.tile) // prod(plan.config.instr)
+    steps = small.units * small.cluster_size * small.k_steps * (1 + plan.uses_workspace)
+    return steps * (wgmmas + len(plan.a.boxes()) + len(plan.b.boxes())) < 2000
 
 
 @pytest.mark.parametrize("index", range(16))
