@@ -11,7 +11,7 @@ from mmatune.plan import Plan
 from mmatune.problem import Problem
 from mmatune.records import Refusal
 from mmatune.search.axes import promotions
-from mmatune.search.nearest import nearest_legal
+from mmatune.search.nearest import nearest_legal, with_implied
 from mmatune.search.space import Space
 from mmatune.verify.accuracy import Summation, relative_error
 
@@ -38,14 +38,18 @@ class Brief:
         return relative_error(Summation.of(Plan(self.problem, config, self.gpu)), self.problem.k, self.inputs)
 
     @cached_property
+    def _pins(self) -> Pins:
+        return with_implied(self.problem, self.gpu, self.pins)
+
+    @cached_property
     def _errors(self) -> dict[int | None, float]:
         """The error of each value of promote_k for which some config is legal, with K unsplit unless pinned."""
-        if obstacles := Space(self.problem, self.gpu, self.pins).obstacles():
+        if obstacles := Space(self.problem, self.gpu, self._pins).obstacles():
             nearest = nearest_legal(self.problem, self.gpu, self.pins)
             reasons = "; ".join(map(str, obstacles))
             raise NoAnswerError(f"no legal config has these settings; {reasons}; the nearest is {nearest}")
         examples = [
-            next(Space(self.problem, self.gpu, self.pins, {"promote_k": [value]}).walk(), None)
+            next(Space(self.problem, self.gpu, self._pins, {"promote_k": [value]}).walk(), None)
             for value in promotions(self.problem, self.pins)
         ]
         return {config.promote_k: self.error(config) for config in examples if config}
@@ -59,7 +63,7 @@ class Brief:
                 f"no config for {self.problem} is within the error budget of {self.max_error:g}; "
                 f"the best error that can be had is {self._errors[best]:.3e}, with {_setting(best)}"
             )
-        return Space(self.problem, self.gpu, self.pins, {"promote_k": allowed}, self.pdl)
+        return Space(self.problem, self.gpu, self._pins, {"promote_k": allowed}, self.pdl)
 
     def feasible(self) -> "Brief":
         """Raise now what a search would raise later, so that a long run does not end on its last shape."""

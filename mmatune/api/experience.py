@@ -24,7 +24,7 @@ def fitted_constants(store: Store, search_id: int, space: Space) -> Constants:
 
 
 def nearby_winners(store: Store, space: Space) -> list[Config]:
-    """Measured winners of the closest shapes, on whatever card, that lie in this space."""
+    """Measured winners of the closest shapes, on whatever card, each moved to its nearest in this space."""
     ours = space.problem
     results = [
         search.result
@@ -32,8 +32,8 @@ def nearby_winners(store: Store, space: Space) -> list[Config]:
         if search.result and search.measured and search.problem.resized(ours.m, ours.n, ours.k) == ours
     ]
     results.sort(key=lambda result: _distance(result.problem, ours))
-    adapted = (space.legal(space.point(result.config)) for result in results)
-    return list(dict.fromkeys(filter(None, adapted)))[:_NEARBY]
+    adapted = (next(space.walk(near=space.point(result.config)), None) for result in results[:_NEARBY])
+    return list(dict.fromkeys(filter(None, adapted)))
 
 
 def _distance(p: Problem, q: Problem) -> float:

@@ -109,7 +109,8 @@ class Finals:
         if not finalists:
             reasons = "; ".join(f"{r.count} x {r.reason} ({r.example})" for r in self._refusals("failed"))
             raise NoAnswerError(
-                f"no config for {self._brief.problem} passed its checks: {reasons}; --retry-failed tries them again"
+                f"no config for {self._brief.problem} passed its checks: {reasons}; "
+                "a search with --retry-failed tries them again"
             )
         return self._evaluator.workshop.each(
             lambda pair: _Finalist(*pair, self._estimate(*pair)), finalists.values()

@@ -17,7 +17,7 @@ from mmatune.problem import Problem
 from mmatune.records import Result, Verdict
 from mmatune.search.guesses import best_guesses
 from mmatune.search.model import predict
-from mmatune.search.nearest import nearest_legal
+from mmatune.search.nearest import nearest_legal, with_implied
 from mmatune.search.space import Space
 
 _FALLBACKS = 8  # guesses to try, in case ptxas refuses the first
@@ -25,7 +25,7 @@ _FALLBACKS = 8  # guesses to try, in case ptxas refuses the first
 
 def verify(problem: Problem, gpu: Gpu, pins: Pins) -> Verdict:
     """Whether some legal config has these pins. Knobs left open take the choice that `emit` would make."""
-    if broken := Space(problem, gpu, pins).obstacles():
+    if broken := Space(problem, gpu, with_implied(problem, gpu, pins)).obstacles():
         return Verdict(False, None, tuple(broken), nearest_legal(problem, gpu, pins))
     try:
         brief = Brief(problem, gpu, pins, DEFAULT_MAX_ERROR).feasible()

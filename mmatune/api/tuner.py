@@ -11,7 +11,7 @@ from mmatune.api.finals import Finals, peers, with_counts
 from mmatune.api.machine import Machine, generator_digest
 from mmatune.api.trials import Trials
 from mmatune.api.workshop import Workshop
-from mmatune.config import Config, format_pins
+from mmatune.config import format_pins
 from mmatune.launch import Kernel
 from mmatune.records import Request, Result, Trial
 from mmatune.runtime.card import Card
@@ -63,11 +63,10 @@ class Tuner:
         for trial in trials:
             on_trial(evaluator.note(trial))
 
-        def guesses() -> list[Config]:
-            return [*again, *nearby_winners(store, brief.space), *evaluator.guesses()]
-
-        new = 0
-        for trial in explore(brief.space, guesses, evaluator, tuple(trials), budget, self._seed):
+        new, first = 0, [*again, *nearby_winners(store, brief.space)]
+        for trial in explore(
+            brief.space, evaluator.guesses, evaluator, tuple(trials), budget, self._seed, first
+        ):
             store.record(search, measured, trial)
             trials.append(trial)
             new += trial.counts and not trial.reused

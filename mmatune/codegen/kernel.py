@@ -87,14 +87,19 @@ class _Kernel:
 
     def _set_up(self) -> None:
         ptx, plan = self._ptx, self._plan
-        with ptx.when(self._thread.equals(0)):
-            for tma in self._maps.values() if plan.config.prefetch else ():
-                tma.prefetch()
-            self._ring.initialise()
-            Turns.initialise(ptx, plan, self._ring.end)
-            if plan.cluster_splits > 1:
-                ThroughCluster.initialise(ptx, plan, self._reduction_barriers)
-            ptx.emit("fence.mbarrier_init.release.cluster")
+        # Three warps set up side by side: on a small problem this is on the critical path.
+        with ptx.when(self._thread < plan.config.stages):
+            self._ring.initialise(slot=self._thread)
+        if plan.turn_barriers or plan.cluster_splits > 1:
+            with ptx.when(self._thread.equals(WARP)):
+                Turns.initialise(ptx, plan, self._ring.end)
+                if plan.cluster_splits > 1:
+                    ThroughCluster.initialise(ptx, plan, self._reduction_barriers)
+        if plan.config.prefetch:
+            with ptx.when(self._thread.equals(2 * WARP)):
+                for tma in self._maps.values():
+                    tma.prefetch()
+        ptx.emit("fence.mbarrier_init.release.cluster")
         if plan.cluster_size > 1:
             ptx.emit("barrier.cluster.arrive.relaxed.aligned")
             ptx.emit("barrier.cluster.wait.aligned")

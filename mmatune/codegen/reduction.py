@@ -153,6 +153,7 @@ class ThroughCluster(Reduction):
                         self._vectors(theirs, band, registers, slab.registers.start),
                     )
         yield
+        # A release across the cluster is a device-wide fence, so this one goes after the stores are issued.
         self._tell_every_split(self._free)
         self._parity.set(self._parity ^ 1)
 

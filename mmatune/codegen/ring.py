@@ -22,12 +22,9 @@ class Ring:
         # A CTA exchanges data with those in its row and those in its column, itself included.
         self.partners = sum(plan.config.cluster) - 1
 
-    def initialise(self) -> None:
-        for offset in range(0, self.stages * BARRIER_BYTES, BARRIER_BYTES):
-            Mbarrier(self.ptx, Address(self.fulls, offset)).init(1)
-            Mbarrier(self.ptx, Address(self.empties, offset)).init(
-                self.plan.team * WARPGROUP_WARPS * self.partners
-            )
+    def initialise(self, slot: Reg) -> None:
+        self.barrier(self.fulls, slot).init(1)
+        self.barrier(self.empties, slot).init(self.plan.team * WARPGROUP_WARPS * self.partners)
 
     def barrier(self, first: Reg, slot: Reg) -> Mbarrier:
         return Mbarrier(self.ptx, Address(first + slot * BARRIER_BYTES))

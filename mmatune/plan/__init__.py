@@ -22,7 +22,8 @@ BARRIER_BYTES = 8
 PARTIAL_SIZE = 4  # splits are added in f32
 SLOT_HEADER_BYTES = 128  # in the workspace, ahead of each warpgroup's partial sums; it holds a counter
 PRODUCER_REGISTERS = 24  # the least that setmaxnreg takes
-_ROOMY_PRODUCER_REGISTERS = 40
+_ROOMY_PRODUCER_REGISTERS = 40  # one that issues many boxes spills with fewer
+_ROOM = 40  # registers beside its accumulators with which a consumer can spare the producer that many
 _LEAST_STREAM_STEPS = 4  # a shorter share of K would cost more to add than to compute
 
 
@@ -138,7 +139,9 @@ class Plan:
             return Registers(MAX_REGISTERS, MAX_REGISTERS, MAX_REGISTERS)
         # The pool is what the CTA enters with, not the whole register file: 504 for three warpgroups.
         pool = entry * (self.consumers + 1)
-        consumer = (pool - PRODUCER_REGISTERS) // self.consumers // 8 * 8
+        consumer = (pool - _ROOMY_PRODUCER_REGISTERS) // self.consumers // 8 * 8
+        if consumer < max(self.accumulator_registers + _ROOM, entry + 8) or self.config.a_from != "shared":
+            consumer = (pool - PRODUCER_REGISTERS) // self.consumers // 8 * 8
         return Registers(entry, min(pool - consumer * self.consumers, _ROOMY_PRODUCER_REGISTERS), consumer)
 
     # The main loop

@@ -1,34 +1,63 @@
-"""The legal config nearest to one that is not."""
+"""From pins that leave no legal config to some that do."""
 
-from collections.abc import Iterator
-from itertools import combinations
+from collections.abc import Iterator, Sequence
 from math import log2
 
 import msgspec
 
-from mmatune.config import DEFAULTS, Config, Pins
+from mmatune.config import Config, Pins
 from mmatune.isa.gpus import Gpu
+from mmatune.isa.instructions import WGMMA_K_BYTES
+from mmatune.isa.types import TYPES
 from mmatune.problem import Problem
 from mmatune.search.axes import GEOMETRY
 from mmatune.search.space import Space
 from mmatune.verify.rules import least_stages
 
+_ALWAYS_LEGAL = ("raster", "group", "l2_hint", "prefetch")
+
+
+def with_implied(problem: Problem, gpu: Gpu, pins: Pins) -> Pins:
+    """The pins, with any open knob that has to leave its default for them to be legal.
+
+    A space tries such knobs at their defaults first, and goes no further if a rule is then broken.
+    """
+    slice_k = WGMMA_K_BYTES // TYPES[problem.a].size
+    cures: dict[str, Sequence[tuple[str, object]]] = {
+        "workspace_size": [("reduce", "cluster")],
+        "shared_memory": [("a_rows", rows) for rows in (16, 32, 48) if rows >= min(problem.m, problem.n)][:1],
+        "register_budget": [("commit_k", slice_k)] if pins.get("a_from", "shared") != "shared" else [],
+        "ring_depth": [("commit_k", slice_k), ("in_flight", 0)],
+        "promotion": [("unroll", 6), ("unroll", 8)],
+        "overlap_depth": [("unroll", 6), ("unroll", 8)],
+    }
+    broken = Space(problem, gpu, pins).obstacles()
+    cured = (
+        {**pins, knob: value} for r in broken for knob, value in cures.get(r.rule, ()) if knob not in pins
+    )
+    return next((more for more in cured if _is_legal(problem, gpu, more)), pins)
+
+
+def _is_legal(problem: Problem, gpu: Gpu, pins: Pins) -> bool:
+    return next(Space(problem, gpu, pins).walk(), None) is not None
+
 
 def nearest_legal(problem: Problem, gpu: Gpu, pins: Pins) -> Config | None:
-    """Change as few of the pins as can be, then as few of their numbers, then by the smallest factor."""
+    """Change one pin if that is enough, in as few numbers and by as small a factor as can be.
+
+    If it is not, keep each pin that is legal beside those kept before it.
+    """
     if Space(problem, gpu, {}).unsupported():
         return None
-    # A knob at its default is never what stands in the way, so there is no gain in releasing it.
-    suspects = [knob for knob, value in pins.items() if knob not in DEFAULTS or value != DEFAULTS[knob]]
-    for count in range(len(suspects) + 1):
-        found = [
-            config
-            for released in combinations(suspects, count)
-            for config in _releasing(problem, gpu, pins, set(released))
-        ]
-        if found:
-            return min(found, key=lambda config: _distance(config, pins))
-    return None
+    suspects = [knob for knob in pins if knob not in _ALWAYS_LEGAL]
+    found = [config for knob in suspects for config in _releasing(problem, gpu, pins, {knob})]
+    if not found:
+        kept: dict[str, object] = {}
+        for knob, value in pins.items():
+            if _is_legal(problem, gpu, kept | {knob: value}):
+                kept[knob] = value
+        found = list(_releasing(problem, gpu, pins, pins.keys() - kept.keys()))
+    return min(found, key=lambda config: _distance(config, pins), default=None)
 
 
 def _releasing(problem: Problem, gpu: Gpu, pins: Pins, released: set[str]) -> Iterator[Config]:

@@ -12,12 +12,11 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
 from mmatune.config import Config
-from mmatune.search.guesses import Cost
+from mmatune.search.guesses import Cost, opening
 from mmatune.search.space import Space
 from mmatune.search.surrogate import Surrogate
 from mmatune.search.tpe import Tpe
 
-_OPENING = 10  # guesses that are tried before any result is consulted
 _POOL = 1000  # candidates kept, the most promising first
 _EXPANDED = 3  # of the best configs, whose neighbours are candidates
 _REMEMBERED = 200  # results, the fastest, that correct the model
@@ -27,9 +26,12 @@ _ROUND = 4
 class Proposer:
     """`ask` never gives a config twice, nor one that `tell` has been given. It may give an illegal one."""
 
-    def __init__(self, space: Space, cost: Cost, guesses: Sequence[Config], seed: int) -> None:
+    def __init__(
+        self, space: Space, cost: Cost, guesses: Sequence[Config], seed: int, first: Sequence[Config] = ()
+    ) -> None:
+        """`first` go ahead of the guesses, all of them."""
         self._space, self._rng = space, (rng := random.Random(seed))
-        self._opening, self._pool = iter(guesses[:_OPENING]), list(guesses[_OPENING:_POOL])
+        self._opening, self._pool = chain(first, opening(guesses, cost)), list(guesses[:_POOL])
         self._surrogate, self._tpe, self._rest = Surrogate(space, cost), Tpe(space, rng), space.shuffled(rng)
         self._seen: set[Config] = set()
         self._times: dict[Config, float] = {}

@@ -62,7 +62,14 @@ class Space:
         rows = instr[0] * at["repeats_m"] * ceil_div(at["warps"][0], WARPGROUP_WARPS)
         tile = at.setdefault("tile", (rows, instr[1] * at["repeats_n"] * at["warps"][1], at["tile_k"]))
         at.setdefault("stages", 2)
-        moot = {"reduce": at["split_k"] == 1, "commit_k": (at["commit_k"] or 0) >= tile[2]}
+        extents = (self.problem.m, self.problem.n)[:: -1 if at["swap"] else 1]
+        one_line = any(e <= size * ctas for e, size, ctas in zip(extents, tile, at["cluster"], strict=False))
+        moot = {
+            "reduce": at["split_k"] == 1,
+            "commit_k": (at["commit_k"] or 0) >= tile[2],
+            "raster": one_line,
+            "group": one_line,
+        }
         at |= {knob: DEFAULTS[knob] for knob in moot if moot[knob] and knob not in self.pins}
         config = Config(*map(at.__getitem__, KNOBS))
         if "stages" in self.pins:

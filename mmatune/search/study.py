@@ -50,6 +50,7 @@ def explore(
     history: Sequence[Trial],
     budget: Budget,
     seed: int,
+    first: Sequence[Config] = (),
 ) -> Iterator[Trial]:
     """Yield each trial as it ends. Illegal and duplicate ones are yielded too, but use none of the budget."""
     deadline = budget.started().deadline
@@ -57,7 +58,7 @@ def explore(
     if budget.trials is not None and spent >= budget.trials:
         return
     have_time = any(trial.time_us is not None for trial in history)
-    proposer = Proposer(space, evaluator.cost, guesses(), seed + len(history))
+    proposer = Proposer(space, evaluator.cost, guesses(), seed + len(history), first)
     for trial in history:
         proposer.tell(trial.config, trial.time_us)
 

@@ -13,8 +13,9 @@ from mmatune.verify.accuracy import Summation
 from mmatune.verify.compare import Array, random_inputs
 from mmatune.verify.emulator import emulate
 
+_MANY_SPLITS = 8
 _SAMPLE = 48  # rows and columns
-_SPLIT_DEPTH = 4096  # of K in all splits together, beyond which each gets only one promotion and its tail
+_SPLIT_DEPTH = 1024  # of K in all splits together, beyond which each gets only one promotion and its tail
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ def _clusters_and_blocks(plan: Plan) -> tuple[int, int]:
     if plan.config.stream_k:
         return 3, 8 if plan.cluster_size == 1 else 5
     clusters = 2 if plan.uses_workspace else 1
+    if plan.workspace_splits >= _MANY_SPLITS:  # one block is then several units for each team
+        return clusters, 1
     if plan.teams > 1:
         return clusters, 6
     return clusters, 4 if plan.cluster_size * plan.config.split_k == 1 else 3
@@ -86,9 +89,10 @@ def _clusters_and_blocks(plan: Plan) -> tuple[int, int]:
 def _passes(plan: Plan) -> int:
     """Enough to wrap the ring and span two promotions and a tail, and to start each tile in another slot."""
     config, promote_k = plan.config, plan.config.promote_k or 0
-    steps, promotions = config.stages, 2
-    if config.split_k > 1:  # the ring still wraps, from one tile to the next
-        steps, promotions = config.stages // 2, 2 if 2 * promote_k * config.split_k <= _SPLIT_DEPTH else 1
+    splits = 2 if config.stream_k else config.split_k
+    # A split is short, but the ring still wraps from one to the next.
+    steps = ceil_div(config.stages, min(splits, 4))
+    promotions = 2 if splits == 1 or 2 * promote_k * splits <= _SPLIT_DEPTH else 1
     passes = max(ceil_div(steps, config.unroll), promotions * promote_k // plan.body_k) + 1
     if config.stream_k:
         passes = max(passes, ceil_div(3 * plan.least_stream_passes, 2))

@@ -12,6 +12,7 @@ from mmatune.isa.instructions import WARPGROUP_WARPS, WGMMA_M, shapes
 from mmatune.isa.smem import ATOM_ROWS, TMA_ALIGNMENT
 from mmatune.isa.types import TYPES
 from mmatune.plan import Plan
+from mmatune.plan.order import FRAGMENT_REGISTERS
 from mmatune.records import Rejection
 
 INPUT_TYPES = ("f16", "bf16", "e4m3", "e5m2")
@@ -20,6 +21,7 @@ MAX_STAGES = 32
 MAX_SPLIT_K = 64
 MAX_WORKSPACE_BYTES = 2**28
 MAX_PROMOTE_K = 8192  # the emulator's check has to span two promotions
+_MAX_SLICES = 64  # instructions along a tile's K
 
 # ptxas keeps wgmma's accumulators out of R0 to R23, and reserves two more registers.
 _BESIDE_WGMMA = 26
@@ -31,8 +33,8 @@ _BESIDE_TOTALS = 16
 class Rule:
     """`reads` names the knobs that must be chosen before the rule can speak, the tile as `tile_mn` and `tile_k`.
 
-    The search uses it to drop a config that is only partly chosen. A knob whose default is its most
-    lenient value need not be named: the rules are asked again when it leaves that value.
+    The search uses it to drop a config that is only partly chosen. A knob with a default need not be
+    named: the rules are asked again when it leaves it. `search.nearest.with_implied` knows the few that help.
     """
 
     name: str
@@ -59,7 +61,7 @@ def _has_loop(plan: Plan) -> bool:
     """Whether the knobs are sound enough to order a main loop from. If not, other rules say why."""
     c = plan.config
     depths = (c.tile[2], c.promote_k or 0, c.commit_k or 0)
-    small = 0 < plan.repeats[0] * plan.repeats[1] <= 64 and c.tile[2] // c.instr[2] <= 64
+    small = 0 < plan.repeats[0] * plan.repeats[1] <= 64 and c.tile[2] // c.instr[2] <= _MAX_SLICES
     return small and not any(depth % c.instr[2] for depth in depths)
 
 
@@ -181,7 +183,10 @@ def tile_divisibility(plan: Plan) -> str | None:
 @_rule("instr", "tile_k")
 def tile_depth(plan: Plan) -> str | None:
     tile_k, instr_k = plan.config.tile[2], plan.config.instr[2]
-    return f"tile K = {tile_k} is no multiple of the instruction's {instr_k}" if tile_k % instr_k else None
+    if tile_k % instr_k:
+        return f"tile K = {tile_k} is no multiple of the instruction's {instr_k}"
+    deepest = _MAX_SLICES * instr_k
+    return f"tile K = {tile_k} is over the limit of {deepest}" if tile_k > deepest else None
 
 
 @_rule("instr", "tile_k", "promote_k", "unroll")
@@ -212,7 +217,7 @@ def swizzle_width(plan: Plan) -> str | None:
 
 @_rule("instr", "warps")
 def entry_registers(plan: Plan) -> str | None:
-    needed = plan.config.instr[1] // 2 + _BESIDE_WGMMA
+    needed = plan.config.instr[1] // 2 + _BESIDE_WGMMA + FRAGMENT_REGISTERS * (plan.config.a_from != "shared")
     if needed <= plan.registers.entry or plan.threads > MAX_THREADS:
         return None
     return (

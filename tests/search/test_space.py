@@ -7,7 +7,9 @@ from mmatune.api.workshop import build
 from mmatune.config import parse_pins
 from mmatune.isa.gpus import GPUS
 from mmatune.problem import parse_problem
-from mmatune.search.nearest import nearest_legal
+from mmatune.search.guesses import best_guesses, opening
+from mmatune.search.model import predict
+from mmatune.search.nearest import nearest_legal, with_implied
 from mmatune.search.space import Space
 from mmatune.verify.rules import check
 
@@ -47,6 +49,47 @@ def test_the_44_proven_configurations_are_in_the_space():
     assert len(configs) == 44
     widest = [config for config in configs if config.tile[1] == 208 and config.cluster == (2, 1)]
     assert [build(space.plan(config)).report.rejection for config in widest] == [None] * 4
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "implied"),
+    [
+        ("4096x4096x4096", "split_k=8", {"reduce": "cluster"}),
+        ("1x4096x4096", "tile=64x64x64 stages=16", {"a_rows": 16}),
+        ("4096x4096x4096", "tile=256x192x64 warps=8x1 a_from=registers unroll=2", {"commit_k": 16}),
+        (
+            "4096x4096x4096",
+            "tile=128x256x64 warps=8x1 stages=2 unroll=2 release=late commit_k=step",
+            {"in_flight": 0},
+        ),
+        ("4096x4096x4096", "tile=128x128x64 overlap=halves promote_k=512", {"unroll": 8}),
+        ("4096x4096x4096", "tile=128x256x64 stages=9", {}),
+    ],
+)
+def test_pins_that_need_another_knob_off_its_default(shape, settings, implied):
+    pins = parse_pins([settings])
+    assert with_implied(parse_problem(shape), GPU, pins) == pins | implied
+
+
+def test_many_broken_pins_still_have_a_nearest():
+    pins = parse_pins(
+        ["cluster=4x4 split_k=2 stream_k=yes a_rows=16 commit_k=24 tile=128x256x64 stages=9 group=4"]
+    )
+    nearest = nearest_legal(PROBLEM, GPU, pins)
+    assert check(space_for().plan(nearest)) == []
+    assert (nearest.tile, nearest.group) == ((128, 256, 64), 4)
+
+
+def test_the_opening_tries_each_technique_that_might_win():
+    space = space_for("swizzle=128 instr=64x128x16", parse_problem("256x256x16384"))
+
+    def cost(config):
+        return predict(space.plan(config)).time_us
+
+    guesses = best_guesses(space, cost)
+    first = opening(guesses, cost)
+    assert first[0] == guesses[0]
+    assert {config.reduce for config in first if config.split_k > 1} == {"workspace", "cluster"}
 
 
 def test_pruning_part_way_loses_no_legal_config():

@@ -70,6 +70,10 @@ def test_a_ring_must_hold_what_the_order_holds():
     assert (rejection.rule, "from 3" in rejection.detail) == ("ring_depth", True)
 
 
+def test_a_tile_too_deep_to_order_is_refused():
+    assert "tile_depth" in [rejection.rule for rejection in check(changed("tile=128x256x2048"))]
+
+
 def test_a_transposed_operand_needs_whole_slabs():
     plan = changed("instr=64x208x16 tile=128x208x64", b_layout="row")
     assert [rejection.rule for rejection in check(plan)] == ["swizzle_width"]

@@ -102,7 +102,8 @@ def describe(plan: Plan, sass: MainLoop | None = None) -> Work:
         scattered_bytes=reuse.scattered,
         scattered_footprint=reuse.scattered_footprint,
         evicted_bytes=reuse.evicted,
-        workspace_trips=share.writes * _SIGNAL_TRIPS + share.reads * bands,
+        # ptxas gives a release across the cluster the same device-wide fence as the workspace's.
+        workspace_trips=share.writes * _SIGNAL_TRIPS + share.reads * bands + cluster_sums,
         workspace_bytes=(share.writes + share.reads) * partial_bytes * beside,
         cluster_trips=cluster_sums * (_CLUSTER_SIGNAL_TRIPS + ceil_div(slabs, splits) * splits),
         cluster_bytes=cluster_sums * partial_bytes * owned * splits * beside,
