@@ -74,7 +74,7 @@ def _releasing(problem: Problem, gpu: Gpu, pins: Pins, released: set[str]) -> It
 
 def _distance(config: Config, pins: Pins) -> tuple[int, float]:
     steps = [
-        abs(log2(asked / got))
+        abs(log2(asked / got)) * (2 if knob == "tile" else 1)  # the tile is what a user least wants changed
         for knob, value in pins.items()
         for asked, got in zip(_sizes(value), _sizes(getattr(config, knob)), strict=True)
     ]

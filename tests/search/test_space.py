@@ -120,7 +120,7 @@ def test_pruning_part_way_loses_no_legal_config():
     [
         ("instr=64x12x16", "instruction", "instr=64x16x16"),
         ("tile=256x256x64", "register_budget", "tile=256x208x64"),
-        ("tile=128x256x64 stages=9", "shared_memory", "tile=128x256x64 stages=4"),
+        ("tile=128x256x64 stages=5", "shared_memory", "tile=128x256x64 stages=4"),
         ("tile=128x256x32 swizzle=128 stages=8", "swizzle_width", "tile=128x256x32 swizzle=64 stages=8"),
     ],
 )
