@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mmatune.verify.emulator.clocks import Agents, Clocks
+from mmatune.verify.emulator.clocks import Agents, Clocks, Plane
 from mmatune.verify.emulator.findings import KernelFaultError
 from mmatune.verify.emulator.lanes import Lanes
 from mmatune.verify.emulator.memory import Array
@@ -56,6 +56,8 @@ class Mbarrier:
         self.bytes = self.phase = 0
         self.ticks = (0, 0)
         self.gathered, self.published = agents.blank(), agents.blank()
+        # What peers released to the cluster, gathered and published. Only a wait at that scope gets it.
+        self._from_peers = np.zeros((2, agents.threads), np.int32)
         self.informed: dict[object, int] = {}  # each warpgroup's lanes that are ordered after the init
         self.last_use = np.zeros(agents.threads, np.int64)
 
@@ -75,6 +77,12 @@ class Mbarrier:
                 "an arrival count, an expect_tx count or a parity is wrong, or a wait is missing",
             )
 
+    def set_aside(self, clock: Array) -> None:
+        """Take from a peer's clock the part that a wait at the CTA's scope does not acquire."""
+        wide = self._agents.plane(clock, Plane.CLUSTER)
+        np.maximum(self._from_peers[0], wide, out=self._from_peers[0])
+        wide[:] = 0
+
     def update(self, clock: Array | None, arrivals: int = 0, nbytes: int = 0) -> None:
         """Count arrivals, add `nbytes` to the bytes outstanding, and end the phase if nothing is left."""
         if arrivals > self.pending:
@@ -91,10 +99,11 @@ class Mbarrier:
             self.ticks = (self.ticks[1], self._agents.timeline.tick())
             self.gathered[self.agent] = self.ticks[1]
             self.published = self.gathered.copy()
+            self._from_peers[1] = self._from_peers[0]
             self.phase += 1
             self.pending = self.expected
 
-    def observe(self, clocks: Clocks, lanes: Lanes) -> None:
+    def observe(self, clocks: Clocks, lanes: Lanes, *, cluster_wide: bool) -> None:
         """A wait has succeeded. It must not have been able to succeed two phases earlier."""
         if not clocks.all_know(lanes, self.agent, self.ticks[0]):
             raise KernelFaultError(
@@ -103,3 +112,6 @@ class Mbarrier:
                 f"{self.phase - 2}, so with other timing the same parity would let it pass too early",
             )
         clocks.acquire(lanes, self.published)
+        for row in clocks.rows(lanes) if cluster_wide else ():
+            wide = self._agents.plane(row, Plane.CLUSTER)
+            np.maximum(wide, self._from_peers[1], out=wide)

@@ -38,17 +38,23 @@ class Plane(IntEnum):
     BULK_READ = 6  # its bulk stores have read their source
     BULK_WRITTEN = 7
     WGMMA = 8  # the warpgroup that it leads has finished its wgmmas
-    MBARRIER = 9  # not a thread's: one entry for each mbarrier
+    CLUSTER = 9  # its loads and stores were released and acquired at the cluster's scope
+    MBARRIER = 10  # not a thread's: one entry for each mbarrier
 
 
 @dataclass(frozen=True)
 class Import:
-    """Clocks of other clusters that `threads` got through global memory. A relaxed load only sees them."""
+    """Clocks of other clusters that `threads` got through global memory. A relaxed load only sees them.
+
+    `trusted` marks an `atom` with no `.sem`, or a volatile load. CUDA's own idiom takes those to acquire for
+    any later access that bypasses L1.
+    """
 
     threads: Array
     tick: int
     clocks: dict[int, Array]
     acquired: bool
+    trusted: bool
 
 
 class Timeline:
@@ -161,6 +167,11 @@ class Clocks:
             np.maximum(covered, self.agents.plane(row, source), out=covered)
         self.own[lanes.index, target] = np.minimum(self.own[lanes.index, source], self.agents.timeline.now)
 
+    def widen(self, lanes: Lanes) -> None:
+        """A fence or a release at the cluster's scope, or wider."""
+        if self.agents.threads > self.agents.threads_per_cta:
+            self.advance(lanes, Plane.STORED, Plane.CLUSTER)
+
     def rows(self, lanes: Lanes) -> list[Array]:
         """The rows of `lanes`, first split from those of other lanes so that they may be changed."""
         for bits in [c for c in self.classes if c & lanes.bits and c & ~lanes.bits]:
@@ -175,8 +186,11 @@ class Clocks:
         """The same as `knows`, for an agent that is not one of these threads."""
         return all(self.table[lowest(c), agent] >= tick for c in self.classes if c & lanes.bits)
 
-    def knows(self, lanes: Array, events: Array, *, past_l1: bool = True) -> Array:
-        """Whether each lane is ordered after each event of its row. The event 0 is known to all."""
+    def knows(self, lanes: Array, events: Array, *, past_l1: bool = True, lenient: bool = True) -> Array:
+        """Whether each lane is ordered after each event of its row. The event 0 is known to all.
+
+        An access `past_l1` needs no acquire: after a trusted import, or if `lenient` after any.
+        """
         agents, ticks = events & AGENT_MASK, events >> TICK_SHIFT
         cluster = events >> CLUSTER_SHIFT & CLUSTER_MASK
         known: Array = (
@@ -191,7 +205,8 @@ class Clocks:
             is_store = agents // self.agents.threads == Plane.STORED
             agents = agents + is_store * (Plane.STORED_DEVICE - Plane.STORED) * self.agents.threads
             for entry in self.agents.imports:
-                if (entry.acquired or past_l1) and (informed := self.informed(lanes, entry)).any():
+                counts = entry.acquired or (past_l1 and (entry.trusted or lenient))
+                if counts and (informed := self.informed(lanes, entry)).any():
                     for other in entry.clocks.keys() & set(np.unique(cluster[foreign]).tolist()):
                         told = entry.clocks[other][agents] >= ticks
                         known |= foreign & (cluster == other) & informed[:, None] & told

@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from mmatune.isa.types import TYPES
 from mmatune.launch import Launch, Param
 from mmatune.problem import Problem
 from mmatune.verify.compare import Comparison, compare, random_inputs, stored
+from mmatune.verify.emulator.computed import ComputedMatrix
 from mmatune.verify.emulator.findings import Finding
 from mmatune.verify.emulator.launcher import choose_arch, find_entry, run
 from mmatune.verify.emulator.linker import link
@@ -22,9 +23,12 @@ from mmatune.verify.emulator.scheduler import Budget
 from mmatune.verify.emulator.syntax import Variable, bad_ptx
 from mmatune.verify.emulator.tensor_map import encode_tensor_map
 
-MAX_PRODUCTS = 2**33  # M * N * K of a whole launch
+MAX_PRODUCTS = 2**33  # M * N * K, or the chosen CTAs' share of it
 MAX_OUTPUT_ELEMENTS = 2**24  # of a whole launch
-MAX_INPUT_BYTES = 2**28
+MAX_INPUT_BYTES = 2**28  # that are stored
+MAX_COMPUTED_K = 2**18  # of larger inputs, whose rows the comparison must hold
+
+Input = Array | ComputedMatrix
 
 _LARGEST_TILE = 256
 _MAP_TYPES = {"e4m3": "u8", "e5m2": "u8", "s8": "u8", "tf32": "f32"}
@@ -67,20 +71,21 @@ def emulate(
         raise bad_ptx(
             entry.line, f"{entry.name} takes {len(entry.params)} parameters, not {len(launch.params)}"
         )
-    _check_size(launch, whole=ctas is None)
-    a, b = random_inputs(problem, seed) if inputs is None else _given_inputs(problem, inputs)
+    _check_size(launch, ctas)
 
     memory = GlobalMemory()
     addresses = {t: memory.allocate(problem.nbytes(t), t.upper(), read_only=t != "c") for t in "abc"}
     if launch.workspace_bytes:
         addresses["workspace"] = memory.allocate(launch.workspace_bytes, "the workspace")
         memory.write(addresses["workspace"], np.zeros(launch.workspace_bytes, np.uint8))
-    c = memory.nearest(addresses["c"])
-    assert c is not None
+    c = memory.allocation(addresses["c"])
 
-    def launch_on(a: Array, b: Array) -> Emulation:
-        memory.write(addresses["a"], stored(problem, "a", a))
-        memory.write(addresses["b"], stored(problem, "b", b))
+    def launch_on(a: Input, b: Input) -> Emulation:
+        for tensor, matrix in (("a", a), ("b", b)):
+            if isinstance(matrix, ComputedMatrix):
+                memory.allocation(addresses[tensor]).compute = matrix.read
+            else:
+                memory.write(addresses[tensor], stored(problem, tensor, matrix))
         if ctas is None:
             c.data[:], c.defined[:] = 0xFF, 0  # NaN in every floating-point type
         findings = run(
@@ -105,8 +110,16 @@ def emulate(
         comparison, output, written = None, None, 0
         if findings.finished:
             output = c.data[: c.nbytes].view(TYPES[problem.out].storage).reshape(problem.m, problem.n)
-            check = _compare_all if ctas is None else _compare_written
-            comparison, written = check(c, output, a, b, problem)
+            if ctas is None:
+                assert isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
+                comparison, written = _compare_all(c, output, a, b, problem)
+            elif launch.workspace_bytes and not c.pages_written and findings.ok:
+                raise InputError(
+                    "the chosen CTAs wrote nothing of C, so there is nothing to compare; "
+                    "with a workspace, choose all the CTAs that share a tile"
+                )
+            else:
+                comparison, written = _compare_written(c, output, a, b, problem)
         return Emulation(
             findings.ok and comparison is not None and comparison.ok,
             tuple(findings.faults),
@@ -118,28 +131,72 @@ def emulate(
             findings.bank_conflicts,
         )
 
-    if ctas is None:
+    given = None if inputs is None else _given_inputs(problem, inputs)
+    count = 1 if ctas is not None else launches or (2 if launch.workspace_bytes else 1)
+    for number in range(1, count):
         # The earlier launches have other inputs, so that nothing which they leave behind is right by luck.
-        for earlier in range(1, launches or (2 if launch.workspace_bytes else 1)):
-            if not (emulation := launch_on(*random_inputs(problem, seed + earlier))).ok:
-                return emulation
-    return launch_on(a, b)
+        if not (emulation := launch_on(*random_inputs(problem, seed + number))).ok:
+            return _in_launch(emulation, number)
+    return _in_launch(launch_on(*(given or _made_inputs(problem, seed))), count)
 
 
-def _check_size(launch: Launch, whole: bool) -> None:
-    problem = launch.problem
-    limits = {
-        "bytes of input": (problem.nbytes("a") + problem.nbytes("b"), MAX_INPUT_BYTES),
-        "bytes of workspace": (launch.workspace_bytes, MAX_INPUT_BYTES),
-    }
-    if whole:
-        limits["products"] = (problem.m * problem.n * problem.k, MAX_PRODUCTS)
-        limits["outputs"] = (problem.m * problem.n, MAX_OUTPUT_ELEMENTS)
-    for what, (amount, limit) in limits.items():
+def _in_launch(emulation: Emulation, number: int) -> Emulation:
+    """Say so if it failed only after launches that passed, since the cause is then what they left behind."""
+    if emulation.ok or number == 1:
+        return emulation
+    prefix, comparison = f"in launch {number} on the same workspace, ", emulation.comparison
+    if comparison and not comparison.ok:
+        comparison = replace(comparison, detail=prefix + comparison.detail)
+    faults = tuple(replace(fault, message=prefix + fault.message) for fault in emulation.faults)
+    return replace(emulation, faults=faults, comparison=comparison)
+
+
+def _made_inputs(problem: Problem, seed: int) -> tuple[Input, Input]:
+    if _input_bytes(problem) > MAX_INPUT_BYTES:
+        return ComputedMatrix(problem, "a", seed), ComputedMatrix(problem, "b", seed)
+    return random_inputs(problem, seed)
+
+
+def _input_bytes(problem: Problem) -> int:
+    return problem.nbytes("a") + problem.nbytes("b")
+
+
+def _running(launch: Launch, ctas: Sequence[Dim3] | None) -> int:
+    """The most CTAs that will run."""
+    everyone = math.prod(launch.grid)
+    return everyone if ctas is None else min(everyone, len(ctas) * math.prod(launch.cluster))
+
+
+def _check_size(launch: Launch, ctas: Sequence[Dim3] | None) -> None:
+    problem, products = launch.problem, launch.problem.m * launch.problem.n * launch.problem.k
+    smaller = "describe a launch on a smaller problem"
+    limits = [("bytes of workspace", launch.workspace_bytes, MAX_INPUT_BYTES, smaller)]
+    if ctas is None:
+        advice = f"run single CTAs of it with --cta 0, or {smaller}"
+        limits += [
+            ("bytes of input", _input_bytes(problem), MAX_INPUT_BYTES, advice),
+            ("products", products, MAX_PRODUCTS, advice),
+            ("outputs", problem.m * problem.n, MAX_OUTPUT_ELEMENTS, advice),
+        ]
+    else:
+        advice = f"choose fewer CTAs, give a persistent kernel a larger grid, or {smaller}"
+        running, everyone = _running(launch, ctas), max(math.prod(launch.grid), 1)
+        limits += [
+            ("products in the chosen CTAs", products * running // everyone, MAX_PRODUCTS, advice),
+            (
+                "outputs in the chosen CTAs",
+                problem.m * problem.n * running // everyone,
+                MAX_OUTPUT_ELEMENTS,
+                advice,
+            ),
+        ]
+        if _input_bytes(problem) > MAX_INPUT_BYTES:
+            limits.append(("steps of K", problem.k, MAX_COMPUTED_K, smaller))
+    for what, amount, limit, remedy in limits:
         if amount > limit:
             raise InputError(
-                f"{problem.shape} is too large to emulate: it has {amount} {what}, and the limit is {limit}; "
-                "run single CTAs of it with --cta 0, or describe a launch on a smaller problem"
+                f"{problem.shape} is too large to emulate: it has {amount} {what}, "
+                f"and the limit is {limit}; {remedy}"
             )
 
 
@@ -155,8 +212,7 @@ def _given_inputs(problem: Problem, inputs: tuple[Array, Array]) -> tuple[Array,
 
 def _budget(launch: Launch, ctas: Sequence[Dim3] | None, uses_tensor_cores: bool) -> Budget:
     """Several times what the clumsiest honest kernel would need."""
-    problem, everyone = launch.problem, math.prod(launch.grid)
-    running = everyone if ctas is None else min(everyone, len(ctas) * math.prod(launch.cluster))
+    problem, everyone, running = launch.problem, math.prod(launch.grid), _running(launch, ctas)
     m, n, k = (-(-extent // _LARGEST_TILE) * _LARGEST_TILE for extent in (problem.m, problem.n, problem.k))
     products = m * n * k * running // everyone + running * _LARGEST_TILE**2 * k // 4
     scalar = 50 * problem.m * problem.n * (1 if uses_tensor_cores else problem.k) * running // everyone
@@ -203,8 +259,15 @@ def _compare_all(
     return comparison, int(np.count_nonzero(written))
 
 
+def _take(matrix: Input, indices: Array, axis: int) -> Array:
+    """`numpy.take` would first copy the whole of a transposed matrix."""
+    if isinstance(matrix, ComputedMatrix):
+        return matrix.take(indices, axis)
+    return np.asarray(matrix[:, indices] if axis else matrix[indices])
+
+
 def _compare_written(
-    c: Allocation, output: Array, a: Array, b: Array, problem: Problem
+    c: Allocation, output: Array, a: Input, b: Input, problem: Problem
 ) -> tuple[Comparison, int]:
     """Compare rectangles: the rows in which the same columns were written go together."""
     size = output.itemsize
@@ -222,7 +285,8 @@ def _compare_written(
     worst = 0.0
     for key, chosen in rectangles.items():
         part = np.frombuffer(key, columns.dtype)
-        result = compare(output[np.ix_(np.array(chosen), part)], a[chosen], b[:, part], problem)
+        down = np.array(chosen)
+        result = compare(output[np.ix_(down, part)], _take(a, down, 0), _take(b, part, 1), problem)
         if not result.ok:
             where = f"counting from [{chosen[0]}, {part[0]}]"
             return Comparison(False, result.rel_error, f"{where}, {result.detail}"), len(rows)

@@ -2,6 +2,7 @@
 
 import mmap
 from bisect import bisect_right
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,8 @@ class Allocation:
         self.data = sparse_zeros(padded, np.uint8)
         self.defined = sparse_zeros(padded, np.uint8)
         self.pages_written: set[int] = set()  # by kernels
+        # For a read-only buffer with no stored bytes: gives a row of bytes for each offset.
+        self.compute: Callable[[Array, int], Array] | None = None
 
 
 class GlobalMemory:
@@ -65,6 +68,9 @@ class GlobalMemory:
         if self._allocations.pop(address, None) is None:
             raise InputError(f"{address:#x} is not the start of an allocation")
         self._starts.remove(address)
+
+    def allocation(self, start: int) -> Allocation:
+        return self._allocations[start]
 
     def nearest(self, address: int) -> Allocation | None:
         """The allocation that holds `address`, or else the one that it most likely missed."""

@@ -22,6 +22,7 @@ class Order:
 
     semantics: str
     scope: str
+    implicit: bool = False  # volatile, or an atomic with no .sem
 
     @property
     def releases(self) -> bool:
@@ -51,12 +52,14 @@ def _imports(warpgroup: Warpgroup, lanes: Lanes) -> list[Import]:
     return [entry for entry in clocks.agents.imports if clocks.informed(lanes.index, entry).any()]
 
 
-def _log(warpgroup: Warpgroup, lanes: Lanes, clocks: Message, acquired: bool) -> None:
+def _log(warpgroup: Warpgroup, lanes: Lanes, clocks: Message, acquired: bool, trusted: bool = False) -> None:
     threads, tick = warpgroup.clocks.thread[lanes.index], warpgroup.device.timeline.tick()
-    warpgroup.clocks.agents.imports.append(Import(threads, tick, clocks, acquired))
+    warpgroup.clocks.agents.imports.append(Import(threads, tick, clocks, acquired, trusted))
 
 
 def fence(warpgroup: Warpgroup, lanes: Lanes, order: Order) -> None:
+    if order.scope != "cta":
+        warpgroup.clocks.widen(lanes)
     if order.releases:
         warpgroup.clocks.fenced[lanes.index] = warpgroup.device.timeline.now
         if order.device_wide:
@@ -69,6 +72,8 @@ def fence(warpgroup: Warpgroup, lanes: Lanes, order: Order) -> None:
 
 def publish(warpgroup: Warpgroup, lanes: Lanes, space: str, addresses: Array, order: Order) -> None:
     clocks = warpgroup.clocks
+    if order.releases and order.scope != "cta":
+        clocks.widen(lanes)
     clock = clocks.release(lanes, relaxed=not order.releases)
     if order.releases and order.device_wide:
         clocks.agents.plane(clock, Plane.STORED_DEVICE)[:] = clocks.agents.plane(clock, Plane.STORED)
@@ -89,7 +94,13 @@ def receive(warpgroup: Warpgroup, lanes: Lanes, space: str, addresses: Array, or
     if (own := message.pop(warpgroup.clocks.agents.cluster, None)) is not None:
         warpgroup.clocks.acquire(lanes, own)
     if message:
-        _log(warpgroup, lanes, message, order.acquires and order.device_wide)
+        _log(
+            warpgroup,
+            lanes,
+            message,
+            order.acquires and order.device_wide,
+            order.implicit and order.device_wide,
+        )
 
 
 def poll_is_news(warpgroup: Warpgroup, lanes: Lanes, addresses: Array, data: Array) -> bool:

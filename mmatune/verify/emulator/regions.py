@@ -4,7 +4,6 @@ Data moves as rows of bytes, one row an address. Beside it goes `junk`: the same
 set for each bit that was never initialised, or None if there is no such bit.
 """
 
-from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -13,7 +12,7 @@ from mmatune.verify.emulator.clocks import AGENT_MASK, STRONG, TICK_SHIFT, Agent
 from mmatune.verify.emulator.findings import KernelFaultError
 from mmatune.verify.emulator.lanes import WIDTH
 from mmatune.verify.emulator.memory import PAGE, Allocation, Array
-from mmatune.verify.emulator.shadow import Access, Shadow
+from mmatune.verify.emulator.shadow import Access, Shadow, Warn
 
 Loaded = tuple[Array, Array | None]
 Message = dict[int, Array]  # a clock for each of some clusters
@@ -64,13 +63,13 @@ def _store(
 class SharedMemory:
     """One CTA's shared memory, valid from `start` to `end`."""
 
-    def __init__(self, agents: Agents, rank: int, start: int, end: int, warn: Callable[[str, str], None]):
+    def __init__(self, agents: Agents, rank: int, start: int, end: int, warn: Warn) -> None:
         self.agents, self.rank, self.start, self.end = agents, rank, start, end
         size = -(-end // 128) * 128
         self.data = np.full(size, 0xFF, np.uint8)
         self.junk = np.full(size, 0xFF, np.uint8)
         self.is_mbarrier = np.zeros(size // 8, np.bool_)
-        self.shadow = Shadow(size, lambda offset: f"shared memory at {offset:#x}", warn)
+        self.shadow = Shadow(size, lambda offset: f"shared memory at {offset:#x}", warn, shared=True)
         self.messages: dict[int, Message] = {}
         self.in_use = agents.blank()  # the accesses that must be over before the CTA exits
         self.exited_at: int | None = None
@@ -125,14 +124,18 @@ class SharedMemory:
 class GlobalBuffer:
     """An allocation during one launch."""
 
-    def __init__(self, allocation: Allocation) -> None:
+    def __init__(self, allocation: Allocation, warn: Warn) -> None:
         self.allocation = allocation
-        self.shadow = Shadow(allocation.data.size, lambda offset: f"byte {offset} of {allocation.name}", None)
+        self.shadow = Shadow(
+            allocation.data.size, lambda offset: f"byte {offset} of {allocation.name}", warn, shared=False
+        )
         self.messages: dict[int, Message] = {}
 
     def read(self, access: Access, offsets: Array, width: int) -> Loaded:
         buffer, rows = self.allocation, offsets // width
         _check_range(access.verb, buffer.name, offsets, width, 0, buffer.nbytes)
+        if buffer.compute:
+            return buffer.compute(offsets, width), None
         if not buffer.read_only:
             self.shadow.read(access, offsets, width)
         return buffer.data.reshape(-1, width)[rows], or_none(~buffer.defined.reshape(-1, width)[rows])

@@ -10,6 +10,8 @@ from mmatune.verify.emulator.findings import KernelFaultError
 from mmatune.verify.emulator.lanes import WARP, WIDTH
 from mmatune.verify.emulator.memory import Array, sparse_zeros
 
+Warn = Callable[[str, str], None]  # takes a kind and a message
+
 _COARSEST = 16
 _TOO_LARGE_TO_REFINE = 2**22
 
@@ -51,9 +53,8 @@ class Shadow:
     Shared memory keeps the last read of every warp. Global memory keeps the last read of all.
     """
 
-    def __init__(self, nbytes: int, place: Callable[[int], str], warn: Callable[[str, str], None] | None):
-        self._place, self._warn = place, warn
-        self._is_shared = warn is not None
+    def __init__(self, nbytes: int, place: Callable[[int], str], warn: Warn, *, shared: bool) -> None:
+        self._place, self._warn, self._is_shared = place, warn, shared
         self._cell = 1 if nbytes > _TOO_LARGE_TO_REFINE else _COARSEST
         self._writes = sparse_zeros(nbytes // self._cell, np.int64)
         self._rivals: Array | None = None  # the last atomic write that the last write is not ordered after
@@ -117,22 +118,46 @@ class Shadow:
         return width // self._cell
 
     def _check(self, access: Access, events: Array, offsets: Array) -> None:
-        known = access.clocks.knows(access.lanes, events, past_l1=access.past_l1)
+        clocks, agents = access.clocks, access.clocks.agents
         if access.events[0] & STRONG:
-            known |= events & STRONG != 0
-        if not known.all():
-            event, offset = _first(~known, events, offsets)
-            agents = access.clocks.agents
-            what, why = _WORDS[agents.plane_of(event)]
-            raise KernelFaultError(
-                "race",
-                f"this {access.verb} of {self._place(offset)} races with the {what} at line "
-                f"{agents.line_of(event)}{agents.owner(event)}; {why}",
+            events = np.where(events & STRONG, 0, events)
+        if not (acquired := clocks.knows(access.lanes, events, past_l1=access.past_l1, lenient=False)).all():
+            known = clocks.knows(access.lanes, events) if access.past_l1 else acquired
+            if not known.all():
+                event, offset = _first(~known, events, offsets)
+                why = _WORDS[agents.plane_of(event)][1]
+                raise KernelFaultError("race", f"{self._pair(access, 'races with', event, offset)}; {why}")
+            pair = self._pair(access, "follows", *_first(~acquired, events, offsets))
+            self._warn("weak-ordering", f"{pair} with no acquire at .gpu scope, and relies on bypassing L1")
+        if agents.threads > agents.threads_per_cta:
+            self._check_scope(access, events, offsets)
+
+    def _check_scope(self, access: Access, events: Array, offsets: Array) -> None:
+        """A copy may follow a peer's reads at the CTA's scope, which is how CUTLASS refills a stage."""
+        agents = access.clocks.agents
+        planes, threads = np.divmod(events & AGENT_MASK, agents.threads)
+        chosen = (planes == Plane.STORED) | ((planes == Plane.EXECUTED) & (not access.async_proxy))
+        if not chosen.any():
+            return
+        chosen &= threads // agents.threads_per_cta != access.clocks.thread[0] // agents.threads_per_cta
+        chosen &= (events != 0) & (events >> CLUSTER_SHIFT & CLUSTER_MASK == agents.cluster)
+        wide = np.where(chosen, events + (Plane.CLUSTER - planes) * agents.threads, 0)
+        if chosen.any() and not (known := access.clocks.knows(access.lanes, wide)).all():
+            pair = self._pair(access, "follows", *_first(~known, events, offsets))
+            self._warn(
+                "weak-ordering", f"{pair}, but the release or the acquire between lacks .cluster scope"
             )
+
+    def _pair(self, access: Access, relation: str, event: int, offset: int) -> str:
+        agents = access.clocks.agents
+        return (
+            f"this {access.verb} of {self._place(offset)} {relation} the {_WORDS[agents.plane_of(event)][0]} "
+            f"at line {agents.line_of(event)}{agents.owner(event)}"
+        )
 
     def _check_writes(self, access: Access, events: Array, offsets: Array) -> None:
         self._check(access, events, offsets)
-        if not access.async_proxy or self._warn is None:
+        if not access.async_proxy or not self._is_shared:
             return
         agents = access.clocks.agents
         planes = (events & AGENT_MASK) // agents.threads

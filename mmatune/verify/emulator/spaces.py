@@ -55,7 +55,7 @@ def find(warpgroup: Warpgroup, space: str, address: int) -> tuple[Region, int]:
     if allocation is None or address - allocation.address > allocation.nbytes + 2 * WINDOW:
         raise KernelFaultError("out-of-bounds", f"the address {address:#x} is in no allocation")
     if allocation.address not in device.buffers:
-        device.buffers[allocation.address] = GlobalBuffer(allocation)
+        device.buffers[allocation.address] = GlobalBuffer(allocation, device.warn)
     return device.buffers[allocation.address], address - allocation.address
 
 

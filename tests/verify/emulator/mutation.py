@@ -3,6 +3,7 @@
 Mutants are found from the PTX text alone, so a new technique is covered without a change here.
 """
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -13,9 +14,14 @@ from mmatune.errors import InputError
 from mmatune.launch import Launch
 from mmatune.verify.emulator import emulate
 from mmatune.verify.rehearsal import small_launch
+from mmatune.verify.rules import check
 from tests.kernels import plan_for
+from tests.verify.emulator.excuses import Site, why_harmless, why_map_is_harmless
 
-# Between them: one to three consumers, every swizzle, both majors, promotion, and reused store buffers.
+_TINY = "instr=64x16x16 warps=4x1 stages=2 swizzle=32"
+
+# Between them: one to three consumers, every swizzle, both majors, reused store buffers, and each technique
+# that has synchronisation of its own.
 KERNELS = {
     "two consumers": ("instr=64x32x16 tile=128x32x32 warps=8x1 stages=3 swizzle=64", "bf16", {}),
     "fp8, promoted": ("instr=64x16x32 tile=64x16x32 warps=4x1 stages=2 swizzle=32 promote_k=64", "e4m3", {}),
@@ -25,6 +31,19 @@ KERNELS = {
         {"a_layout": "col", "b_layout": "row", "out_dtype": "f32"},
     ),
     "unswizzled": ("instr=64x16x16 tile=192x16x16 warps=12x1 stages=2 swizzle=0", "f16", {}),
+    "multicast": (f"{_TINY} tile=64x16x16 cluster=2x2", "f16", {}),
+    "ping-pong": (f"{_TINY} tile=64x16x16 schedule=pingpong", "f16", {}),
+    "split-K in a workspace": (f"{_TINY} tile=64x16x16 split_k=2", "f16", {}),
+    "split-K in a cluster": (f"{_TINY} tile=128x16x16 split_k=2 reduce=cluster", "f16", {}),
+    "stream-K": (f"{_TINY} tile=64x16x16 stream_k=yes", "f16", {}),
+    "swapped": (
+        "instr=64x16x16 tile=64x16x32 warps=4x1 stages=2 swizzle=64 swap=yes",
+        "f16",
+        {"b_layout": "row"},
+    ),
+    "A in registers": (f"{_TINY} tile=64x16x32 a_from=registers_ahead commit_k=16 unroll=2", "f16", {}),
+    "promoted by halves": (f"{_TINY} tile=64x32x16 unroll=2 promote_k=16 overlap=halves", "f16", {}),
+    "promoted from two sets": (f"{_TINY} tile=64x16x16 unroll=2 promote_k=16 overlap=double", "f16", {}),
 }
 
 _SYNCHRONISING = re.compile(
@@ -46,6 +65,26 @@ _ALTERATIONS = [
     (r"mbarrier\..*expect_tx", -1, "half the bytes", "shr.u32 {new}, {old}, 1"),
     (r"bar(rier)?\.(sync|arrive)", 1, "a warp fewer", "sub.u32 {new}, {old}, 32"),
     (r"bar(rier)?\.(sync|arrive)", 1, "a warp more", "add.u32 {new}, {old}, 32"),
+    (r"bar(rier)?\.red", 2, "a warp fewer", "sub.u32 {new}, {old}, 32"),
+    (r"bar(rier)?\.red", 2, "a warp more", "add.u32 {new}, {old}, 32"),
+    (r"atom\..*inc", 2, "wraps one later", "add.u32 {new}, {old}, 1"),
+    (r"mapa", 2, "the CTA's own rank", "mov.u32 {new}, %cluster_ctarank"),
+    (r"mapa", 2, "the neighbouring rank", "xor.b32 {new}, {old}, 1"),
+]
+_MASKS = {
+    "one receiver fewer": "sub.u16 {new}, {old}, 1; and.b16 {new}, {new}, {old}",
+    "the other CTAs receive": "xor.b16 {new}, {old}, EVERYONE",
+    "every CTA receives": "mov.b16 {new}, EVERYONE",
+}
+# Modifiers, and weaker ones to put in their place.
+_WEAKENINGS = [
+    (".acq_rel.", "no acquire", ".release."),
+    (".acq_rel.", "no release", ".acquire."),
+    (".gpu.", "CTA scope", ".cta."),
+    (".release.cluster.", "CTA scope", ".release.cta."),
+    (".release.cluster.", "no release", ".relaxed.cluster."),
+    (".acquire.cluster.", "CTA scope", ".acquire.cta."),
+    (".acquire.cluster.", "no acquire", ".relaxed.cluster."),
 ]
 _FIELDS = {"start": 1, "LBO": 1 << 16, "SBO": 1 << 32, "base offset": 1 << 49, "swizzle": 1 << 62}
 
@@ -73,6 +112,7 @@ class Mutant:
 def kernel(name):
     settings, dtype, options = KERNELS[name]
     plan = plan_for(settings, dtype=dtype, **options)
+    assert check(plan) == []
     return generate(plan), small_launch(plan)
 
 
@@ -80,26 +120,25 @@ def mutants(ptx, launch):
     lines = ptx.splitlines()
     for at, text in enumerate(lines):
         if match := _INSTRUCTION.match(text):
-            for change, new, excuse in _changes(match, ptx, launch):
+            for change, new in _changes(match, launch):
                 changed = "\n".join([*lines[:at], new, *lines[at + 1 :]])
+                excuse = why_harmless(change, Site(lines, at, match["opcode"], _operands(match), launch))
                 yield Mutant(_NAME.match(match["opcode"])[0], change, at + 1, changed, launch, excuse)
     for at, param in enumerate(launch.params):
         if (spec := param.tensor_map) and spec.swizzle:
             plain = replace(param, tensor_map=replace(spec, swizzle=0))
             params = (*launch.params[:at], plain, *launch.params[at + 1 :])
-            unused = "no copy uses this map" if not _map_is_used(ptx, at) else None
+            unused = why_map_is_harmless(ptx, at)
             yield Mutant("tensor map", "no swizzle", 0, ptx, replace(launch, params=params), unused)
 
 
-def _map_is_used(ptx, index):
-    name = re.findall(r"\.param\b[^,()\[]*\s(\w+)\s*[\[,)]", ptx)[index]
-    found = re.search(rf"mov\.b64 (\S+), {name};\s*cvta\.param\.u64 (\S+), \1;", ptx)
-    return not found or bool(re.search(rf"cp\.\S+ .*\[{found[2]},", ptx))
+def _operands(match):
+    return re.findall(r"\s*(\[[^\]]*\]|\{[^}]*\}|[^,]+),?", match["operands"])
 
 
-def _changes(match, ptx, launch):
-    guard, opcode = match["guard"] or "", match["opcode"]
-    operands = re.findall(r"\s*(\[[^\]]*\]|\{[^}]*\}|[^,]+),?", match["operands"])
+def _changes(match, launch):
+    """Each change's name, and the text that takes the instruction's place."""
+    guard, opcode, operands = match["guard"] or "", match["opcode"], _operands(match)
 
     def with_operand(index, value):
         changed = list(operands)
@@ -111,50 +150,27 @@ def _changes(match, ptx, launch):
         return f"{{ .reg .b{bits} %mutant; {setup}; {with_operand(index, '%mutant')} }}"
 
     if re.match(r"mbarrier\.(try|test)_wait", opcode):
-        yield "deleted", f"{guard}mov.pred {operands[0]}, 1;", None
+        yield "deleted", f"{guard}mov.pred {operands[0]}, 1;"
+    elif opcode.startswith("bar.red"):
+        yield "deleted", f"{guard}mov.pred {operands[0]}, {operands[-1]};"
     elif _SYNCHRONISING.match(opcode):
-        yield "deleted", "", _why_unneeded(opcode, ptx, launch)
+        yield "deleted", ""
     for pattern, index, change, recipe in _ALTERATIONS:
         if re.match(pattern, opcode) and index < len(operands):
-            yield change, computed(index, recipe), None
+            yield change, computed(index, recipe)
+    for strong, change, weak in _WEAKENINGS:
+        if strong in opcode:
+            yield change, match.string.replace(strong, weak)
+    for change, recipe in _MASKS.items() if "multicast" in opcode else ():
+        yield change, computed(3, recipe.replace("EVERYONE", str(2 ** math.prod(launch.cluster) - 1)), 16)
     if "wait_group" in opcode:
-        yield "one more group pending", with_operand(0, int(operands[0]) + 1), None
+        yield "one more group pending", with_operand(0, int(operands[0]) + 1)
     if opcode.startswith("setmaxnreg") and int(operands[0]) <= 232:
-        yield "24 registers more", with_operand(0, int(operands[0]) + 24), None
+        yield "24 registers more", with_operand(0, int(operands[0]) + 24)
     elif opcode.startswith("setmaxnreg.inc"):
-        yield "256 registers", with_operand(0, 256), None
+        yield "256 registers", with_operand(0, 256)
     if opcode.startswith("wgmma.mma_async"):
         for index in (i for i in (1, 2) if not operands[i].startswith("{")):
             for name, unit in _FIELDS.items():
                 recipe = f"add.u64 {{new}}, {{old}}, {unit}"
-                yield (
-                    f"descriptor {name} + 1",
-                    computed(index, recipe, 64),
-                    _why_unread(name, index, opcode, operands, launch),
-                )
-
-
-def _why_unneeded(opcode, ptx, launch):
-    if opcode.startswith("fence.mbarrier_init") and "arrive.relaxed" not in ptx:
-        return "the barrier that follows is itself a release"
-    if opcode.startswith("setmaxnreg.inc"):
-        return "PTX has no register limit to overrun; a spill is for ptxas to report"
-    return None
-
-
-def _why_unread(field, index, opcode, operands, launch):
-    """Fields that the ISA's canonical layouts do not use for this operand."""
-    swizzle = next(
-        p.tensor_map.swizzle for p in launch.params if p.tensor_map and p.tensor_map.tensor == "ab"[index - 1]
-    )
-    rows = 64 if index == 1 else int(re.search(r"m64n(\d+)", opcode)[1])
-    mn_major = re.search(r"\.b?f16\.b?f16$", opcode) and operands[index - 3] == "1"
-    if field == "base offset" and not swizzle:
-        return "an unswizzled operand has no base offset"
-    if field == "LBO" and swizzle and not mn_major:
-        return "a swizzled K-major operand ignores LBO"
-    if field == "LBO" and swizzle and 2 * rows <= swizzle:
-        return "the MN-major operand is one swizzle atom wide"
-    if field == "SBO" and rows == 8 and not (mn_major and swizzle):
-        return "the operand has one group of 8 rows"
-    return None
+                yield f"{'AB'[index - 1]}'s {name} + 1", computed(index, recipe, 64)

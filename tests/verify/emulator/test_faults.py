@@ -23,11 +23,16 @@ WGMMA = "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {r0, r1, r2, r3}, til
 FINISH = "wgmma.wait_group.sync.aligned 0;"
 CLUSTER = "barrier.cluster.arrive; barrier.cluster.wait;"
 PEER = "xor.b32 r1, rank, 1; mapa.shared::cluster.u32 r2, slot, r1;"
+TELL_PEER = (
+    f"{INIT} {CLUSTER} {PEER} mov.u32 r3, bar; mapa.shared::cluster.u32 r3, r3, r1; {WRITE} bar.sync 0;"
+    "@first mbarrier.arrive.ORDER.shared::cluster.b64 _, [r3];"
+)
+ASK_PEER = f"\n ld.shared::cluster.u32 r0, [r2]; // here\n {CLUSTER}"
 TWO, PAIR = {"threads": 256}, {"cluster": 2}
 
 
-def wait(parity, barrier="bar"):
-    return f"{{ again: mbarrier.try_wait.parity.shared.b64 p0, [{barrier}], {parity}; @!p0 bra again; }}"
+def wait(parity, order=""):
+    return f"{{ again: mbarrier.try_wait.parity{order}.shared.b64 p0, [bar], {parity}; @!p0 bra again; }}"
 
 
 CASES = {
@@ -99,6 +104,21 @@ CASES = {
         "early-exit", f"{CLUSTER} {PEER} st.shared::cluster.u32 [r2], t; <<{CLUSTER}>> ret; // here", PAIR),
     "a peer that may not have started": (
         "race", f"<<{CLUSTER}>> {PEER}\n st.shared::cluster.u32 [r2], t; // here\n {CLUSTER}", PAIR),
+    "a release to a peer at the CTA's scope": (
+        "weak-ordering",
+        TELL_PEER.replace("ORDER", "release.<<cluster|||cta>>") + wait(0, ".acquire.cluster") + ASK_PEER, PAIR),
+    "an acquire from a peer at the CTA's scope": (
+        "weak-ordering",
+        TELL_PEER.replace("ORDER", "release.cluster") + wait(0, "<<.acquire.cluster>>") + ASK_PEER, PAIR),
+    "a relaxed arrival and wait with no fence after": (
+        "weak-ordering",
+        TELL_PEER.replace("ORDER", "release.cluster") + wait(0, ".relaxed.cluster")
+        + "<<fence.acq_rel.cluster;>>" + ASK_PEER, PAIR),
+    "a counter between CTAs that does not acquire": (
+        "weak-ordering",
+        "mov.u32 r0, %ctaid.x; mad.wide.u32 x0, r0, 4, data; @!first ret; st.global.u32 [x0+4], 7;"
+        "atom.<<acq_rel|||release>>.gpu.global.add.u32 r1, [data], 1; setp.eq.u32 p0, r1, 0; @p0 ret;\n"
+        "ld.global.cg.u32 r0, [data+4]; // here", {"ctas": 2}),
     "two warpgroups on one barrier": (
         "barrier", "shr.u32 r0, t, 7;\n bar.sync <<r0|||1>>, 128; // here", TWO),
     "a barrier that some never reach": ("deadlock", "<<|||@low>> bar.sync 1, 256; // here", TWO),

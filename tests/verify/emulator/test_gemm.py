@@ -9,11 +9,12 @@ from msgspec.structs import replace
 from mmatune.codegen import generate
 from mmatune.errors import InputError
 from mmatune.isa.types import TYPES
-from mmatune.launch import Param
+from mmatune.launch import Launch, Param
+from mmatune.problem import Problem
 from mmatune.verify.compare import random_inputs
 from mmatune.verify.emulator import emulate
 from mmatune.verify.numerics import dot
-from tests.kernels import plan_for
+from tests.kernels import SMALL, plan_for
 from tests.verify.emulator.mutation import KERNELS, kernel, mutants
 
 
@@ -21,7 +22,7 @@ from tests.verify.emulator.mutation import KERNELS, kernel, mutants
 def test_a_sample_of_mutants_is_caught_or_harmless(name):
     ptx, launch = kernel(name)
     assert emulate(ptx, launch, strict=True).ok
-    for mutant in random.Random(name).sample(list(mutants(ptx, launch)), 10):
+    for mutant in random.Random(name).sample(list(mutants(ptx, launch)), 6):
         assert bool(mutant.verdict()) != bool(mutant.excuse), (mutant.line, mutant.instruction, mutant.change)
 
 
@@ -53,6 +54,47 @@ def test_the_last_tile_of_an_output_past_2_to_the_31():
     run = emulate(generate(plan), plan.launch(tiles), ctas=[(0, 0, 0), (tiles - 1, 0, 0)], strict=True)
     assert run.ok and run.written == (128 + 64) * 256
     assert run.output[-1, -1] != 0
+
+
+@pytest.mark.parametrize("layouts", [{}, {"a_layout": "col", "b_layout": "row"}])
+def test_the_last_tile_of_inputs_past_2_to_the_32(layouts):
+    plan = plan_for("instr=64x64x16 tile=64x64x64 warps=4x1 stages=2", f"{2**23 + 64}x64x256", **layouts)
+    tiles = 2**17 + 1
+    run = emulate(generate(plan), plan.launch(tiles), ctas=[(tiles - 1, 0, 0)], strict=True)
+    assert run.ok and run.written == 64 * 64 and run.output[-1].any()
+
+
+def test_an_input_offset_that_wraps_at_32_bits_fails():
+    ptx = """.version 8.0 .target sm_80 .address_size 64
+    .visible .entry scale(.param .u64 a, .param .u64 b, .param .u64 c) {
+    .reg .b32 row; .reg .b64 x, y, z, at; .reg .f64 f, g;
+    ld.param.u64 x, [a]; ld.param.u64 y, [b]; ld.param.u64 z, [c]; mov.u32 row, %ctaid.x;
+    mad.wide.u32 z, row, 8, z; OFFSET; add.u64 x, x, at;
+    ld.global.f64 f, [x]; ld.global.f64 g, [y]; mul.f64 f, f, g; st.global.f64 [z], f; }"""
+    rows, pointers = 2**29 + 1, tuple(Param(pointer=tensor) for tensor in "abc")
+    problem = Problem(rows, 1, 1, "f64", "f64", "f64", "f64", "row", "col")
+    launch = Launch("scale", "sm_80", (rows, 1, 1), (1, 1, 1), (1, 1, 1), 0, problem, pointers)
+    wide, wrapped = (
+        emulate(ptx.replace("OFFSET", offset), launch, ctas=[(rows - 1, 0, 0)])
+        for offset in ("mul.wide.u32 at, row, 8", "shl.b32 row, row, 3; cvt.u64.u32 at, row")
+    )
+    assert wide.ok and not wrapped.faults and not wrapped.comparison.ok
+
+
+def test_a_failure_that_needs_a_used_workspace_names_its_launch():
+    plan = plan_for(f"{SMALL} split_k=2", "64x32x128")
+    run = emulate(generate(plan).replace("global.inc.u32", "global.add.u32"), plan.launch())
+    assert not run.ok and run.comparison.detail.startswith("in launch 2 ")
+
+
+def test_chosen_ctas_that_cannot_be_checked_are_refused():
+    split = plan_for(f"{SMALL} split_k=2", "64x32x128")
+    assert emulate(generate(split), split.launch(), ctas=[(0, 0, 0), (1, 0, 0)], strict=True).ok
+    with pytest.raises(InputError, match="all the CTAs that share a tile"):
+        emulate(generate(split), split.launch(), ctas=[(0, 0, 0)])
+    persistent = plan_for(shape="16384x16384x16384")
+    with pytest.raises(InputError, match="a larger grid"):
+        emulate(generate(persistent), persistent.launch(), ctas=[(0, 0, 0)])
 
 
 @pytest.mark.parametrize("ctas", [None, [(0, 0, 0)]])

@@ -83,9 +83,8 @@ def modify(
 
 @handles("atom", "red")
 def atomic(d: Decoder) -> Step:
-    order = Order(
-        d.option("relaxed", "acquire", "release", "acq_rel") or "relaxed", d.option(*SCOPES) or "gpu"
-    )
+    semantics = d.option("relaxed", "acquire", "release", "acq_rel")
+    order = Order(semantics or "relaxed", d.option(*SCOPES) or "gpu", implicit=semantics is None)
     space = d.space("global", "shared", "shared::cluster")
     dtype, count, width = vector_type(d, *ATOMIC_TYPES)
     name, combine = reducer(d, dtype, flush=dtype == "f32" and not space.startswith("shared"))
@@ -117,10 +116,10 @@ def atomic(d: Decoder) -> Step:
 
 @handles("fence", "membar")
 def fence(d: Decoder) -> Step:
-    d.option("mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster")
+    only = d.option("mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster")
     semantics = d.option("sc", "acq_rel", "acquire", "release") or "acq_rel"
     scope = d.choice(*SCOPES) if d.name == "fence" else d.choice("cta", "gl", "sys").replace("gl", "gpu")
-    order = Order(semantics, scope)
+    order = Order(semantics, "cta" if only == "mbarrier_init" else scope)  # it releases no data to peers
     return lambda warpgroup, lanes: ordering.fence(warpgroup, lanes, order)
 
 

@@ -189,6 +189,8 @@ def cluster_barrier(d: Decoder) -> Step:
                 "barrier", "threads arrive at the cluster barrier again with no wait between"
             )
         warpgroup.cluster_arrivals[lanes.index] = barrier.completed + 1
+        if not relaxed:
+            warpgroup.clocks.widen(lanes)
         barrier.arrive(warpgroup.clocks, lanes, relaxed=relaxed)
         _settle_cluster(warpgroup.cluster)
 

@@ -39,7 +39,9 @@ def _order(d: Decoder, strongest: str) -> Order | None:
     semantics = d.option("weak", "volatile", "relaxed", strongest)
     if semantics in (None, "weak"):
         return None
-    return Order("relaxed", "sys") if semantics == "volatile" else Order(str(semantics), d.choice(*SCOPES))
+    if semantics == "volatile":
+        return Order("relaxed", "sys", implicit=True)
+    return Order(str(semantics), d.choice(*SCOPES))
 
 
 @handles("ld", "ldu")

@@ -116,18 +116,23 @@ def invalidate(d: Decoder) -> Step:
 def arrive(d: Decoder) -> Step:
     expects, must_not_complete, drops = d.flag("expect_tx"), d.flag("noComplete"), d.name.endswith("drop")
     relaxed, space = d.option("release", "relaxed") == "relaxed", d.space("shared", "shared::cluster")
-    d.option("cta", "cluster")
+    cluster_wide = d.option("cta", "cluster") == "cluster" and not relaxed
     state, address = d.destination(d.choice("b64")), d.address(space)
     amounts = d.source("u32", None if d.operands or expects else 1)
 
     def step(warpgroup: Warpgroup, everyone: Lanes) -> None:
+        if cluster_wide:
+            warpgroup.clocks.widen(everyone)
         for barrier, lanes in _each(warpgroup, everyone, address, remote=True):
             amount, phase = int(amounts.of(warpgroup, lanes, "count").sum()), barrier.phase
             arrivals, nbytes = (len(lanes.index), amount) if expects else (amount, 0)
             state.write(warpgroup, lanes, np.full(WIDTH, phase << _PHASE_SHIFT | barrier.pending, np.uint64))
             barrier.join_phase(warpgroup.clocks, lanes, "arrival")
             barrier.expected -= arrivals * drops
-            barrier.update(warpgroup.clocks.release(lanes, relaxed=relaxed), arrivals, nbytes)
+            clock = warpgroup.clocks.release(lanes, relaxed=relaxed)
+            if barrier not in warpgroup.cta.mbarriers.values():
+                barrier.set_aside(clock)
+            barrier.update(clock, arrivals, nbytes)
             if must_not_complete and barrier.phase != phase:
                 raise KernelFaultError(
                     "mbarrier", f"a .noComplete arrival completes a phase of {barrier.name}"
@@ -176,8 +181,8 @@ def arrive_after_copies(d: Decoder) -> Step:
 @handles("mbarrier.test_wait", "mbarrier.try_wait")
 def test_phase(d: Decoder) -> Step:
     by_parity = d.flag("parity")
-    d.option("acquire", "relaxed")  # within a cluster, every wait is taken to acquire
-    d.option("cta", "cluster")
+    relaxed = d.option("acquire", "relaxed") == "relaxed"  # within a CTA, every wait is taken to acquire
+    cluster_wide = d.option("cta", "cluster") == "cluster" and not relaxed
     d.choice("b64")
     space, outcome = d.space("shared"), d.destination("pred")
     address, phases = d.address(space), d.source("u32" if by_parity else "b64")
@@ -190,7 +195,7 @@ def test_phase(d: Decoder) -> Step:
             wanted = phases.of(warpgroup, users, "phase") >> (0 if by_parity else _PHASE_SHIFT) & 1
             for parity, lanes in users.by_value(wanted):
                 if barrier.phase % 2 != parity:
-                    barrier.observe(warpgroup.clocks, lanes)
+                    barrier.observe(warpgroup.clocks, lanes, cluster_wide=cluster_wide)
                     passed |= lanes.mask
                 else:
                     failed, awaited = failed | lanes.bits, barrier

@@ -1,0 +1,124 @@
+"""Why a mutant is harmless, decided from the kernel's text before it runs."""
+
+import re
+from dataclasses import dataclass, replace
+
+from mmatune.launch import Launch
+
+
+@dataclass(frozen=True)
+class Site:
+    """The instruction that is changed, which is `lines[at]`."""
+
+    lines: list[str]
+    at: int
+    opcode: str
+    operands: list[str]
+    launch: Launch
+
+    @property
+    def ptx(self):
+        return "\n".join(self.lines)
+
+    def until(self, pattern, step, passing):
+        """The lines up to the nearest match, forwards or backwards, or None if another path may join them.
+
+        `passing` names the labels that only these lines jump to.
+        """
+        between = []
+        for line in (line.strip() for line in self.lines[self.at + step :: step]):
+            if re.search(pattern, line):
+                return between, line
+            if line.endswith(":") and not line.startswith(f"${passing}_"):
+                break
+            between.append(line)
+        return None
+
+
+def why_harmless(change, site):
+    if field := re.fullmatch(r"([AB])'s (.*) \+ 1", change):
+        return _why_unread(field[1], field[2], site)
+    if site.opcode.startswith("wgmma.wait_group") and _only_frees_registers(site):
+        return "it only lets ptxas reuse the registers of A, which are distinct in the PTX"
+    if change == "deleted":
+        return _why_unneeded(site)
+    if change == "the neighbouring rank" and site.launch.cluster == (2, 1, 1) and "multicast" not in site.ptx:
+        return "both of two splits are visited either way, and the sum of two commutes"
+    weakened = change in ("CTA scope", "no acquire") and site.opcode.startswith("mbarrier.try_wait")
+    rest = weakened and site.until(r"^ret;", 1, "wait")
+    if rest and all(re.search(r"bra \$wait_|wait_group", line) for line in rest[0]):
+        return "only the exit follows, which acquires nothing"
+    return None
+
+
+def _why_unneeded(site):
+    if site.opcode.startswith("fence.mbarrier_init") and "arrive.relaxed" not in site.ptx:
+        return "the barrier that follows is itself a release"
+    if site.opcode.startswith("setmaxnreg.inc"):
+        return "PTX has no register limit to overrun; a spill is for ptxas to report"
+    if site.opcode.startswith("wgmma.fence") and _is_fenced_already(site):
+        return "nothing has touched the group's registers since the last fence"
+    if site.opcode.startswith("wgmma.commit_group") and _joins_the_next_group(site):
+        return "the next commit takes these wgmmas too, before any wait that matters"
+    if site.opcode == "bar.sync" and _repeats_a_barrier(site):
+        return "only bulk stores have been issued since the same barrier"
+    return None
+
+
+def _is_fenced_already(site):
+    if not (before := site.until(r"^wgmma\.fence", -1, "wait")):
+        return False
+    group, _ = site.until(r"^wgmma\.commit_group", 1, "wait")
+    registers = set(re.findall(r"%\w+", " ".join(re.findall(r"\{.*?\}", " ".join(group)))))
+    others = " ".join(line for line in before[0] if not line.startswith("wgmma"))
+    return registers.isdisjoint(re.findall(r"%\w+", others))
+
+
+def _joins_the_next_group(site):
+    after = site.until(r"^wgmma\.wait_group", 1, "wait")
+    if not after or not any("wgmma.commit_group" in line for line in after[0]):
+        return False
+    return after[1].endswith(" 0;") or _only_frees_registers(replace(site, at=site.at + len(after[0]) + 1))
+
+
+def _only_frees_registers(site):
+    """Before a later wait covers its wgmmas, no stage is released, no sum is used, and A goes to new registers."""
+    after = site.until(r"^wgmma\.wait_group", 1, "wait")
+    if not after or after[1][-2:] not in ("0;", "1;") or not any("commit_group" in line for line in after[0]):
+        return False
+    others = " ".join(line for line in after[0] if not line.startswith("wgmma"))
+    loaded = set(re.findall(r"%\w+", " ".join(re.findall(r"ldmatrix\S* \{(.*?)\}", others))))
+    earlier = re.findall(r"%\w+", " ".join(site.lines[: site.at]))
+    return loaded and loaded.isdisjoint(earlier) and not re.search(r"arrive|bar\.|%f", others)
+
+
+def _repeats_a_barrier(site):
+    before = site.until(re.escape(site.lines[site.at].strip()), -1, "skip")
+    return before and not re.search(r"\b(ld|st|atom|red|wgmma|mbarrier|fence)|wait", " ".join(before[0]))
+
+
+def why_map_is_harmless(ptx, index):
+    name = re.findall(r"\.param\b[^,()\[]*\s(\w+)\s*[\[,)]", ptx)[index]
+    found = re.search(rf"mov\.b64 (\S+), {name};\s*cvta\.param\.u64 (\S+), \1;", ptx)
+    return "no copy uses this map" if found and not re.search(rf"cp\.\S+ .*\[{found[2]},", ptx) else None
+
+
+def _why_unread(operand, field, site):
+    """Fields that the ISA's canonical layouts do not use for this operand of the wgmma."""
+    tensor = ("ba" if "swap=yes" in site.lines[1] else "ab")[operand == "B"]
+    maps = (param.tensor_map for param in site.launch.params if param.tensor_map)
+    swizzle = next(spec.swizzle for spec in maps if spec.tensor == tensor)
+    rows = 64 if operand == "A" else int(re.search(r"m64n(\d+)", site.opcode)[1])
+    # B's transpose operand is the last whether or not A, in registers, lacks one.
+    mn_major = (
+        re.search(r"\.b?f16\.b?f16$", site.opcode) and site.operands[-2 if operand == "A" else -1] == "1"
+    )
+    if field == "base offset" and not swizzle:
+        return "an unswizzled operand has no base offset"
+    if field == "LBO" and swizzle and not mn_major:
+        return "a swizzled K-major operand ignores LBO"
+    if field == "LBO" and swizzle and 2 * rows <= swizzle:
+        return "the MN-major operand is one swizzle atom wide"
+    if field == "SBO" and rows == 8 and not (mn_major and swizzle):
+        return "the operand has one group of 8 rows"
+    return None
