@@ -5,7 +5,9 @@ python -m benchmarks.winners
 With no GPU that choice is what a search settles on, unless ptxas or the emulator refuses it.
 """
 
+import statistics
 import sys
+import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
@@ -21,27 +23,33 @@ from mmatune.search.guesses import best_guesses
 from mmatune.search.model import predict
 from mmatune.verify.rehearsal import rehearse
 
+CHECK_GOAL_S = 10
 
-def examine(case: tuple[str, str]) -> tuple[Config, str | None]:
+
+def examine(case: tuple[str, str]) -> tuple[Config, str | None, float]:
+    """The config, what is wrong with it, and the CPU seconds that the emulator took."""
     space = fair_brief(parse_problem(*case), GPUS["h100"]).space
     config = best_guesses(space, lambda config: predict(space.plan(config)).time_us)[0]
     built = build(space.plan(config))
     if built.report.rejection:
-        return config, str(built.report.rejection)
+        return config, str(built.report.rejection), 0
+    started = time.process_time()
     rehearsal = rehearse(space.plan(config), built.kernel.ptx)
-    return config, None if rehearsal.ok else rehearsal.detail
+    return config, None if rehearsal.ok else rehearsal.detail, time.process_time() - started
 
 
 def main() -> int:
-    suite, failures, used = cases(), 0, Counter[str]()
+    suite, failures, used, checks = cases(), 0, Counter[str](), []
     with ProcessPoolExecutor() as pool:
-        for (shape, dtype), (config, fault) in zip(suite, pool.map(examine, suite), strict=True):
+        for (shape, dtype), (config, fault, seconds) in zip(suite, pool.map(examine, suite), strict=True):
             print(f"{shape} {dtype}: {config}" + (f"\n  FAILED {fault}" if fault else ""), flush=True)
             failures += fault is not None
+            checks.append(seconds)
             used.update(knob for knob, value in asdict(config).items() if value != DEFAULTS.get(knob, value))
     print(f"techniques used: {', '.join(f'{knob} {count}' for knob, count in used.most_common())}")
     print(f"{len(suite) - failures} of {len(suite)} have no spill and no C75xx line, and pass the emulator")
-    return 1 if failures else 0
+    print(f"the emulator's check takes {statistics.median(checks):.1f} s, and at most {max(checks):.1f} s")
+    return 1 if failures or max(checks) > CHECK_GOAL_S else 0
 
 
 if __name__ == "__main__":
