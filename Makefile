@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 HEAVY := $(VENV)-heavy
 
-.PHONY: demo test test-heavy test-all lint benchmarks wheels
+.PHONY: demo test test-heavy test-all lint mutants benchmarks wheels
 
 demo: $(VENV)/.run
 	$(BIN)/mmatune search 4096x4096x4096 --dtype bf16
@@ -23,8 +23,11 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+mutants: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.mutants
+
 benchmarks: $(VENV)/.dev
-	for name in speed emulator sweep winners mutants replay model; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in speed emulator sweep winners replay model; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # For an offline GPU machine with Python 3.12, a CUDA toolkit, numpy and PyTorch. See docs/hardware.md.
 wheels: $(VENV)/.dev
