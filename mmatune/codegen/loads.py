@@ -10,6 +10,8 @@ from mmatune.codegen.threads import Cta
 from mmatune.isa.smem import OperandTile
 from mmatune.plan import Plan
 
+_UNROLLED_SLABS = 2  # ptxas keeps every unrolled copy's operands live, and the producer has few registers
+
 
 class _Feed:
     """One operand. Its senders' ranks start at `first_rank`, `stride` apart, and this CTA is `sender` among them."""
@@ -24,10 +26,22 @@ class _Feed:
             self._receivers = tma.ptx.compute("b16", "cvt.u16.u32", mask)
 
     def copy(self, to: Reg, row: Reg, k: Reg, signal: Mbarrier) -> None:
-        to += self._shift * self._operand.width
-        for box in self._operand.boxes():
-            inner, outer = (k + box.k, row + box.row) if self._operand.k_major else (row + box.row, k + box.k)
-            self._tma.load(Address(to, box.offset), [inner, outer + self._shift], signal, self._receivers)
+        ptx, operand = self._tma.ptx, self._operand
+        to += self._shift * operand.width
+        inner, outer = (k, row + self._shift) if operand.k_major else (row, k + self._shift)
+        width, height = operand.box
+
+        def copy_slab(start: Address, first: Reg) -> None:
+            for down in range(0, operand.share, height):
+                self._tma.load(start + down * operand.width, [first, outer + down], signal, self._receivers)
+
+        if operand.slabs <= _UNROLLED_SLABS:
+            for index in range(operand.slabs):
+                copy_slab(Address(to, index * operand.slab_bytes), inner + index * width)
+            return
+        with ptx.loop("slab", 0, operand.slabs) as slab:
+            ptx.emit(".pragma", '"nounroll"')
+            copy_slab(Address(to + slab * operand.slab_bytes), inner + slab * width)
 
 
 class Loader:

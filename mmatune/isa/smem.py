@@ -20,15 +20,6 @@ DESCRIPTOR_SHIFT = 4  # addresses and strides are stored in units of 16 bytes
 
 
 @dataclass(frozen=True)
-class Box:
-    """One TMA copy: where it lands in the tile, and the row and k at which it starts."""
-
-    offset: int
-    row: int
-    k: int
-
-
-@dataclass(frozen=True)
 class OperandTile:
     """`rows` (of M for A, of N for B) by `depth` (of K) elements of `size` bytes.
 
@@ -71,12 +62,18 @@ class OperandTile:
         heights = range(min(self.share, MAX_BOX), 0, -ATOM_ROWS)
         return self.width // self.size, next(height for height in heights if self.share % height == 0)
 
-    def boxes(self) -> list[Box]:
-        """The first sender's copies."""
-        width, height = self.box
-        corners = [(i, o) for i in range(0, self._extents[0], width) for o in range(0, self.share, height)]
-        starts = [(o, i) if self.k_major else (i, o) for i, o in corners]
-        return [Box(self.offset(row, k), row, k) for row, k in starts]
+    @property
+    def slabs(self) -> int:
+        return self.nbytes // self.slab_bytes
+
+    @property
+    def slab_bytes(self) -> int:
+        return self.strided * self.width
+
+    @property
+    def copies(self) -> int:
+        """The TMA boxes that one sender loads."""
+        return self.slabs * (self.share // self.box[1])
 
     def offset(self, row: int, k: int) -> int:
         """Bytes from the tile's start to an element, before the swizzle."""
@@ -87,7 +84,7 @@ class OperandTile:
     @property
     def descriptor(self) -> int:
         """The matrix descriptor with a start address of zero."""
-        slab_bytes, atom_bytes = self.strided * self.width, ATOM_ROWS * self.width
+        slab_bytes, atom_bytes = self.slab_bytes, ATOM_ROWS * self.width
         if self.k_major:
             leading, stride = (16 if self.swizzle else slab_bytes), atom_bytes
         else:

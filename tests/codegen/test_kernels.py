@@ -31,7 +31,7 @@ def is_quick(plan):
     small = replace(plan, problem=small_launch(plan).problem)
     wgmmas = prod(plan.config.tile) // prod(plan.config.instr)
     steps = small.units * small.cluster_size * small.k_steps * (1 + plan.uses_workspace)
-    return steps * (wgmmas + len(plan.a.boxes()) + len(plan.b.boxes())) < 2000
+    return steps * (wgmmas + plan.a.copies + plan.b.copies) < 2000
 
 
 @pytest.mark.parametrize("index", range(16))
