@@ -17,7 +17,7 @@ from mmatune.api.machine import Machine
 from mmatune.api.tuner import Tuner
 from mmatune.errors import MmatuneError, NoAnswerError
 from mmatune.isa.gpus import Gpu
-from mmatune.isa.types import TYPES
+from mmatune.isa.types import FP8, TYPES
 from mmatune.problem import Problem
 from mmatune.records import Result, Trial
 from mmatune.runtime.values import Failure
@@ -83,7 +83,7 @@ class Scorecard(msgspec.Struct, frozen=True):
 def fair_brief(problem: Problem, gpu: Gpu) -> Brief:
     """An error budget that holds us to cuBLAS's accuracy, which for fp8 means promoting as often."""
     brief = Brief(problem, gpu)
-    if problem.a not in ("e4m3", "e5m2"):
+    if problem.a not in FP8:
         return brief.feasible()
     summation = Summation(gpu.arch, "wgmma", problem.a, problem.b, problem.acc, _CUBLAS_PROMOTE_K)
     return Brief(problem, gpu, max_error=_SAMPLING_MARGIN * relative_error(summation, problem.k)).feasible()

@@ -32,7 +32,8 @@ class Brief:
     def __post_init__(self) -> None:
         if math.isnan(self.max_error) or self.max_error < 0:
             raise InputError(f"the error budget is {self.max_error}; it must be 0 or more")
-        require_supported(self.problem, self.gpu)
+        if unsupported := Space(self.problem, self.gpu, {}).unsupported():
+            raise InputError(f"no kernel for {self.problem} ({unsupported[0].rule}): {unsupported[0].detail}")
 
     def error(self, config: Config) -> float:
         return relative_error(Summation.of(Plan(self.problem, config, self.gpu)), self.problem.k, self.inputs)
@@ -67,7 +68,7 @@ class Brief:
 
     def feasible(self) -> "Brief":
         """Raise now what a search would raise later, so that a long run does not end on its last shape."""
-        assert self.space
+        _ = self.space
         return self
 
     @property
@@ -82,11 +83,6 @@ class Brief:
             if over
             else []
         )
-
-
-def require_supported(problem: Problem, gpu: Gpu) -> None:
-    if unsupported := Space(problem, gpu, {}).unsupported():
-        raise InputError(f"no kernel for {problem} ({unsupported[0].rule}): {unsupported[0].detail}")
 
 
 def _setting(promote_k: int | None) -> str:

@@ -6,6 +6,7 @@ from itertools import count
 
 from mmatune.config import DEFAULTS
 from mmatune.isa.gpus import Gpu
+from mmatune.isa.types import FP8
 from mmatune.plan import Plan
 from mmatune.problem import Problem
 from mmatune.search.space import Space
@@ -35,7 +36,7 @@ def random_plans(gpu: Gpu, seed: int = 0) -> Iterator[Plan]:
 
 def _random_problem(rng: random.Random) -> Problem:
     a, out, m = rng.choice(INPUT_TYPES), rng.choice(OUTPUT_TYPES), rng.choice((16, 1024))
-    if a in ("e4m3", "e5m2"):
+    if a in FP8:
         return Problem(m, 1024, 4096, a, rng.choice((a, a, "e4m3", "e5m2")), "f32", out, "row", "col")
     return Problem(m, 1024, 4096, a, a, "f32", out, rng.choice(("row", "col")), rng.choice(("row", "col")))
 

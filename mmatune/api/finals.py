@@ -12,6 +12,7 @@ from mmatune.api.machine import Machine
 from mmatune.api.trials import Trials, failed
 from mmatune.codegen.toolchain import disassemble
 from mmatune.errors import NoAnswerError, ToolError
+from mmatune.isa.types import FP8
 from mmatune.launch import Kernel
 from mmatune.problem import Problem
 from mmatune.records import Baseline, Counts, Leader, Refusal, Result, Trial
@@ -41,7 +42,7 @@ class _Finalist:
 
 def peers(problem: Problem) -> tuple[str, ...]:
     """cuBLAS promotes fp8 sums unless it is told to be fast, so both ways are timed."""
-    return ("cublas", "cublas-fast-accum") if problem.a in ("e4m3", "e5m2") else ("cublas",)
+    return ("cublas", "cublas-fast-accum") if problem.a in FP8 else ("cublas",)
 
 
 def baselines_of(final: Final, winner_us: float) -> tuple[Baseline, ...]:

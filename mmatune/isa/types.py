@@ -66,3 +66,4 @@ U8 = _integer("u8", np.uint8)
 S32 = _integer("s32", np.int32)
 
 TYPES = {t.name: t for t in (F16, BF16, E4M3, E5M2, TF32, F32, F64, S8, U8, S32)}
+FP8 = (E4M3.name, E5M2.name)

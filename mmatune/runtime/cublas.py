@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from mmatune.isa.types import FP8
 from mmatune.problem import Problem
 from mmatune.runtime.buffers import Slot
 from mmatune.runtime.contenders import UnavailableError, first_line
@@ -14,7 +15,6 @@ Tensor = Any
 _TORCH_TYPES = {
     "f16": "float16", "bf16": "bfloat16", "f32": "float32", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2",
 }  # fmt: skip
-FP8 = ("e4m3", "e5m2")
 
 
 def refusal(problem: Problem, *, fast_accum: bool) -> str | None:

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from mmatune.isa.types import FP8
 from mmatune.problem import Problem
 from mmatune.runtime import driver
 from mmatune.runtime.buffers import Slot
 from mmatune.runtime.contenders import Candidate, UnavailableError, first_line
-from mmatune.runtime.cublas import FP8, unequal_work
+from mmatune.runtime.cublas import unequal_work
 from mmatune.runtime.workspace import Workspace
 
 WORKSPACE_BYTES = 32 * 2**20

@@ -12,12 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from mmatune.isa.types import TYPES
+from mmatune.isa.types import FP8, TYPES
 from mmatune.launch import Kernel, Launch, Param, Tensor, TensorMap
 from mmatune.problem import Problem
 from mmatune.runtime import driver
 from mmatune.runtime.contenders import Candidate, LoadedKernel, UnavailableError, first_line
-from mmatune.runtime.cublas import FP8
 from mmatune.runtime.values import Device
 
 PROMOTE_K = 128  # as for our own fp8 kernels when they are compared with cuBLAS

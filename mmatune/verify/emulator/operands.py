@@ -95,10 +95,6 @@ class Destination:
         warpgroup.values[slot] = value
         warpgroup.junk[slot] = None if junk is None else or_none(junk)
 
-    def scatter(self, warpgroup: Warpgroup, lanes: Lanes, value: Array, junk: Array | None = None) -> None:
-        """`value` and `junk` have an entry for each of `lanes`."""
-        self.write(warpgroup, lanes, spread(lanes, value), None if junk is None else spread(lanes, junk))
-
 
 def spread(lanes: Lanes, rows: Array) -> Array:
     if len(rows) == WIDTH:
