@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from mmatune.api.machine import Machine, describe, why_unusable
 from mmatune.errors import InputError
+from mmatune.isa.gpus import is_kind_of
 from mmatune.runtime.device import probe, probe_all
 from mmatune.runtime.values import Device
 
@@ -43,7 +44,7 @@ def _listed(machine: Machine, ordinals: list[int]) -> list[Device]:
             f"cards of different models are never pooled: {_name(first)} and {_name(other)}; "
             "run a search on each"
         )
-    if machine.wanted not in (None, describe(first).name):
+    if machine.wanted and not is_kind_of(describe(first).name, machine.wanted):
         raise InputError(f"--gpu asks for {machine.wanted}, and --devices for {_name(first)}")
     if reason := why_unusable(first):
         raise InputError(f"GPU {first.ordinal} cannot be used: {reason}")

@@ -1,8 +1,12 @@
-"""Cards, as their data sheets describe them."""
+"""Cards, as their data sheets describe them. This is the one table of them."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import NamedTuple
 
-from mmatune.isa.types import TYPES
+from mmatune.errors import InputError
+from mmatune.isa.types import FOUR_BIT, FP8
 
 REGISTERS_PER_SM = 65536
 MAX_REGISTERS = 255
@@ -11,21 +15,41 @@ MAX_CLUSTER = 8  # the portable limit
 SMEM_RESERVED = 1024  # by the system, for each CTA
 _MIB, _GIB = 2**20, 2**30
 
-# One SM's flops in a clock. An architecture that is not listed is taken to have Ada's SM.
-_ADA_FLOPS, _ADA_F64_FLOPS = 1024, 4
-_FLOPS = {"sm_80": 2048, "sm_90a": 4096, "sm_100": 4096, "sm_103": 4096}
-# Hopper does 256, but its data sheet quotes f64 at 1980 MHz and every other type at 1830.
-_F64_FLOPS = {"sm_80": 128, "sm_90a": 277, "sm_100": 128}
+_SMEM_PER_BLOCK = {"sm_80": 166_912, "sm_90a": 232_448, "sm_100": 232_448, "sm_103": 232_448}
+_SMALL_SMEM_PER_BLOCK = 101_376
+# These cards reach their peaks only with tcgen05. What mma.sync gets of them is an estimate.
+_SYNC_SHARE = {"sm_100": 0.5, "sm_103": 0.5}
 
 
-def flops_per_clock(arch: str, name: str) -> int:
-    """For a card that is not in `GPUS`, from the name that its driver gives. It is an estimate."""
-    return _FLOPS.get(arch, _ADA_FLOPS // 2 if "geforce" in name.lower() else _ADA_FLOPS)
+class Peaks(NamedTuple):
+    """Dense rates in 10^12 operations a second, with f32 sums for floats. tf32 has half of `half`.
+
+    A card with no 4-bit instruction multiplies such integers as 8-bit ones. `f16_sums` is how many times
+    faster f16 and fp8 are with f16 sums.
+    """
+
+    half: float
+    fp8: float
+    int8: float
+    int4: float
+    f64: float
+    f16_sums: int = 1
+
+
+class Residency(NamedTuple):
+    """The driver's answer: how many `clusters` of `size` CTAs fit at once, with `ctas_per_sm` to an SM."""
+
+    size: int
+    ctas_per_sm: int
+    clusters: int
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """`flops_per_clock` is one SM's dense rate for 16-bit inputs and f32 sums, quoted at `clock_mhz`."""
+    """`flops_per_clock` is one SM's dense rate for 16-bit inputs and f32 sums. `peaks` are at `clock_mhz`.
+
+    `estimated_from` names the card from which the peaks were scaled, if this one is not in the table.
+    """
 
     name: str
     arch: str
@@ -36,44 +60,130 @@ class Gpu:
     dram_bytes_per_s: float
     clock_mhz: float
     flops_per_clock: int
+    peaks: Peaks
+    estimated_from: str | None = None
+    residency: tuple[Residency, ...] = ()
+
+    def __hash__(self) -> int:
+        """Cheap, since a card is in the key of many caches."""
+        return hash((self.name, self.sm_count))
 
     @property
     def threads_per_sm(self) -> int:
         return 2048 if self.arch in ("sm_80", "sm_90a", "sm_100", "sm_103") else 1536
 
-    def usable_sms(self, cluster_size: int) -> int:
-        """A cluster cannot span GPCs, whose sizes vary from chip to chip.
+    def resident_clusters(self, size: int, ctas_per_sm: int = 1) -> int:
+        """A cluster cannot span GPCs, whose sizes vary from chip to chip, so only the driver knows.
 
-        Of 132 SMs, clusters of 4 or 8 can count on 120, which are taken to lie in GPCs of 16.
+        Without its answer, clusters of over 2 count on ten SMs in eleven, taken to lie in GPCs of 16.
         """
-        if cluster_size <= 2:
-            return self.sm_count
+        if size > 1:
+            for known in self.residency:
+                if (known.size, known.ctas_per_sm) == (size, ctas_per_sm):
+                    return known.clusters
+        if size <= 2:
+            return self.sm_count * ctas_per_sm // size
         gpcs, rest = divmod(self.sm_count * 10 // 11, 16)
-        return (gpcs * (16 // cluster_size) + rest // cluster_size) * cluster_size
-
-    def peak_flops(self, element_bytes: int) -> float:
-        return self.sm_count * self.flops_per_clock * self.clock_mhz * 1e6 * 2 / element_bytes
-
-    def rate_for(self, a: str, acc: str) -> float:
-        """One SM's dense flops in a clock. Hopper multiplies 4-bit integers as 8-bit ones."""
-        if a == "f64":
-            return _F64_FLOPS.get(self.arch, _ADA_F64_FLOPS)
-        bits = max(TYPES[a].bits, 8 if self.arch == "sm_90a" else 4)
-        is_geforce = self.flops_per_clock < _ADA_FLOPS  # which sums in f32 at half of its other rates
-        return self.flops_per_clock * 16 / bits * (2 if is_geforce and acc != "f32" else 1)
+        return (gpcs * (16 // size) + rest // size) * ctas_per_sm
 
     def peak_for(self, a: str, acc: str) -> float:
         """The card's dense flop/s for inputs of type `a` that are summed in `acc`."""
-        return self.sm_count * self.rate_for(a, acc) * self.clock_mhz * 1e6
+        peaks = self.peaks
+        rates = {"f16": peaks.half, "bf16": peaks.half, "tf32": peaks.half / 2, "f64": peaks.f64}
+        rate = peaks.fp8 if a in FP8 else peaks.int4 if a in FOUR_BIT else rates.get(a, peaks.int8)
+        return 1e12 * rate * (peaks.f16_sums if acc == "f16" else 1)
+
+    def rate_for(self, a: str, acc: str) -> float:
+        """One SM's dense flops in a clock, with the best instructions that mmatune has for it."""
+        return _SYNC_SHARE.get(self.arch, 1) * self.peak_for(a, acc) / (self.sm_count * self.clock_mhz * 1e6)
 
 
+def _card(
+    name: str, arch: str, sms: int, flops_per_clock: int, l2_mib: float, gib: int, gb_per_s: int, peaks: Peaks
+) -> Gpu:
+    clock_mhz = round(peaks.half * 1e6 / (sms * flops_per_clock))
+    smem = _SMEM_PER_BLOCK.get(arch, _SMALL_SMEM_PER_BLOCK)
+    return Gpu(
+        name, arch, sms, smem, int(l2_mib * _MIB), gib * _GIB, gb_per_s * 1e9, clock_mhz, flops_per_clock, peaks
+    )  # fmt: skip
+
+
+_H100, _A100 = Peaks(989.4, 1979, 1979, 1979, 66.9), Peaks(311.9, 0, 624, 1248, 19.5)
+# fmt: off
 GPUS = {
     gpu.name: gpu
     for gpu in (
-        Gpu("h100", "sm_90a", 132, 232_448, 50 * _MIB, 80 * _GIB, 3.35e12, 1830, 4096),
-        Gpu("h200", "sm_90a", 132, 232_448, 60 * _MIB, 140 * _GIB, 4.8e12, 1830, 4096),
-        Gpu("a100", "sm_80", 108, 166_912, 40 * _MIB, 80 * _GIB, 2.039e12, 1410, 2048),
-        Gpu("l40s", "sm_89", 142, 101_376, 96 * _MIB, 48 * _GIB, 0.864e12, 2490, 1024),
-        Gpu("rtx4090", "sm_89", 128, 101_376, 72 * _MIB, 24 * _GIB, 1.008e12, 2520, 512),
+        # The SMs, one's flops in a clock, L2 in MiB, memory in GiB and its GB/s
+        _card("h100",      "sm_90a", 132, 4096,    50,  80, 3350, _H100),
+        _card("h100_pcie", "sm_90a", 114, 4096,    50,  80, 2039, Peaks(756, 1513, 1513, 1513, 51)),
+        _card("h100_nvl",  "sm_90a", 132, 4096,    50,  93, 3900, Peaks(835.5, 1670.5, 1670.5, 1670.5, 60)),
+        _card("h200",      "sm_90a", 132, 4096,    60, 140, 4800, _H100),
+        _card("h800",      "sm_90a", 132, 4096,    50,  80, 3350, _H100._replace(f64=1)),
+        _card("h20",       "sm_90a",  78, 1024,    60,  95, 4022, Peaks(148, 296, 296, 296, 1)),
+        _card("gh200",     "sm_90a", 132, 4096,    60,  95, 4000, _H100),
+        _card("a100",      "sm_80",  108, 2048,    40,  80, 2039, _A100),
+        _card("a100_40gb", "sm_80",  108, 2048,    40,  40, 1555, _A100),
+        _card("a100_pcie", "sm_80",  108, 2048,    40,  80, 1935, _A100),
+        _card("a10",       "sm_86",   72, 1024,     6,  22,  600, Peaks(125, 0, 250, 500, 0.49)),
+        _card("l4",        "sm_89",   58, 1024,    48,  22,  300, Peaks(121, 242, 242, 484, 0.47)),
+        _card("l40",       "sm_89",  142,  512,    96,  48,  864, Peaks(181.05, 362, 362, 724, 1.41)),
+        _card("l40s",      "sm_89",  142, 1024,    96,  48,  864, Peaks(362.05, 733, 733, 733, 1.41)),
+        _card("rtx4090",   "sm_89",  128,  512,    72,  24, 1008, Peaks(165.2, 330.3, 660.6, 1321.2, 1.29, 2)),
+        _card("b200",      "sm_100", 148, 8192, 126.5, 179, 7672, Peaks(2250, 4500, 4500, 4500, 37)),
+        _card("b300",      "sm_103", 148, 8192, 126.5, 268, 7672, Peaks(2250, 4500, 153.5, 153.5, 1.2)),
+        _card("rtx5090",   "sm_120", 170,  512,    96,  32, 1792, Peaks(210, 419, 838, 838, 1.64, 2)),
     )
 }
+# fmt: on
+
+_FORMS = ("pcie", "nvl")  # which have peaks of their own
+_OTHER_CHIPS = {"laptop", "mobile", "d"}  # words that make a known name another card's
+_PLAIN = re.compile(r"nvidia|geforce|sxm[0-9]?|(80|96)gb|[^a-z0-9]")  # what tells no cards of the table apart
+_RELATIVES = {"sm_80": "a100", "sm_90a": "h100", "sm_100": "b200", "sm_103": "b300"}
+
+
+def find_gpu(name: str) -> Gpu | None:
+    """The card that a user means by `h100_pcie`, `H100-SXM` or `RTX 4090`."""
+    plain = _PLAIN.sub("", name.lower())
+    return next((gpu for gpu in GPUS.values() if gpu.name.replace("_", "") == plain), None)
+
+
+def parse_gpu(name: str) -> Gpu:
+    if gpu := find_gpu(name):
+        return gpu
+    raise InputError(f"unknown GPU {name!r}; the GPUs are {', '.join(GPUS)}")
+
+
+def is_kind_of(name: str, wanted: str) -> bool:
+    """`h100` stands for every form of that card."""
+    return wanted in (name, name.partition("_")[0])
+
+
+def recognise(driver_name: str, arch: str, sm_count: int, top_clock_mhz: float) -> Gpu:
+    """The card that a driver describes. One that is not in the table gets its nearest relative's SMs.
+
+    That includes a part of a card, and a form such as the H200 NVL, which has a known card's name.
+    """
+    words = re.findall("[a-z0-9]+", driver_name.lower())
+    names = set() if _OTHER_CHIPS.intersection(words) else {*words, *map("".join, pairwise(words))}
+    named = [gpu for gpu in GPUS.values() if gpu.arch == arch and names.issuperset(gpu.name.split("_"))]
+    if named:
+        like = next((gpu for gpu in named if "_" in gpu.name), named[0])
+        form = [each for each in _FORMS if each in names and "_" not in like.name]
+        if not form and like.sm_count == sm_count:
+            return like
+        name = "_".join([like.name, *form])
+    else:
+        like = GPUS[_RELATIVES.get(arch, "rtx4090" if "geforce" in words else "l40s")]
+        name = "".join(words)
+    scale = sm_count * top_clock_mhz / (like.sm_count * like.clock_mhz)
+    half, fp8, int8, int4, f64 = (scale * rate for rate in like.peaks[:-1])
+    return replace(
+        like,
+        name=name,
+        arch=arch,
+        sm_count=sm_count,
+        clock_mhz=top_clock_mhz,
+        peaks=Peaks(half, fp8, int8, int4, f64, like.peaks.f16_sums),
+        estimated_from=like.name,
+    )

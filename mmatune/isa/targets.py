@@ -3,14 +3,14 @@
 import re
 
 from mmatune.errors import InputError
-from mmatune.isa.gpus import GPUS
+from mmatune.isa.gpus import GPUS, find_gpu
 from mmatune.isa.instructions import ARCHS, arch_version
 
 
 def parse_arch(text: str) -> str:
     name = text.strip().lower()
-    if name in GPUS:
-        return GPUS[name].arch
+    if gpu := find_gpu(name):
+        return gpu.arch
     if not re.fullmatch(r"sm_[0-9]{2,3}[af]?", name) or arch_version(name) < arch_version(ARCHS[0]):
         raise InputError(
             f"unknown architecture {text!r}; use {', '.join(ARCHS)}, another from {ARCHS[0]} on, "

@@ -278,7 +278,7 @@ class Plan:
 
     @cached_property
     def resident_clusters(self) -> int:
-        return self.gpu.usable_sms(self.cluster_size) * self.config.ctas_per_sm // self.cluster_size
+        return self.gpu.resident_clusters(self.cluster_size, self.config.ctas_per_sm)
 
     @property
     def waves(self) -> int:

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from mmatune.errors import ToolError
 from mmatune.runtime import nvml
-from mmatune.runtime.values import Device
+from mmatune.runtime.values import OLDEST_CUDA, Device
 
-_OLDEST_CUDA = 13000
 _REASONS = {
     "CUDA_ERROR_NO_DEVICE": "the NVIDIA driver sees no GPU (is CUDA_VISIBLE_DEVICES hiding it?)",
     "CUDA_ERROR_STUB_LIBRARY": "libcuda.so.1 is the toolkit's link-time stub, not a driver",
@@ -20,7 +19,21 @@ _REASONS = {
 
 
 def probe(ordinal: int = 0) -> Device:
-    """Describe a card, or raise `ToolError` with the reason why there is none. No context is created."""
+    """Describe a card that can be used, or raise `ToolError` with the reason. No context is created."""
+    device = _describe(ordinal)
+    if reason := why_too_old(device.cuda):
+        raise ToolError(reason)
+    return device
+
+
+def why_too_old(cuda: int) -> str | None:
+    if cuda >= OLDEST_CUDA:
+        return None
+    needed = f"{_dotted(OLDEST_CUDA)} (driver 580)"
+    return f"the NVIDIA driver is too old: it runs CUDA {_dotted(cuda)}, and {needed} is needed"
+
+
+def _describe(ordinal: int) -> Device:
     try:
         from mmatune.runtime import driver  # here, so that commands that need no card do not load it
     except ImportError as error:
@@ -32,11 +45,6 @@ def probe(ordinal: int = 0) -> Device:
         raise ToolError(_REASONS.get(error.name, f"the NVIDIA driver does not answer: {error}")) from None
     except (RuntimeError, OSError):  # the type depends on the version of the bindings
         raise ToolError("no NVIDIA driver: libcuda.so.1 cannot be loaded") from None
-    if cuda < _OLDEST_CUDA:
-        raise ToolError(
-            f"the NVIDIA driver is too old: it runs CUDA {_dotted(cuda)}, "
-            f"and {_dotted(_OLDEST_CUDA)} (driver 580) is needed"
-        )
 
     def attribute(name: str) -> int:
         return driver.device_attribute(ordinal, name)
@@ -60,19 +68,25 @@ def probe(ordinal: int = 0) -> Device:
             driver=_describe_driver(cuda),
             ordinal=ordinal,
             uuid=driver.device_uuid(ordinal),
+            cuda=cuda,
         )
     except driver.CudaError as error:
         raise ToolError(_REASONS.get(error.name, f"the NVIDIA driver does not start: {error}")) from None
+    except RuntimeError as error:  # the driver lacks a function
+        raise ToolError(why_too_old(cuda) or f"the NVIDIA driver does not answer: {error}") from None
 
 
 def probe_all() -> list[Device]:
-    """Every card that CUDA shows, by ordinal. The first must answer, and any other that does not is left out."""
-    cards = [probe()]
+    """Every card that CUDA shows, by ordinal. The first must answer, and any other that does not is left out.
+
+    A driver that is too old to run our kernels can still say which cards they would be for.
+    """
+    cards = [_describe(0)]
     from mmatune.runtime import driver
 
     for ordinal in range(1, driver.device_count()):
         with contextlib.suppress(ToolError):
-            cards.append(probe(ordinal))
+            cards.append(_describe(ordinal))
     return cards
 
 

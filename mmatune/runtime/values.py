@@ -5,9 +5,17 @@ from typing import Literal
 
 import msgspec
 
+OLDEST_CUDA = 13000
+# Stored times are reused only under the same number. Raise it with any change to the data, the check or the
+# timer that could change a kernel's time or verdict.
+TIMING_METHOD = 2
+
 
 class Device(msgspec.Struct, frozen=True):
-    """A card, as its driver describes it. `clock_mhz` and `dram_bytes_per_s` are nominal peaks."""
+    """A card, as its driver describes it. `clock_mhz` and `dram_bytes_per_s` are nominal peaks.
+
+    `cuda` is the newest CUDA that the driver runs, as 1000 * major + 10 * minor.
+    """
 
     name: str
     arch: str
@@ -20,6 +28,7 @@ class Device(msgspec.Struct, frozen=True):
     driver: str
     ordinal: int = 0
     uuid: str = ""
+    cuda: int = OLDEST_CUDA
 
     @property
     def model(self) -> tuple[str, str, int, int]:
@@ -34,6 +43,9 @@ class Timing(msgspec.Struct, frozen=True, tag=True):
     median of `samples` of them. `spread_us` is their interquartile range: the middle half of the
     samples lie within a band this wide, and times that differ by less are a tie. `stopped_early` marks
     a clear loser, which was given only a few samples. `spoiled_by` says what disturbed the card meanwhile.
+
+    In a final, `overlapped` says whether each launch could start under the last, by programmatic dependent
+    launch. If ours could and a baseline's could not, `serial_us` is our time without it.
     """
 
     time_us: float
@@ -42,6 +54,8 @@ class Timing(msgspec.Struct, frozen=True, tag=True):
     launches: int
     stopped_early: bool = False
     spoiled_by: str | None = None
+    overlapped: bool | None = None
+    serial_us: float | None = None
 
 
 FailureKind = Literal["wrong", "fault", "timeout", "unavailable"]

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from mmatune.config import Config, parse_pins
-from mmatune.isa.gpus import GPUS, Gpu
+from mmatune.isa.gpus import GPUS
 from mmatune.isa.instructions import instructions
 from mmatune.isa.types import TYPES
 from mmatune.plan import Plan
@@ -23,7 +23,7 @@ USUAL = parse_pins(
     ["family=mma instr=16x8x16 tile=128x128x64 warps=2x2 swizzle=128 promote_k=never stages=3"]
 )
 WGMMA = "family=wgmma instr=64x128x16 warps=8x1 stages=5"
-NEWER = Gpu("newer", "sm_120", 170, 101_376, 96 * 2**20, 32 * 2**30, 1.79e12, 2400, 512)
+NEWER = GPUS["rtx5090"]
 
 
 def legal(settings="", shape=CUBE, dtype="f16", gpu="a100", **problem):

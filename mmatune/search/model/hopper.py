@@ -17,7 +17,7 @@ def describe(plan: WgmmaPlan, sass: MainLoop | None = None) -> Work:
     (rows, columns), (bands, across), team = plan.extents, plan.repeats, plan.team
     clusters, cluster_size = plan.clusters, plan.cluster_size
     share, counts, staging = skeleton.share_of(plan, clusters), step_counts(plan, sass), plan.staging
-    beside = ceil_div(clusters * cluster_size, gpu.usable_sms(cluster_size))
+    beside = min(ceil_div(clusters, gpu.resident_clusters(cluster_size)), config.ctas_per_sm)
 
     a_reads = team * bands * tile_k // config.instr[2]
     wgmmas, width = a_reads * across, config.instr[1]
