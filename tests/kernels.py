@@ -1,10 +1,12 @@
 """Real kernels for tests."""
 
+from msgspec.structs import replace
+
 from mmatune.codegen import generate
 from mmatune.codegen.ptxas import assemble
 from mmatune.config import Config, parse_pins
 from mmatune.isa.gpus import GPUS
-from mmatune.launch import Kernel
+from mmatune.launch import Kernel, Param
 from mmatune.plan import Plan
 from mmatune.problem import parse_problem
 
@@ -22,3 +24,12 @@ def kernel_for(plan, ctas=None):
     assembly = assemble(ptx, plan.gpu.arch)
     assert assembly.cubin, assembly.log
     return Kernel(ptx, assembly.cubin, plan.launch(ctas))
+
+
+def losing_the_end_of_k(launch, count):
+    """The launch of a wgmma kernel whose K-major A reads as zeros in its last `count` elements."""
+    first, *rest = launch.params
+    k, *dims = first.tensor_map.dims
+    return replace(
+        launch, params=(Param(tensor_map=replace(first.tensor_map, dims=(k - count, *dims))), *rest)
+    )

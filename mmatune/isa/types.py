@@ -47,6 +47,17 @@ class DType:
         last_bit = np.maximum(np.frexp(exact)[1] - 1, self.min_exponent) - self.fraction_bits
         return np.asarray(np.ldexp(np.rint(np.ldexp(exact, -last_bit)), last_bit))
 
+    def quantise(self, values: ArrayLike) -> Floats:
+        """Round to nearest even, saturating. Every command takes a user's values this way."""
+        lowest = -self.largest if self.is_float else 0 if self.name[0] == "u" else -self.largest - 1
+        return self.round(np.clip(np.asarray(values, np.float64), lowest, self.largest))
+
+    def clipped(self, values: ArrayLike) -> int:
+        """How many of the values `quantise` has to saturate."""
+        exact = np.asarray(values, np.float64)
+        with np.errstate(over="ignore"):
+            return int(np.count_nonzero((self.round(exact) != self.quantise(exact)) & np.isfinite(exact)))
+
     def encode(self, values: ArrayLike) -> NDArray[Any]:
         """Round to nearest even and store. Overflow gives infinity, or NaN in e4m3, which has none."""
         with np.errstate(over="ignore", invalid="ignore"):

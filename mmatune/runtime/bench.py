@@ -8,27 +8,30 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from mmatune.isa.gpus import Residency
 from mmatune.isa.types import TYPES
 from mmatune.launch import Kernel
 from mmatune.problem import Problem
 from mmatune.runtime import driver, timer
 from mmatune.runtime.audition import ranking
 from mmatune.runtime.buffers import Buffers, Slot
-from mmatune.runtime.check import Checker, misplaced
+from mmatune.runtime.check import Dataset, misplaced
 from mmatune.runtime.contenders import Candidate, Contender, LoadedKernel, Menu, UnavailableError
 from mmatune.runtime.cublas import Cublas
 from mmatune.runtime.cublaslt import CublasLt
-from mmatune.runtime.footprint import require_room
 from mmatune.runtime.monitor import Monitor
 from mmatune.runtime.protocol import Lost, Status, Who
 from mmatune.runtime.triton_gemm import TritonGemm
 from mmatune.runtime.turns import take_seat, turn_on
+from mmatune.runtime.utilities import Utilities
 from mmatune.runtime.values import Condition, Device, Failure, Timing
-from mmatune.verify.operands import random_operands, to_memory
+from mmatune.runtime.workload import Workload
+from mmatune.verify.operands import to_memory
+from mmatune.verify.probes import ON_A_PROBE
 
-_STAGING_BYTES = 2**24
 _WARM_UP_ROUNDS = 3
 
 
@@ -44,16 +47,6 @@ class _WrongError(Exception):
 
 
 @dataclass
-class _Workload:
-    """One problem's data, kept between requests."""
-
-    problem: Problem
-    buffers: Buffers
-    checker: Checker
-    launches: int
-
-
-@dataclass
 class _Entry:
     """A contender's way through one request."""
 
@@ -61,12 +54,19 @@ class _Entry:
     contender: Contender = field(init=False)
     graph: driver.Graph = field(init=False)
     samples: list[float] = field(default_factory=list)
+    overlapped: bool | None = None
     failure: Failure | None = None
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     def enter(self, contender: Contender) -> None:
         self.contender = contender
         self.cleanup.callback(contender.close)
+
+    def outcome(self, launches: int, *, stopped_early: bool = False) -> Timing | Failure:
+        if self.failure:
+            return self.failure
+        timing = timer.summarise(self.samples, launches)
+        return replace(timing, stopped_early=stopped_early, overlapped=self.overlapped)
 
     def scratch_damage(self) -> str | None:
         return next(filter(None, (memory.guard_damage() for memory in self.contender.scratch)), None)
@@ -92,8 +92,8 @@ class Bench:
         self._stream = driver.Stream()
         self._monitor = Monitor(device)
         self._timer = timer.Timer(self._stream, self._monitor.look)
-        self._staging = driver.allocate_pinned(_STAGING_BYTES)
-        self._workload: _Workload | None = None
+        self._utilities = Utilities(device, self._stream)
+        self._workload: Workload | None = None
 
     def measure(self, kernel: Kernel, best_us: float | None) -> Timing | Failure:
         work = self._prepare(kernel.launch.problem)
@@ -110,36 +110,36 @@ class Bench:
                 entry.samples += self._sample(entry, work, timer.further_samples(fastest * work.launches))
                 self._recheck(entry, work)
         entry.cleanup.close()
-        return entry.failure or timer.summarise(entry.samples, work.launches, stopped_early=loser)
+        return entry.outcome(work.launches, stopped_early=loser)
 
     def final(
         self, problem: Problem, kernels: dict[int, Kernel], baselines: tuple[str, ...]
     ) -> tuple[dict[Who, Timing | Failure], dict[str, str]]:
         work = self._prepare(problem)
-        entries = [*map(_Entry, kernels), *map(_Entry, baselines)]
-        values = "random normal(0, 1)" if TYPES[problem.a].is_float else "random over the type's range"
-        notes = {
-            "driver": self._device.driver,
-            "data": f"{values}, seed {self._seed}, the same for every contender",
-            "check": work.checker.describe(),
-            "rotation": work.buffers.describe(),
-        }
+        ours, theirs = list(map(_Entry, kernels)), list(map(_Entry, baselines))
+        notes = {"driver": self._device.driver, **work.notes}
         residency: list[str] = []
         with turn_on(self._device), self._monitor.watching(self._report):
-            for entry in entries:
+            for entry, kernel in zip(ours, kernels.values(), strict=True):
                 with self._blaming(entry):
-                    if isinstance(entry.who, int):
-                        entry.enter(loaded := LoadedKernel(kernels[entry.who], self._stream))
-                        residency.append(loaded.residency(self._device.sm_count))
-                    elif menu := self._menu(entry.who, work):
-                        entry.cleanup.callback(menu.close)
-                        notes[entry.who] = menu.description
-                        notes[f"{entry.who}_choice"] = self._choose(entry, menu.candidates, work)
-                    else:
-                        library = self._library(entry.who, work)
-                        notes |= library.notes
-                        entry.enter(library)
+                    entry.enter(loaded := LoadedKernel(kernel, self._stream))
+                    residency.append(loaded.residency(self._device.sm_count))
+                    entry.overlapped = loaded.overlaps
                     self._qualify(entry, work)
+            for entry, name in zip(theirs, baselines, strict=True):
+                with self._blaming(entry):
+                    notes |= self._enter_baseline(entry, name, work)
+                    self._qualify(entry, work)
+                    entry.overlapped = self._timer.overlaps(entry.contender, work.buffers)
+            # A kernel that overlaps its launches is also timed without, for the baselines that do not.
+            serial: dict[Who, _Entry] = {}
+            if not all(entry.overlapped for entry in _standing(theirs)):
+                for entry, kernel in zip(ours, kernels.values(), strict=True):
+                    if entry.overlapped and not entry.failure:
+                        with self._blaming(twin := serial.setdefault(entry.who, _Entry(entry.who))):
+                            twin.enter(LoadedKernel(kernel, self._stream, serial=True))
+                            self._qualify(twin, work)
+            entries = [*ours, *theirs, *serial.values()]
             notes["residency"] = "; ".join(dict.fromkeys(residency))
             notes["regime"] = self._interleave(entries, work)
             for entry in _standing(entries):
@@ -149,22 +149,47 @@ class Bench:
                     self._recheck(entry, work)
         for entry in entries:
             entry.cleanup.close()
-        return {e.who: e.failure or timer.summarise(e.samples, work.launches) for e in entries}, notes
+        outcomes = {entry.who: entry.outcome(work.launches) for entry in (*ours, *theirs)}
+        for who, twin in serial.items():
+            own, other = outcomes[who], twin.outcome(work.launches)
+            if isinstance(own, Timing):
+                outcomes[who] = replace(own, serial_us=other.time_us) if isinstance(other, Timing) else other
+        return outcomes, notes
+
+    def overlaps(self, problem: Problem, baselines: tuple[str, ...]) -> bool:
+        """Whether any of these libraries' ways of doing the problem uses programmatic dependent launch."""
+        work, found = self._prepare(problem), False
+        for name in baselines:
+            entry = _Entry(name)
+            with turn_on(self._device), entry.cleanup, self._blaming(entry):
+                if menu := self._menu(name, work):
+                    entry.cleanup.callback(menu.close)
+                    contenders = [candidate.contender for candidate in menu.candidates]
+                else:
+                    entry.enter(self._library(name, work))
+                    contenders = [entry.contender]
+                found = found or any(self._timer.overlaps(each, work.buffers) for each in contenders)
+        return found
+
+    def residency(self) -> tuple[Residency, ...]:
+        return tuple(self._utilities.residency())
 
     def run(self, kernel: Kernel, operands: Mapping[str, NDArray[Any]]) -> NDArray[Any] | Failure:
         problem = kernel.launch.problem
         padded = np.empty((problem.batch * problem.m, problem.leading("c")), TYPES[problem.out].storage)
         entry = _Entry(0)
         with turn_on(self._device):
-            buffers = Buffers(problem, _in_memory(problem, operands), self._stream, 0)
+            buffers = Buffers(problem, self._stream, 0)
             entry.cleanup.callback(buffers.free)
             (slot,) = buffers.slots
+            for tensor in problem.inputs:
+                self._stream.upload(slot.address(tensor), to_memory(problem, tensor, operands[tensor]))
             with self._blaming(entry):
                 entry.enter(LoadedKernel(kernel, self._stream))
                 self._launch_once(entry, buffers, slot)
                 self._stream.download(padded, slot.c)
                 damage = buffers.guard_damage(slot) or entry.scratch_damage()
-                if flaw := damage or misplaced(problem, padded, 0):
+                if flaw := damage or misplaced(problem, padded):
                     raise _WrongError(flaw)
         entry.cleanup.close()
         return entry.failure or padded[:, : problem.n].reshape(problem.batch, problem.m, problem.n)
@@ -172,23 +197,25 @@ class Bench:
     def free_bytes(self) -> int:
         """With the last problem's memory given back."""
         if self._workload:
-            self._workload.buffers.free()
+            self._workload.free()
             self._workload = None
         return driver.free_memory()
 
-    def _prepare(self, problem: Problem) -> _Workload:
-        if self._workload and self._workload.problem == problem:
-            return self._workload
-        require_room(problem, self.free_bytes(), self._device.l2_bytes)  # before the slow drawing of inputs
-        operands = random_operands(problem, self._seed, "normal")
-        checker, inputs = Checker(problem, operands, self._seed), _in_memory(problem, operands)
-        with turn_on(self._device):
-            buffers = Buffers(problem, inputs, self._stream, self._device.l2_bytes)
-        launches = timer.launches_per_graph(problem, self._device, buffers)
-        self._workload = _Workload(problem, buffers, checker, launches)
+    def _prepare(self, problem: Problem) -> Workload:
+        if not self._workload or self._workload.problem != problem:
+            self.free_bytes()
+            self._workload = Workload(problem, self._device, self._seed, self._stream, self._utilities)
         return self._workload
 
-    def _library(self, name: str, work: _Workload) -> Cublas:
+    def _enter_baseline(self, entry: _Entry, name: str, work: Workload) -> dict[str, str]:
+        """Returns the notes on it."""
+        if menu := self._menu(name, work):
+            entry.cleanup.callback(menu.close)
+            return {name: menu.description, f"{name}_choice": self._choose(entry, menu.candidates, work)}
+        entry.enter(library := self._library(name, work))
+        return library.notes
+
+    def _library(self, name: str, work: Workload) -> Cublas:
         stream, fast_accum = int(self._stream.handle), name == "cublas-fast-accum"
         library = Cublas(
             work.problem, work.buffers.slots, stream, self._device.ordinal, fast_accum=fast_accum
@@ -196,13 +223,13 @@ class Bench:
         self._stream.wait()
         return library
 
-    def _menu(self, name: str, work: _Workload) -> Menu | None:
+    def _menu(self, name: str, work: Workload) -> Menu | None:
         problem = work.problem
         if name == "cublaslt":
             return CublasLt(problem, work.buffers.slots[0], self._stream)
         return TritonGemm(problem, self._stream, self._device) if name == "triton" else None
 
-    def _choose(self, entry: _Entry, candidates: list[Candidate], work: _Workload) -> str:
+    def _choose(self, entry: _Entry, candidates: list[Candidate], work: Workload) -> str:
         """Make the fastest candidate that is right the entry's contender, and say which it is."""
         first = work.buffers.slots[0]
         runners: list[tuple[Candidate, driver.Graph]] = []
@@ -228,8 +255,7 @@ class Bench:
         for candidate in (runners[index][0] for index in order):
             entry.contender = candidate.contender
             try:
-                self._launch_once(entry, work.buffers, first)
-                self._check(entry, work, first)
+                self._try_out(entry, work)
             except _WrongError as error:
                 wrong.append(f"{candidate.label}: {error}")
                 continue
@@ -239,15 +265,13 @@ class Bench:
             )
         raise _WrongError(f"every candidate is wrong; {wrong[0]}")
 
-    def _preliminary(self, entry: _Entry, graph: driver.Graph, work: _Workload) -> float:
+    def _preliminary(self, entry: _Entry, graph: driver.Graph, work: Workload) -> float:
         with self._time_limited(entry, "while being chosen"):
             return self._timer.sample(graph, work.buffers, work.launches, 1)[0]
 
-    def _qualify(self, entry: _Entry, work: _Workload) -> None:
-        """Check one launch, and only then build the graph."""
-        first = work.buffers.slots[0]
-        self._launch_once(entry, work.buffers, first)
-        self._check(entry, work, first)
+    def _qualify(self, entry: _Entry, work: Workload) -> None:
+        """Check single launches, and only then build the graph."""
+        self._try_out(entry, work)
         entry.graph = self._timer.capture(entry.contender, work.buffers, work.launches)
         entry.cleanup.callback(entry.graph.destroy)
 
@@ -257,31 +281,40 @@ class Bench:
             entry.contender.enqueue(slot)
             self._stream.wait()
 
-    def _check(self, entry: _Entry, work: _Workload, slot: Slot, when: str = "") -> None:
-        if flaw := entry.scratch_damage() or work.checker.flaw(work.buffers, slot, self._staging):
+    def _try_out(self, entry: _Entry, work: Workload) -> None:
+        first = work.buffers.slots[0]
+        self._launch_once(entry, work.buffers, first)
+        self._check(entry, work, work.timed, first)
+        self._probe(entry, work, work.probes, first)
+
+    def _check(self, entry: _Entry, work: Workload, data: Dataset, slot: Slot, when: str = "") -> None:
+        if flaw := entry.scratch_damage() or work.buffers.guard_damage(slot) or data.flaw(slot):
             raise _WrongError(when + flaw)
 
-    def _recheck(self, entry: _Entry, work: _Workload) -> None:
+    def _probe(self, entry: _Entry, work: Workload, probes: list[Dataset], slot: Slot) -> None:
+        """Other inputs also show stale partial sums, which are right for the inputs that they came from."""
+        when = "in a later launch on the same workspace, " * bool(entry.contender.scratch) + ON_A_PROBE
+        try:
+            for probe in probes:
+                probe.write(slot)
+                self._launch_once(entry, work.buffers, slot)
+                self._check(entry, work, probe, slot, when)
+        finally:
+            if self._stream.is_usable():
+                work.timed.write(slot)
+
+    def _recheck(self, entry: _Entry, work: Workload) -> None:
         """Check what the timed launches left in the last slot, and that they left the workspace usable."""
         last = work.buffers.slots[-1]
-        self._check(entry, work, last, "after repeated launches, ")
+        self._check(entry, work, work.timed, last, "after repeated launches, ")
         if entry.contender.scratch:
-            # Every launch so far had the same inputs, so stale partial sums would have been right ones.
-            work.buffers.clear_terms(last)
-            try:
-                self._launch_once(entry, work.buffers, last)
-                stale = not work.buffers.output_is_zero(last, self._staging)
-            finally:
-                if self._stream.is_usable():
-                    work.buffers.restore(last)
-            if stale:
-                raise _WrongError("with every term set to zero, C is not zero: the workspace was not reset")
+            self._probe(entry, work, work.probes[:1], last)
 
-    def _sample(self, entry: _Entry, work: _Workload, count: int) -> list[float]:
+    def _sample(self, entry: _Entry, work: Workload, count: int) -> list[float]:
         with self._time_limited(entry, "while being timed"):
             return self._timer.sample(entry.graph, work.buffers, work.launches, count)
 
-    def _interleave(self, entries: list[_Entry], work: _Workload) -> str:
+    def _interleave(self, entries: list[_Entry], work: Workload) -> str:
         """Each round gives every contender one sample, in a new order. Returns a description of the run."""
         shuffler = random.Random(self._seed)
 
@@ -335,11 +368,7 @@ class Bench:
             raise ContextLostError(Lost(entry.who, Failure("fault", entry.failure.detail)))
         self._report(Status(None))
         if entry.failure and entry.failure.kind == "wrong" and self._workload:
-            self._workload.buffers.write_inputs()  # its stray writes may have hit them
-
-
-def _in_memory(problem: Problem, operands: Mapping[str, NDArray[Any]]) -> dict[str, driver.Bytes]:
-    return {tensor: to_memory(problem, tensor, operands[tensor]) for tensor in problem.inputs}
+            self._workload.restore()  # its stray writes may have hit them
 
 
 def _standing(entries: list[_Entry]) -> list[_Entry]:

@@ -1,17 +1,14 @@
 """A problem's memory on the card: copies of its tensors to rotate through, with guard bands around C."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mmatune.arithmetic import ceil_div
 from mmatune.isa.types import TYPES
 from mmatune.problem import Problem
 from mmatune.runtime import driver
-from mmatune.runtime.driver import Bytes, CudaError, Stream
+from mmatune.runtime.driver import CudaError, Stream
 from mmatune.runtime.footprint import NoRoomError, guard_bytes, require_room, touched_bytes
 
 # Each slot needs its own tensor maps and a node in the graph, which cost host time for every candidate.
@@ -45,12 +42,10 @@ def poison_byte(problem: Problem) -> int:
 
 
 class Buffers:
-    """Slots that all hold the same inputs. With `l2_bytes` of 0 there is one slot."""
+    """Slots whose inputs are the caller's to write. With `l2_bytes` of 0 there is one slot."""
 
-    def __init__(self, problem: Problem, inputs: Mapping[str, Bytes], stream: Stream, l2_bytes: int) -> None:
-        """`inputs` are the bytes of each of the problem's, as they lie in memory."""
+    def __init__(self, problem: Problem, stream: Stream, l2_bytes: int) -> None:
         self.problem = problem
-        self._inputs = inputs
         self._stream = stream
         self._guard = guard_bytes(problem)
         self._allocations: list[int] = []
@@ -67,7 +62,6 @@ class Buffers:
             self.free()
             needed = count * (problem.total_bytes + 2 * self._guard) + self.flush_bytes
             raise NoRoomError(f"{problem} needs {needed:,} bytes of GPU memory, and they ran out") from None
-        self.write_inputs()
 
     def _allocate(self, nbytes: int) -> int:
         self._allocations.append(driver.allocate(nbytes))
@@ -76,24 +70,6 @@ class Buffers:
     def _allocate_slot(self) -> Slot:
         inputs = {tensor: self._allocate(self.problem.nbytes(tensor)) for tensor in self.problem.inputs}
         return Slot(c=self._allocate(self.problem.nbytes("c") + 2 * self._guard) + self._guard, **inputs)
-
-    def write_inputs(self) -> None:
-        for slot in self.slots:
-            self.restore(slot)
-        self._stream.wait()
-
-    def restore(self, slot: Slot) -> None:
-        for tensor, data in self._inputs.items():
-            if slot == self.slots[0]:
-                self._stream.upload(slot.address(tensor), data)
-            else:
-                self._stream.copy(slot.address(tensor), self.slots[0].address(tensor), data.nbytes)
-
-    def clear_terms(self, slot: Slot) -> None:
-        """Zero A and whatever is added to the product, so that the right output is zero."""
-        for tensor in ("a", "addend", "bias"):
-            if tensor in self._inputs:
-                self._stream.fill(slot.address(tensor), 0, self.problem.nbytes(tensor))
 
     def poison(self, slot: Slot) -> None:
         """Fill C, its padding and its guard bands, so that nothing left by an earlier kernel can pass a check."""
@@ -114,27 +90,6 @@ class Buffers:
             if changed := np.count_nonzero(band != poison_byte(self.problem)):
                 return f"{changed} bytes {side} the output were overwritten"
         return None
-
-    def read_output(self, slot: Slot, staging: Bytes) -> Iterator[tuple[int, NDArray[Any]]]:
-        """C in blocks of whole rows with their padding, each with its first row's number.
-
-        Rows are numbered through the whole batch. The next block overwrites the last.
-        """
-        problem = self.problem
-        rows, row_bytes = problem.batch * problem.m, problem.stride_bytes("c")
-        if staging.size < row_bytes:
-            staging = np.empty(row_bytes, np.uint8)
-        step = staging.size // row_bytes
-        for first in range(0, rows, step):
-            block = staging[: min(step, rows - first) * row_bytes]
-            self._stream.download(block, slot.c + first * row_bytes)
-            yield first, block.view(TYPES[problem.out].storage).reshape(-1, problem.leading("c"))
-
-    def output_is_zero(self, slot: Slot, staging: Bytes) -> bool:
-        # The shift drops the sign, since -0 is as right as +0. Comparing narrow floats would be slow.
-        shift = int(TYPES[self.problem.out].is_float)
-        blocks = (block[:, : self.problem.n] for _, block in self.read_output(slot, staging))
-        return not any((block.view(f"u{block.itemsize}") << shift).any() for block in blocks)
 
     def free(self) -> None:
         while self._allocations:

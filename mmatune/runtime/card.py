@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from mmatune.errors import InputError, MmatuneError, ToolError
+from mmatune.isa.gpus import Residency
 from mmatune.isa.instructions import arch_version
 from mmatune.isa.types import TYPES
 from mmatune.launch import Kernel
@@ -16,10 +17,23 @@ from mmatune.problem import Problem
 from mmatune.runtime.child import Child
 from mmatune.runtime.footprint import require_room
 from mmatune.runtime.peers import BASELINES
-from mmatune.runtime.protocol import FreeBytes, Lost, Measure, Race, Request, Run, Start, Status, Who
+from mmatune.runtime.protocol import (
+    Clusters,
+    FreeBytes,
+    Lost,
+    Measure,
+    Overlaps,
+    Race,
+    Request,
+    Run,
+    Start,
+    Status,
+    Who,
+)
 from mmatune.runtime.values import Condition, Device, Failure, Final, Timing, notes_of
 from mmatune.verify.compare import Comparison, Reference
-from mmatune.verify.operands import logical_shape, random_operands
+from mmatune.verify.operands import Operands, logical_shape, random_operands
+from mmatune.verify.probes import ON_A_PROBE, normal_shows_a_step, probes
 
 # For what is no kernel's doing: making inputs, importing PyTorch, waiting for a turn on the card.
 _SETUP_LIMIT_S = 900
@@ -74,6 +88,15 @@ class Card:
         for problem in sorted(problems, key=lambda problem: -problem.total_bytes):
             require_room(problem, free_bytes, self.device.l2_bytes)
 
+    def residency(self) -> tuple[Residency, ...]:
+        """How many clusters of each size the driver says that the card holds."""
+        answer: tuple[Residency, ...] = self._ask(Clusters())
+        return answer
+
+    def overlaps(self, problem: Problem, baselines: Sequence[str]) -> bool:
+        """Whether any of these baselines starts each of its launches under the last."""
+        return self._ask(Overlaps(problem, tuple(baselines))) is True
+
     def measure(self, kernel: Kernel, *, best_us: float | None = None) -> Timing | Failure:
         """Check the kernel's result, then time it. One far slower than `best_us` is stopped early."""
         self._require_features(kernel)
@@ -93,12 +116,6 @@ class Card:
                 raise InputError(f"unknown baseline {name!r}; the baselines are {', '.join(BASELINES)}")
         for kernel in kernels:
             self._require_features(kernel)
-        # A kernel that overlaps only its own repacking launch, which waits as any other, gains nothing unfair.
-        if baselines and any(kernel.launch.programmatic and not kernel.launch.repack for kernel in kernels):
-            raise InputError(
-                "a kernel with programmatic dependent launch cannot be timed beside a baseline: "
-                "its launches would overlap one another, and the baseline's might not"
-            )
         (problem,) = problems
         results: dict[Who, Timing | Failure] = {}
         while True:
@@ -137,9 +154,23 @@ class Card:
         return answer.failure if isinstance(answer, Lost) else answer
 
     def check(self, kernel: Kernel, seed: int = 0) -> Comparison | Failure:
-        """Launch once on random operands, and compare every element of every product with float64."""
+        """Launch once on random operands, and compare every element of every product with float64.
+
+        Where those could hide a step of K, the kernel is launched on small integers as well.
+        """
         problem = kernel.launch.problem
-        operands = random_operands(problem, seed, "normal")
+        outcome = self._compared(kernel, random_operands(problem, seed))
+        if isinstance(outcome, Comparison) and outcome.ok and not normal_shows_a_step(problem):
+            for probe in probes(problem, seed):
+                again = self._compared(kernel, probe)
+                if isinstance(again, Failure):
+                    return replace(again, detail=ON_A_PROBE + again.detail)
+                if not again.ok:
+                    return Comparison(False, again.rel_error, ON_A_PROBE + again.detail)
+        return outcome
+
+    def _compared(self, kernel: Kernel, operands: Operands) -> Comparison | Failure:
+        problem = kernel.launch.problem
         output = self.run_on(kernel, operands)
         if isinstance(output, Failure):
             return output

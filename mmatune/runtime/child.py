@@ -15,6 +15,8 @@ from mmatune.errors import ToolError
 
 # The driver has to take a hung kernel off the card before the process can end.
 _EXIT_LIMIT_S = 120
+# Their products are small, and BLAS's threads stall while ptxas keeps every core busy.
+ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
 class Child:
@@ -31,7 +33,9 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(str(path or ".") for path in sys.path)},
+                env=os.environ
+                | ONE_THREAD
+                | {"PYTHONPATH": os.pathsep.join(str(path or ".") for path in sys.path)},
                 start_new_session=True,  # out of reach of the terminal's Ctrl-C
             )
         except OSError as error:

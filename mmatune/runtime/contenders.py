@@ -53,14 +53,17 @@ def first_line(error: Exception) -> str:
 
 
 class LoadedKernel:
-    def __init__(self, kernel: Kernel, stream: driver.Stream) -> None:
+    def __init__(self, kernel: Kernel, stream: driver.Stream, *, serial: bool = False) -> None:
+        """`serial` launches a programmatic kernel as any other, which is always safe."""
         self._launch = launch = kernel.launch
+        programmatic = launch.programmatic and not serial
+        self.overlaps = programmatic and not launch.repack  # with its own last launch
         self._arguments: dict[Slot, list[driver.Arguments]] = {}
         self._scratch: dict[str, Workspace] = {}
         with contextlib.ExitStack() as cleanup:
             module = driver.Module(kernel.cubin)
             cleanup.callback(module.unload)
-            self._function = driver.Function(module, launch, stream, launch.cluster, launch.programmatic)
+            self._function = driver.Function(module, launch, stream, launch.cluster, programmatic)
             self._steps = [(self._function, launch.params)]
             if launch.repack:  # never programmatic: the last launch may still be reading the packed copies
                 self._steps.insert(0, (driver.Function(module, launch.repack, stream), launch.repack.params))

@@ -1,6 +1,7 @@
 """The cuBLAS baseline, through PyTorch, on the same buffers and the same stream as our kernels."""
 
 import importlib.metadata
+import os
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -9,7 +10,7 @@ from mmatune.isa.types import FP8
 from mmatune.problem import Problem
 from mmatune.runtime.buffers import Slot
 from mmatune.runtime.contenders import UnavailableError, first_line
-from mmatune.runtime.peers import refusal
+from mmatune.runtime.peers import WORKSPACE_BYTES, refusal
 
 Tensor = Any
 
@@ -20,6 +21,9 @@ _TORCH_TYPES = {
 
 
 def import_torch() -> Any:
+    # PyTorch reads these once, in KiB. By default it gives cuBLASLt 1 MiB, and never more than it gives cuBLAS.
+    kib = WORKSPACE_BYTES // 2**10
+    os.environ.update(CUBLASLT_WORKSPACE_SIZE=str(kib), CUBLAS_WORKSPACE_CONFIG=f":4096:{kib // 4096}")
     try:
         import torch
     except ModuleNotFoundError as error:
@@ -99,7 +103,7 @@ class Cublas:
             raise UnavailableError(reason)
         self._torch = torch = import_torch()
         self._problem = problem
-        self.notes = _versions(torch)
+        self.notes = _versions(torch) | {"cublas_workspace": f"{WORKSPACE_BYTES // 2**20} MiB"}
         if problem.a not in FP8:
             self.notes["cublas_reduction"] = f"split-K partial sums are added in {problem.acc}"
         if problem.scales == "row":

@@ -13,10 +13,9 @@ from mmatune.problem import Problem
 from mmatune.runtime import driver
 from mmatune.runtime.buffers import Slot
 from mmatune.runtime.contenders import Candidate, UnavailableError, first_line
-from mmatune.runtime.peers import refusal
+from mmatune.runtime.peers import WORKSPACE_BYTES, refusal
 from mmatune.runtime.workspace import Workspace
 
-WORKSPACE_BYTES = 32 * 2**20
 CANDIDATES = 16
 
 # cudaDataType, and cublasComputeType_t by the accumulator, or for tf32 by the input.

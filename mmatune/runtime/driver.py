@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:  # probing the card should not wait for ml_dtypes to load
-    from mmatune.launch import Dim3, Launch, Repack, TensorMap
+    from mmatune.launch import Dim3, TensorMap
 
 Handle = Any  # the bindings' opaque CUstream, CUevent, CUfunction...
 Bytes = NDArray[np.uint8]
@@ -29,6 +30,8 @@ _MAP_TYPES = {
 }  # fmt: skip
 _MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _INTERLEAVE_NONE, _L2_PROMOTION_128B, _FILL_ZERO = 0, 2, 0
+_EDGE_DATA = np.dtype([("from_port", "u1"), ("to_port", "u1"), ("type", "u1"), ("reserved", "u1", 5)])
+_PROGRAMMATIC_EDGE = 1  # CUgraphDependencyType
 
 
 class CudaError(Exception):
@@ -99,25 +102,23 @@ def free(address: int) -> None:
     _call("cuMemFree", address)
 
 
-def allocate_pinned(nbytes: int) -> Bytes:
-    """Page-locked host memory, which the card fills at the full rate of its link. It is never freed."""
-    address = int(_call("cuMemHostAlloc", nbytes, 0))
-    return np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(address))
-
-
 def aligned_bytes(nbytes: int, alignment: int = 128) -> Bytes:
     spare = np.zeros(nbytes + alignment, np.uint8)
     start = -spare.ctypes.data % alignment
     return spare[start : start + nbytes]
 
 
+def _entry_point(name: str, version: int) -> int:
+    if not (address := int(_call("cuGetProcAddress", name.encode(), version, 0))):
+        raise CudaError("cuGetProcAddress", int(cu.CUresult.CUDA_ERROR_NOT_FOUND))
+    return address
+
+
 @functools.cache
 def _tensor_map_encoder() -> Callable[..., int]:
     # The driver wants the map aligned to 64 bytes. The bindings' wrapper puts it inside a Python object,
     # which is aligned to 16, so call the entry point itself.
-    address = int(_call("cuGetProcAddress", b"cuTensorMapEncodeTiled", 12000, 0))
-    if not address:
-        raise CudaError("cuGetProcAddress", int(cu.CUresult.CUDA_ERROR_NOT_FOUND))
+    address = _entry_point("cuTensorMapEncodeTiled", 12000)
     pointer, enum = ctypes.c_void_p, ctypes.c_int
     return ctypes.CFUNCTYPE(enum, pointer, enum, ctypes.c_uint32, *[pointer] * 5, *[enum] * 4)(address)
 
@@ -165,13 +166,24 @@ class Module:
         _call("cuModuleUnload", self.handle)
 
 
+class Geometry(Protocol):
+    @property
+    def entry(self) -> str: ...
+    @property
+    def grid(self) -> Dim3: ...
+    @property
+    def block(self) -> Dim3: ...
+    @property
+    def shared_bytes(self) -> int: ...
+
+
 class Function:
     """An entry of a module, set up for one launch geometry on one stream."""
 
     def __init__(
         self,
         module: Module,
-        launch: Launch | Repack,
+        launch: Geometry,
         stream: Stream,
         cluster: Dim3 = (1, 1, 1),
         programmatic: bool = False,
@@ -201,7 +213,7 @@ class Function:
         _call("cuLaunchKernelEx", self._config, self._function, arguments.address, 0)
 
 
-def _launch_config(launch: Launch | Repack, stream: Stream, cluster: Dim3, programmatic: bool) -> Handle:
+def _launch_config(launch: Geometry, stream: Stream, cluster: Dim3, programmatic: bool) -> Handle:
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
@@ -263,9 +275,6 @@ class Stream:
     def fill(self, address: int, byte: int, nbytes: int) -> None:
         _call("cuMemsetD8Async", address, byte, nbytes, self.handle)
 
-    def copy(self, target: int, source: int, nbytes: int) -> None:
-        _call("cuMemcpyDtoDAsync", target, source, nbytes, self.handle)
-
     def upload(self, address: int, array: NDArray[Any]) -> None:
         """Copy a C-contiguous array to the card, and wait."""
         _call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.handle)
@@ -281,6 +290,27 @@ class Stream:
 
     def capture(self, enqueue: Callable[[], None]) -> Graph:
         """Record, without running, the work that `enqueue` puts on this stream."""
+        with self._recorded(enqueue) as graph:
+            return Graph(_call("cuGraphInstantiate", graph, 0))
+
+    def programmatic_edges(self, enqueue: Callable[[], None]) -> int:
+        """How many of the kernels that `enqueue` launches may start before their predecessors end."""
+        # The entry point itself fills memory of ours, whatever the version of the bindings.
+        get_edges = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)(
+            _entry_point("cuGraphGetEdges", 12030)
+        )
+        count = np.zeros(1, np.uintp)
+        with self._recorded(enqueue) as graph:
+            status = get_edges(int(graph), None, None, None, count.ctypes.data)
+            arrays = [np.zeros(count[0], dtype) for dtype in (np.uintp, np.uintp, _EDGE_DATA)]
+            if count[0] and not status:
+                status = get_edges(int(graph), *(array.ctypes.data for array in arrays), count.ctypes.data)
+        if status:
+            raise CudaError("cuGraphGetEdges", status)
+        return int(np.count_nonzero(arrays[-1]["type"] == _PROGRAMMATIC_EDGE))
+
+    @contextlib.contextmanager
+    def _recorded(self, enqueue: Callable[[], None]) -> Iterator[Handle]:
         # Relaxed mode, because a library that is captured may allocate memory meanwhile.
         _call("cuStreamBeginCapture", self.handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
@@ -292,7 +322,7 @@ class Stream:
             raise
         graph = _call("cuStreamEndCapture", self.handle)
         try:
-            return Graph(_call("cuGraphInstantiate", graph, 0))
+            yield graph
         finally:
             _call("cuGraphDestroy", graph)
 

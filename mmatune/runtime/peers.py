@@ -9,6 +9,7 @@ from mmatune.isa.types import F16, FP8
 from mmatune.problem import SCALE_BLOCK, Problem
 
 BASELINES = ("cublas", "cublas-fast-accum", "cublaslt", "triton")
+WORKSPACE_BYTES = 32 * 2**20  # what NVIDIA advises for cuBLAS on Hopper
 
 # The outputs that cuBLAS has for an input and an accumulator.
 _OUTPUTS = {

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from mmatune.errors import ToolError
+from mmatune.isa.gpus import Residency
 from mmatune.launch import Kernel
 from mmatune.problem import Problem
 from mmatune.runtime.card import Card
@@ -54,6 +55,16 @@ class Pool(Card):
             card.abandon()
         super().abandon()
 
+    def residency(self) -> tuple[Residency, ...]:
+        """The least of any card, since chips of one model differ in their GPCs."""
+        least: dict[tuple[int, int], Residency] = {}
+        for answer in sorted(each for answers in self._on_each(Card.residency) for each in answers):
+            least.setdefault(answer[:2], answer)
+        return tuple(least.values())
+
+    def overlaps(self, problem: Problem, baselines: Sequence[str]) -> bool:
+        return self._on_any(lambda card: card.overlaps(problem, baselines))
+
     def measure(self, kernel: Kernel, *, best_us: float | None = None) -> Timing | Failure:
         return self._on_any(lambda card: card.measure(kernel, best_us=best_us))
 
@@ -66,10 +77,13 @@ class Pool(Card):
         return self._on_any(race)
 
     def require_room(self, problems: Sequence[Problem]) -> None:
-        """A card without room is left out, unless it is the last."""
+        self._on_each(lambda card: card.require_room(problems))
+
+    def _on_each(self, call: Callable[[Card], _Answer]) -> list[_Answer]:
+        """A card that cannot be used, or has no room, is left out, unless it is the last."""
         cards = list(self._usable)
         with ThreadPoolExecutor(len(cards)) as threads:  # each takes a while to start
-            checks = [threads.submit(card.require_room, problems) for card in cards]
+            checks = [threads.submit(call, card) for card in cards]
         refusals = [
             (card, error) for card, check in zip(cards, checks, strict=True) if (error := check.exception())
         ]
@@ -77,6 +91,7 @@ class Pool(Card):
             if len(refusals) == len(cards) or not isinstance(error, ToolError | NoRoomError):
                 raise error
             self._leave_out(card, error)
+        return [check.result() for check in checks if not check.exception()]
 
     def _on_any(self, call: Callable[[Card], _Answer]) -> _Answer:
         while True:

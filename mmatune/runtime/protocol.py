@@ -45,7 +45,20 @@ class FreeBytes:
     """Asks for the memory that a new problem could have."""
 
 
-Request = Start | Measure | Race | Run | FreeBytes
+@dataclass(frozen=True)
+class Overlaps:
+    """Asks whether a baseline uses programmatic dependent launch."""
+
+    problem: Problem
+    baselines: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Clusters:
+    """Asks how many clusters fit."""
+
+
+Request = Start | Measure | Race | Run | FreeBytes | Overlaps | Clusters
 
 
 @dataclass(frozen=True)

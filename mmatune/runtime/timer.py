@@ -3,11 +3,12 @@
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from mmatune.problem import Problem
 from mmatune.runtime.buffers import MAX_SLOTS, Buffers
-from mmatune.runtime.contenders import Contender
-from mmatune.runtime.driver import Event, Graph, Stream
+from mmatune.runtime.contenders import Contender, UnavailableError
+from mmatune.runtime.driver import CudaError, Event, Graph, Stream
 from mmatune.runtime.footprint import touched_bytes
 from mmatune.runtime.values import Device, Timing
 
@@ -45,9 +46,14 @@ def final_rounds(round_us: float) -> int:
     return min(max(round(_FINAL_US / round_us), 7), 31)
 
 
-def summarise(samples: Sequence[float], launches: int, *, stopped_early: bool = False) -> Timing:
+def summarise(samples: Sequence[float], launches: int) -> Timing:
     low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
-    return Timing(median, high - low, len(samples), launches, stopped_early)
+    return Timing(median, high - low, len(samples), launches)
+
+
+def _enqueue(contender: Contender, buffers: Buffers, launches: int) -> None:
+    for index in range(launches):
+        contender.enqueue(buffers.slots[index % len(buffers.slots)])
 
 
 class Timer:
@@ -57,11 +63,21 @@ class Timer:
         self._events: list[tuple[Event, Event]] = []
 
     def capture(self, contender: Contender, buffers: Buffers, launches: int) -> Graph:
-        def enqueue() -> None:
-            for index in range(launches):
-                contender.enqueue(buffers.slots[index % len(buffers.slots)])
+        return self._stream.capture(partial(_enqueue, contender, buffers, launches))
 
-        return self._stream.capture(enqueue)
+    def overlaps(self, contender: Contender, buffers: Buffers) -> bool | None:
+        """Whether its graph lets one call start under the last, or None if the driver will not say.
+
+        A call of several kernels may have programmatic edges inside it, which two calls have twice.
+        """
+        try:
+            one, two = (
+                self._stream.programmatic_edges(partial(_enqueue, contender, buffers, calls))
+                for calls in (1, 2)
+            )
+        except (CudaError, UnavailableError):
+            return None
+        return two > 2 * one
 
     def sample(self, graph: Graph, buffers: Buffers, launches: int, count: int) -> list[float]:
         """Microseconds a launch, from each of `count` replays.

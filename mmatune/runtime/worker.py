@@ -6,7 +6,7 @@ from mmatune.errors import MmatuneError, ToolError
 from mmatune.runtime.bench import Bench, ContextLostError
 from mmatune.runtime.child import serve_parent
 from mmatune.runtime.driver import CudaError
-from mmatune.runtime.protocol import FreeBytes, Measure, Race, Request, Run, Start
+from mmatune.runtime.protocol import Clusters, FreeBytes, Measure, Overlaps, Race, Request, Run, Start
 
 
 def serve(connection: Connection) -> None:
@@ -26,6 +26,10 @@ def serve(connection: Connection) -> None:
                     answer = bench.run(kernel, operands)
                 case FreeBytes():
                     answer = bench.free_bytes()
+                case Overlaps(problem, baselines):
+                    answer = bench.overlaps(problem, baselines)
+                case Clusters():
+                    answer = bench.residency()
         except ContextLostError as error:
             answer = error.lost
         except MmatuneError as error:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from mmatune.errors import InputError
-from mmatune.isa.types import F64, FP8, TF32, TYPES, U4, U8, DType, Floats
+from mmatune.isa.types import F16, F64, FP8, TF32, TYPES, U4, U8, DType, Floats
 from mmatune.problem import SCALE_BLOCK, Problem
 from mmatune.verify.tolerance import epilogue, scaled_sum
 
@@ -73,7 +73,8 @@ class Computed(Protocol):
 class Reference:
     """The float64 result for `a` (RxK) and `b` (KxC), and how far a right kernel may be from it.
 
-    `others` has the problem's other inputs for these rows and columns, as `of` picks them.
+    `others` has the problem's other inputs for these rows and columns, as `of` picks them. `overflow` says why
+    there is nothing to compare, if some of the result is not finite: any kernel can match an infinity.
     """
 
     def __init__(
@@ -84,20 +85,20 @@ class Reference:
             raise InputError(f"the result depends on {', '.join(missing)} as well as on A and B")
         out = TYPES[problem.out]
         with np.errstate(invalid="ignore", over="ignore"):
-            total = epilogue(
-                scaled_sum(a.astype(np.float64), b.astype(np.float64), problem, terms), problem, terms
-            )
+            x, y = a.astype(np.float64), b.astype(np.float64)
+            total = epilogue(scaled_sum(x, y, problem, terms), problem, terms)
             ends = [total.exact - total.slack, total.exact + total.slack]
             self.exact: Floats = np.maximum(total.exact, 0) if problem.relu else total.exact
+            self.overflow = _overflow(self.exact, out, {"A": x, "B": y, **terms})
+            self._sums_in_f16 = problem.acc == "f16"
             # Rounding is monotonic, so the output lies between the rounded ends of the interval.
-            # ReLU may keep a NaN or make it 0.
-            self._low, self._high = (
+            self.low, self.high = (
                 out.encode(np.fmax(end, 0) if problem.relu else end).astype(np.float64) for end in ends
             )
             # With fp8 or an f16 accumulator, the slack is so wide that a small error in every element would
             # pass. Few come near their bound.
             self._most_in_all = np.inf
-            in_range = np.isfinite(self._low).all() and np.isfinite(self._high).all()
+            in_range = np.isfinite(self.low).all() and np.isfinite(self.high).all()
             if (problem.a in FP8 or problem.acc == "f16") and self.exact.size >= _MANY and in_range:
                 cast = out.round(self.exact) - self.exact
                 self._most_in_all = float(1.5 * np.linalg.norm(cast) + np.linalg.norm(total.usual))
@@ -138,13 +139,18 @@ class Reference:
                 others["scale_b"] = pick("scale_b", None, across if each else None)
         return cls(pick("a", down, None), pick("b", None, across), problem, others)
 
+    def wrong(self, got: Array) -> NDArray[np.bool_]:
+        with np.errstate(invalid="ignore"):
+            values = got.astype(np.float64)
+            return ~((values >= self.low) & (values <= self.high))
+
     def compare(self, got: Array) -> Comparison:
         with np.errstate(invalid="ignore", over="ignore"):
-            values = got.astype(np.float64)
-            right = (values >= self._low) & (values <= self._high)
-            wrong = ~(right | (np.isnan(values) & np.isnan(self.exact)))
+            values, wrong = got.astype(np.float64), self.wrong(got)
             difference = np.abs(values - self.exact)
             rel_error = float(np.linalg.norm(difference) / (np.linalg.norm(self.exact) or 1.0))
+        if self.overflow:
+            return Comparison(False, rel_error, f"the result cannot be checked: {self.overflow}")
         if not wrong.any() and np.linalg.norm(difference) > self._most_in_all:
             most = self._most_in_all / np.linalg.norm(self.exact)
             detail = f"no one element is far out, but the relative error is {rel_error:.2g}, and {most:.2g} is the most"
@@ -153,12 +159,27 @@ class Reference:
             return Comparison(True, rel_error, f"all {got.size} elements match float64")
         worst = np.argmax(np.where(wrong, np.nan_to_num(difference, nan=np.inf), -1))
         row, column = np.unravel_index(worst, got.shape)
+        overflowed = self._sums_in_f16 and bool(np.isinf(values).any())
+        cause = f"; a sum in f16 overflows past {F16.largest:g}" * overflowed
         return Comparison(
             False,
             rel_error,
             f"{np.count_nonzero(wrong)} of {got.size} elements are wrong; [{row}, {column}] is "
-            f"{values[row, column]:.8g} where float64 gives {self.exact[row, column]:.8g}",
+            f"{values[row, column]:.8g} where float64 gives {self.exact[row, column]:.8g}{cause}",
         )
+
+
+def _overflow(exact: Floats, out: DType, inputs: Mapping[str, Floats]) -> str | None:
+    beyond = ~(np.abs(out.round(exact)) <= out.largest) & out.is_float
+    if not beyond.any():
+        return None
+    for name, values in inputs.items():
+        if not np.isfinite(values).all():
+            return f"{name} holds {'NaN' if np.isnan(values).any() else 'infinity'}"
+    return (
+        f"{np.count_nonzero(beyond)} of {exact.size} elements overflow {out.name}, whose largest value is "
+        f"{out.largest:g}; float64 gives up to {np.abs(exact).max():.3g}, so scale the inputs or widen the output"
+    )
 
 
 def compare(got: Array, a: Array, b: Array, problem: Problem) -> Comparison:

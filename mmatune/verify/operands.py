@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from mmatune.arithmetic import ceil_div
 from mmatune.errors import InputError
-from mmatune.isa.types import FOUR_BIT, TYPES, DType
+from mmatune.isa.types import FOUR_BIT, TF32, TYPES, DType
 from mmatune.problem import Problem
 from mmatune.verify.compare import Array, draw
 
@@ -22,8 +22,7 @@ _CHUNK = 2**20  # elements drawn at a time
 # A scale is from 2^exponent to four times that. Neither kind is near 1 or the other, and nor is their product.
 _SCALE_EXPONENTS = {"scale_a": -4, "scale_b": 0}
 _TYPICAL_SCALING = 0.25
-_HEADROOM = 8  # typical products that the output must hold
-_FLOAT_POISON, _INTEGER_POISON = 0xFF, 0x77  # NaN in every type; large in a byte and in either nibble
+_HEADROOM = 64  # typical products that the output must hold: the largest scales and a rare sum may meet
 
 
 def logical_shape(problem: Problem, tensor: str) -> tuple[int, int, int]:
@@ -119,15 +118,27 @@ def as_operands(problem: Problem, given: Mapping[str, ArrayLike]) -> Operands:
     return operands
 
 
+def clipping(count: int, dtype: DType) -> str:
+    """For people: what rounding did to values that the type cannot hold."""
+    overflow = f"{count:,} value{'s overflow and are' if count > 1 else ' overflows and is'}"
+    return f"{overflow} clipped to {dtype.name}'s range, which ends at {dtype.largest:g}"
+
+
 def _converted(name: str, array: Array, dtype: DType) -> Array:
-    if array.dtype == dtype.storage:
+    if array.dtype == dtype.storage and dtype is not TF32:
         return array
     if not np.can_cast(array.dtype, np.float64, "same_kind"):
         raise InputError(f"{name} holds {array.dtype}, where the problem needs real numbers")
-    encoded = dtype.encode(array)
-    if not dtype.is_float and (misfits := encoded.astype(np.float64) != array.astype(np.float64)).any():
+    real = array.astype(np.float64)
+    encoded = dtype.encode(np.where(np.isfinite(real), dtype.quantise(real), real))
+    if not dtype.is_float and (misfits := encoded.astype(np.float64) != real).any():
         raise InputError(f"{name} holds {array[misfits][0]}, which is not a value of {dtype.name}")
     return encoded
+
+
+def padding_byte(dtype: DType) -> int:
+    """NaN in every float type; large in a byte and in either nibble."""
+    return 0xFF if dtype.is_float else 0x77
 
 
 def to_memory(problem: Problem, tensor: str, array: Array) -> Array:
@@ -136,12 +147,11 @@ def to_memory(problem: Problem, tensor: str, array: Array) -> Array:
     They are a view of the array if it already lies that way.
     """
     dtype = TYPES[problem.dtype(tensor)]
-    poison = _FLOAT_POISON if dtype.is_float else _INTEGER_POISON
     values = np.asarray(array, dtype.storage).reshape(logical_shape(problem, tensor))
     rows = np.ascontiguousarray(values.swapaxes(1, 2) if is_transposed(problem, tensor) else values)
     raw = rows.view(np.uint8)
     if padding := problem.leading(tensor) * dtype.size - raw.shape[2]:
-        raw = np.pad(raw, ((0, 0), (0, 0), (0, padding)), constant_values=poison)
+        raw = np.pad(raw, ((0, 0), (0, 0), (0, padding)), constant_values=padding_byte(dtype))
     return (pack_nibbles(raw) if dtype.name in FOUR_BIT else raw).reshape(-1)
 
 

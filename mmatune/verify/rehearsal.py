@@ -37,7 +37,7 @@ def rehearse(plan: Plan, ptx: str, launches: int | None = None) -> Rehearsal:
     launch = small_launch(plan)
     operands = random_operands(launch.problem, seed=0)
     try:
-        run = emulate(ptx, launch, strict=True, inputs=operands, launches=launches)
+        run = emulate(ptx, launch, strict=True, seed=0, launches=launches)
     except InputError as error:
         return Rehearsal(False, str(error))
     if run.faults or run.comparison is None or run.output is None:

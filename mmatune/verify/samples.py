@@ -7,9 +7,10 @@ import numpy as np
 
 from mmatune.arithmetic import ceil_div
 from mmatune.errors import InputError
-from mmatune.isa.types import TYPES, DType, Floats
+from mmatune.isa.types import TYPES, Floats
 from mmatune.problem import SCALE_BLOCK, Scales
 from mmatune.verify.compare import draw
+from mmatune.verify.operands import clipping
 from mmatune.verify.tensors import File, Tensor
 
 INPUTS = ("normal", "uniform")
@@ -65,12 +66,21 @@ class Data:
 
     def _clipped(self, tensor: Tensor) -> str:
         """The error is that of the sum of quantised values, so it does not show what quantising loses."""
-        dtype = TYPES[tensor.dtype]
-        rows = np.stack([tensor.read(index) for index in tensor.pick(32, np.random.default_rng(0))])
-        share = np.mean(dtype.round(rows) != _quantised(rows, dtype))
-        if self.scales != "none" or not share:
+        if self.scales != "none" or not (count := tensor.contents.clipped):
             return ""
-        return f" ({share:.1%} of a sample is clipped to {dtype.name}'s range, which the error leaves out; scale it)"
+        return f" ({clipping(count, TYPES[tensor.dtype])}, which the error leaves out; scale it)"
+
+    def largest_sum(self) -> float:
+        """Of the sampled outputs of the user's files, with their scales. 0 for a distribution."""
+        tensors = self._tensors()
+        if not tensors or (self.scales != "none" and any(tensor.is_quantised for tensor in tensors)):
+            return 0.0
+        a, b = (
+            each.values[0] * (1 if each.scales is None else spread(each.scales[0], self.k))
+            for each in self.sample()
+        )
+        with np.errstate(over="ignore", invalid="ignore"):
+            return float(np.abs(np.einsum("rk,ck->rc", a, b)).max())
 
     def sample(self) -> tuple[Operand, Operand]:
         side = min(max(isqrt(_PRODUCTS // self.k), 3), 32)
@@ -96,9 +106,9 @@ def _picked(tensor: Tensor, count: int, rng: np.random.Generator, scales: Scales
     picked = tensor.pick(count, rng)
     rows = np.stack([tensor.read(index) for index in picked])
     if scales == "none":
-        operand = Operand(_quantised(rows, dtype)[None])
+        operand = Operand(dtype.quantise(rows)[None])
     else:
-        if tensor.rows.dtype == dtype.storage:  # quantised already, by scales that the file does not have
+        if tensor.is_quantised:  # by scales that the file does not have
             most = np.full((len(rows), 1), dtype.largest)
         elif scales == "tensor":
             most = np.full((len(rows), 1), largest)
@@ -110,7 +120,7 @@ def _picked(tensor: Tensor, count: int, rng: np.random.Generator, scales: Scales
             most = np.broadcast_to(most, (len(rows), ceil_div(rows.shape[1], SCALE_BLOCK)))
         single = np.finfo(np.float32)
         factors = TYPES["f32"].round(np.clip(most / dtype.largest, single.tiny, single.max))
-        operand = Operand(_quantised(rows / spread(factors, rows.shape[1]), dtype)[None], factors[None])
+        operand = Operand(dtype.quantise(rows / spread(factors, rows.shape[1]))[None], factors[None])
     if not operand.values.any():
         raise InputError(
             f"the rows sampled from {tensor.file.path.name} are all zeros once rounded to {dtype.name} "
@@ -129,9 +139,3 @@ def _block_largest(tensor: Tensor, index: tuple[int, ...], block_rows: int) -> F
     block = tensor.rows[index[:-1]][first : first + block_rows]
     starts = range(0, block.shape[1], SCALE_BLOCK)
     return np.array([np.abs(block[:, at : at + SCALE_BLOCK].astype(np.float64)).max() for at in starts])
-
-
-def _quantised(values: Floats, dtype: DType) -> Floats:
-    """To nearest, saturating."""
-    lowest = -dtype.largest if dtype.is_float else 0 if dtype.name[0] == "u" else -dtype.largest - 1
-    return dtype.round(np.clip(values, lowest, dtype.largest))

@@ -44,8 +44,11 @@ class File:
 
 @dataclass(frozen=True)
 class Contents:
+    """`clipped` counts the elements that are beyond the range of the problem's type."""
+
     digest: str
     largest: float
+    clipped: int
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,10 @@ class Tensor:
     def contents(self) -> Contents:
         """From a pass over the whole file, which refuses values that no error can be judged on."""
         return _scan(self.file, self.dtype)
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self.rows.dtype == TYPES[self.dtype].storage)
 
     def pick(self, count: int, rng: np.random.Generator) -> list[tuple[int, ...]]:
         """Where up to `count` random rows are. Rows of zeros, such as padding, have no error to show."""
@@ -118,7 +125,7 @@ def mapped(file: File, dtype: str) -> NDArray[Any]:
 
 @lru_cache(maxsize=8)
 def _scan(file: File, dtype: str) -> Contents:
-    array, largest = mapped(file, dtype), 0.0
+    array, largest, clipped = mapped(file, dtype), 0.0, 0
     digest = hashlib.sha256(f"{array.dtype.str} {array.shape} {array.strides}".encode())
     for chunk in _chunks(array):
         digest.update(chunk.view(np.uint8).data)
@@ -127,9 +134,11 @@ def _scan(file: File, dtype: str) -> Contents:
         if not np.isfinite(most):
             raise InputError(f"{file.path.name} holds {'NaN' if np.isnan(most) else 'infinity'}")
         largest = max(largest, float(most))
+        if float(most) > TYPES[dtype].largest or not TYPES[dtype].is_float:
+            clipped += TYPES[dtype].clipped(chunk)
     if not largest:
         raise InputError(f"{file.path.name} {'is all zeros' if array.size else 'has no elements'}")
-    return Contents(digest.hexdigest()[:12], largest)
+    return Contents(digest.hexdigest()[:12], largest, clipped)
 
 
 def _chunks(array: NDArray[Any]) -> Iterator[NDArray[Any]]:

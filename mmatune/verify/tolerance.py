@@ -1,20 +1,17 @@
 """How far from float64 a right kernel may be, in whatever order it sums."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mmatune.arithmetic import ceil_div
-from mmatune.isa.types import F16, F64, FP8, S32, TF32, TYPES, Floats
+from mmatune.isa.types import F16, F64, S32, TYPES, Floats
 from mmatune.problem import SCALE_BLOCK, Problem
 
 _EPILOGUE_ROUNDINGS = 8  # of alpha, beta, an integer sum, three products and two sums
 _FEW = 6  # roundings, which may all go one way
-_LONG_K = 2**15
-_PEEK = 32  # rows and columns
 
 
 @dataclass(frozen=True)
@@ -33,22 +30,21 @@ class Bounded:
         return Bounded(self.exact, *(np.where(finite, v + error, 0) for v in (self.slack, self.usual)))
 
 
-def may_hide_a_step(problem: Problem, given: Mapping[str, NDArray[Any]]) -> bool:
-    """Whether a lost step of K could be within the tolerance. An input that is not `given` is normal.
+def exact_below(problem: Problem) -> float:
+    """Sums of integers lose nothing while they stay under this."""
+    return 2.0 ** min(_aligned_bits(problem), TYPES[problem.acc].fraction_bits + 1)
 
-    fp8 and f16 sums may lose so much, unless they are promoted, and a launch does not say whether they are.
-    They lose most where the products have one sign, and where K is long.
-    """
-    if problem.a not in FP8 and problem.acc != "f16":
-        return False
-    if problem.a in FP8 and problem.k >= _LONG_K:
-        return True
-    if "a" not in given or "b" not in given:
-        return False
-    a, b = (np.nan_to_num(v.astype(np.float64)) for v in (given["a"][0, :_PEEK], given["b"][0, :, :_PEEK]))
-    with np.errstate(invalid="ignore", over="ignore"):
-        lopsided = 3 / np.sqrt(problem.k)  # chance gives a little over one
-        return bool(np.abs(a @ b).sum() > lopsided * (np.abs(a) @ np.abs(b)).sum())
+
+def _aligned_bits(problem: Problem) -> int:
+    """That a tensor core keeps of each term, below the first bit of the largest."""
+    return 13 if TYPES[problem.a].size == 1 else 24
+
+
+def _quantum(values: Floats) -> float:
+    """The power of two of the smallest magnitude, if all of the values are multiples of it. Otherwise 0."""
+    least = np.abs(values).min(where=values != 0, initial=np.inf)
+    quantum = 2.0 ** np.floor(np.log2(least)) if least < np.inf else 1.0
+    return float(quantum) if np.array_equal(units := values / quantum, np.rint(units)) else 0.0
 
 
 def scaled_sum(a: Floats, b: Floats, problem: Problem, terms: Mapping[str, Floats]) -> Bounded:
@@ -90,6 +86,9 @@ def _block_sum(a: Floats, b: Floats, problem: Problem, scale_a: Floats, scale_b:
         drift += part.slack * one_sign
         usual += part.usual**2
     additions = ceil_div(len(b), 32)  # one to an instruction, at the most
+    if not squares.any():  # each block is exact, and so is their total if it has few enough bits
+        quantum = math.prod(map(_quantum, (scale_a, scale_b, a, b)))
+        mass[mass < 2**22 * quantum] = 0
     total = Bounded(exact, np.sqrt(squares) + drift, np.sqrt(usual) + drift / 2)
     return total.widened(2.0**-24 * (additions + 2) * mass)
 
@@ -111,18 +110,16 @@ def _sum(a: Floats, b: Floats, problem: Problem) -> tuple[Bounded, Floats]:
     if acc is F64:
         slack = 2.0**-52 * k * peak
     else:
-        size = TYPES[problem.a].size
-        aligned_bits = 13 if size == 1 else 24
-        blocks = ceil_div(k * size, 16)
-        cut_terms = 2.0**-aligned_bits * (2 * np.sqrt(k) + 4 + k * one_sign)
+        blocks = ceil_div(k * TYPES[problem.a].size, 16)
+        cut_terms = 2.0 ** -_aligned_bits(problem) * (2 * np.sqrt(k) + 4 + k * one_sign)
         conversions = 2.0**-23 * blocks
         if acc is F16:
             worst = min(ceil_div(k, 4), _FEW)  # m8n8k4 rounds most often
             conversions = 2.0**-11 * np.maximum(2 * np.sqrt(blocks) + blocks * one_sign**2 / 8, worst)
         slack = peak * (cut_terms + conversions) + 2.0 ** (acc.min_exponent - acc.fraction_bits) * blocks
-        if all(np.array_equal(v, np.rint(v)) for v in (a, b)):
-            slack[peak < 2 ** min(aligned_bits, acc.fraction_bits)] = 0  # small integers lose nothing
-        if problem.a == "tf32" and not all(np.array_equal(v, TF32.round(v)) for v in (a, b)):
-            slack += 2.0 ** (1 - TF32.fraction_bits) * peak  # both factors lose their low bits
+        # The first row is a quick way out for real data.
+        quantum = _quantum(a[:1]) and _quantum(a) * _quantum(b)
+        if quantum >= 2.0**acc.min_exponent:
+            slack[peak < exact_below(problem) * quantum] = 0
     slack = np.where(np.isfinite(exact), slack, 0)
     return Bounded(exact, slack, slack * (0.1 + one_sign / 2)), one_sign

@@ -87,7 +87,8 @@ def test_integer_sums_wrap_and_relu_keeps_a_nan():
     assert set(result.output.flat) == {16 * 127 * 127 * (2**14 + 1) - 2**32}
     a = np.ones((8, 16))
     a[3, 0] = np.nan
-    output = run(plan_for(KERNELS["mma"], "8x8x16", relu=True), inputs=(a, -np.ones((16, 8)))).output
+    plan = plan_for(KERNELS["mma"], "8x8x16", relu=True)
+    output = emulate(generate(plan), plan.launch(), inputs=(a, -np.ones((16, 8)))).output
     np.testing.assert_array_equal(output.astype(np.float64)[:, 0], [0, 0, 0, np.nan, 0, 0, 0, 0])
 
 

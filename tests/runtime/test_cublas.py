@@ -1,6 +1,7 @@
 """As much of the PyTorch baseline as runs without a card."""
 
 import contextlib
+import os
 from types import SimpleNamespace
 
 import numpy as np
@@ -124,3 +125,14 @@ def test_a_cpu_build_is_named_as_the_reason(torch, open_card, kernels):
         pytest.skip("this PyTorch has CUDA")
     final = open_card().final(kernels[:1], baselines=["cublas"])
     assert final.baselines["cublas"].detail == f"PyTorch {torch.__version__} was built without CUDA"
+
+
+def test_pytorch_is_told_to_give_cublaslt_32_mib_whatever_the_user_has_set(monkeypatch):
+    monkeypatch.setenv("CUBLASLT_WORKSPACE_SIZE", "1")
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+    with contextlib.suppress(UnavailableError):
+        cublas.import_torch()
+    assert (os.environ["CUBLASLT_WORKSPACE_SIZE"], os.environ["CUBLAS_WORKSPACE_CONFIG"]) == (
+        "32768",
+        ":4096:8",
+    )

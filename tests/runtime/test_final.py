@@ -6,7 +6,6 @@ import pytest
 
 from mmatune.errors import InputError
 from mmatune.runtime.values import Timing
-from mmatune.verify.compare import random_inputs
 from tests.kernels import kernel_for, plan_for
 
 
@@ -43,9 +42,7 @@ def test_failing_finalists_do_not_lose_the_others(open_card, kernels):
 
 
 def test_a_hung_finalist_is_the_one_blamed(open_card, kernels):
-    card = open_card(faults={2: "hang-timed"})
-    for kernel in kernels[:2]:  # have the emulation done, so that a short limit is safe
-        card.run(kernel, *random_inputs(kernel.launch.problem, 0))
+    card = open_card(faults={2: "hang-timed"}, shortcut_above=0)  # with no emulation, a short limit is safe
     card.time_limit_s = 2
     good, hung = card.final(kernels[:2]).timings
     assert (type(good), hung.kind) == (Timing, "timeout")

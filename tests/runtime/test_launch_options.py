@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from mmatune.errors import InputError
 from mmatune.runtime.values import Timing
 from mmatune.verify.compare import random_inputs
 from tests.runtime.split_k import RESET, TRUST_A_FULL_COUNTER, WAIT_FOR_THE_LAST_LAUNCH, split_k
@@ -19,26 +18,27 @@ def test_a_kernel_that_resets_its_workspace_passes_everywhere(card, stub):
     a, b = random_inputs(kernel.launch.problem, 0, "integers")
     assert np.array_equal(card.run(kernel, a, b), a.astype(np.float64) @ b.astype(np.float64))
     assert isinstance(card.measure(kernel), Timing)
+    held = stub.held()  # the problem's data
     assert [type(timing) for timing in card.final([kernel, kernel]).timings] == [Timing, Timing]
     workspaces = [entry for entry in stub.log("cuMemAlloc") if entry["bytes"] == 288 + 2 * 4096]
     assert len(workspaces) == 4
-    assert len(stub.log("cuMemAlloc")) - len(stub.log("cuMemFree")) == 2 * 3  # only the problem's copies
+    assert stub.held() == held
     assert not stub.errors()
 
 
-def test_a_counter_that_is_not_reset_passes_once_and_fails_after_timing(card):
+def test_a_counter_that_is_not_reset_passes_once_and_fails_in_its_second_launch(card):
     kernel = split_k(end="")
     assert isinstance(card.run(kernel, *random_inputs(kernel.launch.problem, 0)), np.ndarray)
     failure = card.measure(kernel)
     assert failure.kind == "wrong"
-    assert failure.detail.startswith("after repeated launches, C[0, 0] was never written")
+    assert "same workspace" in failure.detail and "C[0, 0] was never written" in failure.detail
 
 
 def test_stale_sums_are_found_although_they_are_right_for_the_timed_inputs(card):
     stale, good = split_k(start=TRUST_A_FULL_COUNTER, end=""), split_k()
-    assert "the workspace was not reset" in card.measure(stale).detail
+    assert "same workspace" in card.measure(stale).detail
     first, second = card.final([stale, good]).timings
-    assert "the workspace was not reset" in first.detail
+    assert "same workspace" in first.detail
     assert isinstance(second, Timing)
 
 
@@ -66,14 +66,6 @@ def test_launch_attributes_reach_plain_and_captured_launches(card, stub, cluster
         (e["captured"], e["programmatic"], (e["cluster"] or [1])[0]) for e in stub.log("cuLaunchKernelEx")
     }
     assert seen == {(False, programmatic, cluster), (True, programmatic, cluster)}
-
-
-def test_a_programmatic_kernel_is_not_put_beside_a_baseline(card, stub):
-    kernel = split_k(start=WAIT_FOR_THE_LAST_LAUNCH, programmatic=True)
-    with pytest.raises(InputError, match="programmatic dependent launch cannot be timed beside a baseline"):
-        card.final([split_k(), kernel], baselines=["cublas"])
-    assert not stub.log()
-    assert isinstance(card.final([kernel]).timings[0], Timing)
 
 
 def test_the_carve_out_leaves_room_for_two_ctas_and_the_notes_say_how_many_fit(card):

@@ -1,33 +1,135 @@
 """From what the driver says of a card to the model of it."""
 
+import csv
 import shutil
 
 import pytest
 
 from mmatune.api import machine
+from mmatune.errors import InputError
+from mmatune.isa.gpus import GPUS, parse_gpu
 from mmatune.runtime.values import Device
+from tests.cli import TINY, mmatune, result_of, spawn, words
+from tests.shared_data import SHARED, needs_shared
+from tests.stub_driver.options import CARDS
+
+SEARCH = ["search", "64x32x128", "--trials", 1, "--no-cublas"]
 
 
 @pytest.mark.parametrize(
-    ("name", "arch", "model", "rate"),
+    ("name", "arch", "sms", "model", "tflops", "relative"),
     [
-        ("NVIDIA A100-SXM4-80GB", "sm_80", "a100", 2048),
-        ("NVIDIA H100 80GB HBM3", "sm_90a", "h100", 4096),
-        ("NVIDIA L40S", "sm_89", "l40s", 1024),
-        ("NVIDIA GeForce RTX 4090", "sm_89", "rtx4090", 512),
-        ("NVIDIA RTX A1000", "sm_86", "nvidiartxa1000", 1024),
-        ("NVIDIA L40", "sm_89", "nvidial40", 1024),
-        ("NVIDIA GH200 480GB", "sm_90a", "nvidiagh200480gb", 4096),
-        ("NVIDIA GeForce RTX 4090 Laptop GPU", "sm_89", "nvidiageforcertx4090laptopgpu", 512),
-        ("NVIDIA GeForce RTX 5090", "sm_120", "nvidiageforcertx5090", 512),
+        ("NVIDIA A100-SXM4-80GB", "sm_80", 108, "a100", 312, None),
+        ("NVIDIA A100-SXM4-40GB", "sm_80", 108, "a100_40gb", 312, None),
+        ("NVIDIA A100 80GB PCIe", "sm_80", 108, "a100_pcie", 312, None),
+        ("NVIDIA H100 80GB HBM3", "sm_90a", 132, "h100", 989, None),
+        ("NVIDIA H100 PCIe", "sm_90a", 114, "h100_pcie", 756, None),
+        ("NVIDIA H100 NVL", "sm_90a", 132, "h100_nvl", 835, None),
+        ("NVIDIA H20-3e", "sm_90a", 78, "h20", 148, None),
+        ("NVIDIA GH200 480GB", "sm_90a", 132, "gh200", 989, None),
+        ("NVIDIA L40", "sm_89", 142, "l40", 181, None),
+        ("NVIDIA L40S", "sm_89", 142, "l40s", 362, None),
+        ("NVIDIA GeForce RTX 4090", "sm_89", 128, "rtx4090", 165, None),
+        ("NVIDIA B200", "sm_100", 148, "b200", 2250, None),
+        ("NVIDIA H200 NVL", "sm_90a", 132, "h200_nvl", 811, "h200"),
+        ("NVIDIA H20 MIG 3g.48gb", "sm_90a", 32, "h20", 49.2, "h20"),
+        ("NVIDIA A10G", "sm_86", 80, "nvidiaa10g", 123, "l40s"),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", "sm_89", 76, "nvidiageforcertx4090laptopgpu", 58.4, "rtx4090"),
     ],
 )
-def test_a_model_is_known_by_whole_words_and_its_limits_are_the_drivers(name, arch, model, rate):
-    device = Device(name, arch, 20, 101_376, 2**22, 2**33, 1500, 2e11, "")
+def test_peaks_are_the_tables_or_an_estimate_and_limits_are_the_drivers(
+    name, arch, sms, model, tflops, relative
+):
+    device = Device(name, arch, sms, 99_000, 2**22, 2**33, 1500, 2e11, "")
     gpu = machine.describe(device)
-    assert (gpu.name, gpu.flops_per_clock) == (model, rate)
-    assert (gpu.sm_count, gpu.smem_per_block, gpu.clock_mhz) == (20, 101_376, 1500)
+    assert (gpu.name, gpu.estimated_from) == (model, relative)
+    assert gpu.peak_for("bf16", "f32") / 1e12 == pytest.approx(tflops, rel=0.005)
+    assert (gpu.sm_count, gpu.smem_per_block, gpu.l2_bytes, gpu.dram_bytes_per_s) == (
+        sms,
+        99_000,
+        2**22,
+        2e11,
+    )
     assert machine.why_unusable(device) is None
+
+
+@needs_shared
+def test_the_table_agrees_with_the_collected_data_sheets():
+    with (SHARED / "library-times" / "cards.csv").open() as file:
+        rows = {parse_gpu(row["gpu"]): row for row in csv.DictReader(file)}
+    assert set(rows) == set(GPUS.values())
+    for gpu, row in rows.items():
+        ours = {
+            "sms": gpu.sm_count,
+            "bf16_tflops": gpu.peak_for("bf16", "f32") / 1e12,
+            "fp8_tflops": gpu.peak_for("e4m3", "f32") / 1e12,
+            "int8_tops": gpu.peak_for("s8", "s32") / 1e12,
+            "memory_gb_per_s": gpu.dram_bytes_per_s / 1e9,
+            "l2_mib": gpu.l2_bytes / 2**20,
+        }
+        quoted = {column: float(row[column]) for column in ours if row[column]}
+        assert {column: ours[column] for column in quoted} == pytest.approx(quoted, rel=0.001), gpu.name
+
+
+def test_the_l40s_multiplies_four_bit_integers_no_faster_than_bytes():
+    assert GPUS["l40s"].peak_for("s4", "s32") == GPUS["l40s"].peak_for("s8", "s32") == 733e12
+
+
+def test_a_card_is_named_as_people_write_it():
+    assert [parse_gpu(name).name for name in ("H100-PCIe", " RTX 4090", "h100 sxm5")] == [
+        "h100_pcie",
+        "rtx4090",
+        "h100",
+    ]
+    with pytest.raises(InputError, match="h200_nvl"):
+        parse_gpu("h200_nvl")
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_every_card_of_the_table_can_be_tuned_for(gpu, tmp_path):
+    settings = "family=mma instr=16x8x16 tile=32x32x64 warps=2x2 stages=2"
+    done = mmatune(
+        "emit", "32x32x64", "--gpu", gpu, "--set", settings, *TINY[2:], "--out", tmp_path, "--json"
+    )
+    result = result_of(done)
+    assert (result["target"]["gpu"], "peak" in result["notes"]) == (gpu, False)
+    assert result["leaders"][0]["peak_share"] == pytest.approx(
+        result["leaders"][0]["tflops"] / GPUS[gpu].peaks.half
+    )
+
+
+@pytest.mark.parametrize(("cuda", "release"), [(12020, "535.230.02"), (12090, "575.57.08")])
+def test_an_old_driver_gets_predictions_for_its_own_card(stub, tmp_path, cuda, release):
+    stub.configure(**CARDS["sm_89"], cuda_version=cuda, driver_release=release)
+    result = result_of(
+        spawn(stub.env, *SEARCH, "--set", "tile=32x32x64", "--db", tmp_path / "t.db", "--json")
+    )
+    assert (result["measured"], result["target"]["gpu"], result["target"]["arch"]) == (False, "l40s", "sm_89")
+    assert "580" in result["notes"]["predicted"]
+    assert not stub.log("cuDevicePrimaryCtxRetain")
+
+
+def test_an_unknown_cards_share_of_peak_is_called_an_estimate(stub, tmp_path):
+    said = words(spawn(stub.env, *SEARCH, *TINY, "--db", tmp_path / "t.db"))
+    assert "of est. peak" in said
+    assert "estimate" in result_of(mmatune("report", "--db", tmp_path / "t.db", "--json"))["notes"]["peak"]
+
+
+def test_a_cards_plain_name_stands_for_its_other_forms(stub, tmp_path):
+    stub.configure(name="NVIDIA H100 PCIe", sm_count=114)
+    result = result_of(spawn(stub.env, *SEARCH, *TINY, "--gpu", "h100", "--db", tmp_path / "t.db", "--json"))
+    assert (result["measured"], result["target"]["gpu"]) == (True, "h100_pcie")
+
+
+@pytest.mark.parametrize(("gpcs", "ctas"), [((16,) * 6 + (18,) * 2, 128), ((10,) * 12 + (12,), 108)])
+def test_a_persistent_grid_has_the_clusters_that_the_driver_says_fit(stub, tmp_path, gpcs, ctas):
+    stub.configure(gpc_sizes=gpcs, shortcut_above=0)
+    settings = (
+        "instr=64x16x16 tile=64x16x64 warps=4x1 cluster=2x2 ctas_per_sm=1 stream_k=no split_k=1 swap=no"
+    )
+    shape, db = f"128x{32 * ctas // 4}x64", tmp_path / "t.db"
+    result = result_of(spawn(stub.env, "search", shape, *SEARCH[2:], "--set", settings, "--db", db, "--json"))
+    assert result["notes"]["residency"] == f"{ctas} CTAs with room for {ctas}"
 
 
 @pytest.mark.parametrize(

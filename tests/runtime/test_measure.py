@@ -50,7 +50,7 @@ def test_wrong_kernels_fail_even_after_a_right_one_and_spoil_nothing(open_card, 
     good, empty, off, stomping = map(card.measure, kernels)
     assert isinstance(good, Timing)
     assert (empty.kind, off.kind, stomping.kind) == ("wrong", "wrong", "wrong")
-    assert "C[0, 0] was never written (960 of the 960" in empty.detail
+    assert "C[0, 0] was never written; 960 of 960" in empty.detail
     assert "[39, 23]" in off.detail
     assert card.measure(kernels[0]).time_us == pytest.approx(good.time_us, rel=1e-3)
     assert workers(stub) == 1
@@ -84,9 +84,7 @@ def test_a_sticky_error_costs_one_call(open_card, stub, kernels, fault, detail):
 
 @pytest.mark.parametrize(("fault", "when"), [("hang", "checked"), ("hang-timed", "timed")])
 def test_a_hang_costs_one_call(open_card, kernels, fault, when):
-    card = open_card(faults={1: fault})
-    if when == "timed":  # have the check's emulation done, so that a short limit is safe
-        card.run(kernels[0], *random_inputs(kernels[0].launch.problem, 0))
+    card = open_card(faults={1: fault}, shortcut_above=0)  # with no emulation, a short limit is safe
     card.time_limit_s = limit = 2 if when == "timed" else 0.01  # far less than the worker takes to start
     assert card.measure(kernels[0]) == Failure("timeout", f"still running after {limit} s while being {when}")
     card.time_limit_s = 120
@@ -146,7 +144,7 @@ def test_data_that_fits_in_l2_is_still_read_from_dram(open_card, stub, kernels, 
 
 def test_every_copy_holds_the_same_realistic_data(open_card, stub, kernels):
     open_card().measure(kernels[0])
-    (emulated,) = stub.log("emulate")  # different bytes in any copy would be emulated again
+    emulated, _ = stub.log("emulate")  # and the probe; other bytes in any copy would be emulated again
     assert sorted(emulated["distinct_bytes"])[1] > 200
 
 
@@ -158,7 +156,7 @@ def test_one_worker_serves_problems_in_turn_and_frees_the_last(open_card, stub, 
     assert isinstance(card.measure(kernels[1]), Timing)
     assert len(stub.log("cuMemAlloc")) == allocated
     assert isinstance(card.measure(other), Timing)
-    assert len(stub.log("cuMemFree")) == allocated
+    assert len(stub.log("cuMemFree")) == allocated - 1  # the utilities keep their tally
     assert workers(stub) == 1
 
 
@@ -167,13 +165,13 @@ def test_a_problem_too_big_is_refused_with_the_bytes_it_needs(open_card, stub, k
     card = open_card()
     with pytest.raises(InputError, match=r"needs 137,507,110,912 bytes of GPU memory"):
         card.measure(huge)
-    assert not stub.log("cuMemAlloc")
+    assert sum(entry["bytes"] for entry in stub.log("cuMemAlloc")) < 1024
     assert isinstance(card.measure(kernels[0]), Timing)
 
 
 def test_a_tight_card_rotates_fewer_copies_and_flushes(open_card, stub, kernels):
-    assert open_card(memory_bytes=400_000).measure(kernels[0]).launches == 4
-    assert stub.log("cuMemAlloc")[0]["bytes"] == 2 * 2**17
+    assert open_card(memory_bytes=450_000).measure(kernels[0]).launches == 4
+    assert 2 * 2**17 in [entry["bytes"] for entry in stub.log("cuMemAlloc")]
     assert not stub.errors()
 
 

@@ -1,5 +1,8 @@
 """What only a real card can show about the runtime."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -10,6 +13,8 @@ from mmatune.verify.compare import random_inputs
 from tests.kernels import kernel_for, plan_for
 from tests.runtime.broken import HANG, IDLE, STRAY_STORE, with_body
 from tests.runtime.split_k import WAIT_FOR_THE_LAST_LAUNCH, split_k
+from tests.runtime.whole_check import PROBLEMS
+from tests.stub_driver import ROOT
 
 pytestmark = pytest.mark.gpu("sm_90a")
 
@@ -18,7 +23,7 @@ WIDE = "instr=64x128x{} tile=128x128x{} warps=8x1 stages=4"
 
 @pytest.fixture(scope="module")
 def card():
-    with Card(probe(), time_limit_s=3) as card:
+    with Card(probe()) as card:
         yield card
 
 
@@ -29,9 +34,12 @@ def test_small_integers_are_exact(card):
 
 
 @pytest.mark.parametrize(("body", "kind"), [(IDLE, "wrong"), (STRAY_STORE, "fault"), (HANG, "timeout")])
-def test_a_bad_kernel_costs_one_call(card, body, kind):
+def test_a_bad_kernel_costs_one_call(card, monkeypatch, body, kind):
     good = kernel_for(plan_for())
-    assert card.measure(with_body(good, body)).kind == kind
+    with monkeypatch.context() as patch:
+        if body == HANG:
+            patch.setattr(card, "time_limit_s", 2)
+        assert card.measure(with_body(good, body)).kind == kind
     assert isinstance(card.measure(good), Timing)
 
 
@@ -42,6 +50,17 @@ def test_workspaces_clusters_and_programmatic_launches(card, cluster, programmat
     final = card.final([kernel])
     assert isinstance(final.timings[0], Timing), final.timings[0]
     assert "room for" in final.notes["residency"]
+
+
+def test_every_element_is_written_and_checked_by_the_card():
+    command = [sys.executable, "-m", "tests.runtime.whole_check", *PROBLEMS]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_driver_says_how_many_clusters_of_each_size_fit(card):
+    alone = {each.size: each.clusters for each in card.residency() if each.ctas_per_sm == 1}
+    assert all(card.device.sm_count / 2 < size * alone[size] <= card.device.sm_count for size in (2, 4, 8))
 
 
 def test_two_ctas_share_an_sm(card):
@@ -67,4 +86,5 @@ def test_cublas_is_timed_beside_us_and_neither_beats_dram(card, dtype, out):
     final = card.final([kernel_for(plan)], baselines=["cublas", "cublas-fast-accum"][: 1 + fp8])
     for timing in (*final.timings, *final.baselines.values()):
         assert isinstance(timing, Timing), timing
+        assert timing.overlapped is not None  # the driver showed its graph's edges
         assert timing.time_us >= 1e6 * plan.problem.nbytes("b") / card.device.dram_bytes_per_s

@@ -34,20 +34,22 @@ def repacked(cache_home):
 
 
 def test_a_repacking_goes_ahead_of_every_launch_and_counts_in_the_time(open_card, stub, repacked):
-    final = open_card(l2_bytes=64, times_us={1: 20.0}).final([repacked], baselines=["triton"])
+    card = open_card(l2_bytes=64, times_us={1: 20.0})
+    final = card.final([repacked], baselines=["triton"])
     assert final.timings[0].time_us == pytest.approx(2 * 20, abs=0.1)  # each entry takes the module's time
     assert final.baselines["triton"].kind == "unavailable"
     launches = [(e["entry"], e["programmatic"]) for e in stub.log("cuLaunchKernelEx")]
     assert launches == [("mmatune_repack", False), ("mmatune_gemm", True)] * (len(launches) // 2)
     assert {entry["launches"] for entry in stub.log("cuGraphLaunch")} == {2 * final.timings[0].launches}
     assert {entry["rank"] for entry in stub.log("cuTensorMapEncodeTiled")} == {3}
-    assert len(stub.log("cuMemAlloc")) - len(stub.log("cuMemFree")) == 2 * 5  # only the problem's copies
+    card.require_room([])  # which gives the problem's data back
+    assert stub.held() == 1  # the utilities' tally
     assert not stub.errors()
 
 
 def test_a_stale_packed_copy_does_not_pass(open_card, repacked):
     failure = open_card(l2_bytes=64, faults={1: "repack-once"}).measure(repacked)
-    assert failure.detail.startswith("after repeated launches, ")
+    assert failure.detail.startswith("in a later launch")
 
 
 def test_a_write_outside_a_packed_copy_is_found(open_card, repacked):
@@ -72,8 +74,7 @@ def test_narrow_inputs_and_wide_factors_reach_the_kernel(open_card, stub, plan):
 def test_a_split_kernel_with_a_bias_and_an_addend_passes_the_check_for_stale_sums(open_card, stub):
     kernel = kernel_for(plan_for(f"{SMALL} split_k=2", "40x24x256", beta=1, bias=True))
     assert isinstance(open_card(l2_bytes=64).measure(kernel), Timing)
-    inputs = [entry["distinct_bytes"] for entry in stub.log("emulate")]
-    assert inputs[-1].count(1) - inputs[0].count(1) == 3  # A, the addend and the bias were cleared
+    assert len({tuple(entry["distinct_bytes"][:2]) for entry in stub.log("emulate")}) == 2  # of A and B
 
 
 def test_stale_sums_are_found_in_a_problem_with_an_addend(open_card):
@@ -82,7 +83,7 @@ def test_stale_sums_are_found_in_a_problem_with_an_addend(open_card):
     faint = msgspec.structs.replace(problem, beta=1e-60)
     card = open_card(l2_bytes=64)
     assert isinstance(card.measure(split_k(problem=faint)), Timing)
-    assert "not reset" in card.measure(split_k(start=TRUST_A_FULL_COUNTER, end="", problem=faint)).detail
+    assert "same workspace" in card.measure(split_k(start=TRUST_A_FULL_COUNTER, end="", problem=faint)).detail
 
 
 def test_wrong_operands_are_refused_before_a_worker_starts(open_card, stub, repacked):

@@ -83,5 +83,9 @@ class Stub:
         lines = path.read_text().split("\n")[:-1] if path.exists() else []
         return [entry for entry in map(json.loads, lines) if not names or entry["call"] in names]
 
+    def held(self):
+        """The allocations that have not been freed."""
+        return len(self.log("cuMemAlloc")) - len(self.log("cuMemFree"))
+
     def errors(self):
         return [entry for entry in self.log() if "error" in entry]

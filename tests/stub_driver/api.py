@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tests.stub_driver import modules
+from tests.stub_driver import modules, utilities
 from tests.stub_driver.gpu import BUS_BITS, Bound, Call, Gpu
 from tests.stub_driver.memory import Map
 from tests.stub_driver.status import Code, Hang, Refusal, require
@@ -25,7 +25,6 @@ _thread = threading.local()
 _entries = {}
 _objects = {}
 _handles = itertools.count(0x1000, 0x10)
-_pinned = []
 
 
 def address_of(symbol):
@@ -44,7 +43,7 @@ def entry(*types, needs="context"):
                     require(getattr(_thread, "context", 0), "no context is current", Code.INVALID_CONTEXT)
                     if gpu.sticky:
                         raise gpu.sticky
-                gpu.log(name, **function(*arguments) or {})
+                gpu.log(**{"call": name} | (function(*arguments) or {}))
                 return 0
             except Refusal as refusal:
                 gpu.log(name, error=refusal.code.name, why=str(refusal))
@@ -201,13 +200,6 @@ def cuMemFree(address):
     gpu.memory.free(address)
 
 
-@entry(POINTER, c_size_t, c_uint)
-def cuMemHostAlloc(address, nbytes, flags):
-    require(nbytes and flags < 8, "no bytes, or unknown flags")
-    _pinned.append(np.empty(nbytes, np.uint8))
-    put(address, POINTER, _pinned[-1].ctypes.data)
-
-
 @entry(POINTER, c_ubyte, c_size_t, POINTER)
 def cuMemsetD8Async(address, byte, nbytes, stream):
     target, offset = gpu.memory.span(address, nbytes)
@@ -224,6 +216,7 @@ def cuMemcpyHtoDAsync(address, source, nbytes, stream):
     target, offset = gpu.memory.span(address, nbytes)
     staged = host(source, nbytes).copy()
     get("stream", stream).push(lambda: target.write(offset, staged), "a copy")
+    return {"bytes": nbytes}
 
 
 @entry(POINTER, POINTER, c_size_t, POINTER)
@@ -231,12 +224,7 @@ def cuMemcpyDtoHAsync(address, source, nbytes, stream):
     origin, start = gpu.memory.span(source, nbytes)
     target = host(address, nbytes)
     get("stream", stream).push(lambda: np.copyto(target, origin.data[start : start + nbytes]), "a copy")
-
-
-@entry(POINTER, POINTER, c_size_t, POINTER)
-def cuMemcpyDtoDAsync(address, source, nbytes, stream):
-    (target, offset), (origin, start) = gpu.memory.span(address, nbytes), gpu.memory.span(source, nbytes)
-    get("stream", stream).push(lambda: target.write(offset, origin.data[start : start + nbytes]), "a copy")
+    return {"bytes": nbytes}
 
 
 @entry(POINTER, c_int, c_uint32, POINTER, POINTER, POINTER, POINTER, POINTER, c_int, c_int, c_int, c_int)
@@ -272,7 +260,7 @@ def cuModuleLoadData(handle, image):
     require(gpu.options.faults.get(module.number) != "no-load", "told to refuse it", Code.INVALID_IMAGE)
     require(module.runs_on(gpu.options.capability), "built for another GPU", Code.NO_BINARY_FOR_GPU)
     create(handle, "module", module)
-    return {"kernel": module.number}
+    return {"kernel": module.number} if module.number else {"call": "utility"}
 
 
 @entry(POINTER)
@@ -343,7 +331,7 @@ def cuOccupancyMaxActiveClusters(count, handle, address):
         function.check_launch(tuple(config.grid), tuple(config.block), asked, config.shared_bytes)
     )
     ctas = function.ctas_per_sm(math.prod(config.block), config.shared_bytes)
-    put(count, c_int, sum(sms * ctas // size for sms in modules.GPC_SIZES))
+    put(count, c_int, sum(sms * ctas // size for sms in gpu.options.gpc_sizes))
 
 
 @entry(POINTER, POINTER, POINTER, POINTER)
@@ -355,7 +343,11 @@ def cuLaunchKernelEx(address, handle, params, extra):
     cluster = function.check_launch(grid, block, asked, config.shared_bytes)
     pointers = (POINTER * len(function.param_sizes)).from_address(params)
     values = tuple(map(ctypes.string_at, pointers, function.param_sizes))
-    bound = Bound(Call(function, grid, block, cluster, config.shared_bytes, values), gpu.memory)
+    call = Call(function, grid, block, cluster, config.shared_bytes, values)
+    if not function.module.number:
+        stream.push(lambda: utilities.run(call, gpu), "a utility")
+        return {"call": "utility", "entry": function.name}
+    bound = Bound(call, gpu.memory, programmatic)
     stream.launch(bound)
     details = {"cluster": asked, "programmatic": programmatic, "captured": stream.captured is not None}
     return {"kernel": function.module.number, "entry": function.name, **details}
@@ -418,6 +410,19 @@ def cuStreamEndCapture(handle, graph):
 def cuGraphInstantiateWithFlags(handle, graph, flags):
     require(flags < 16, f"the flags are {flags}")
     create(handle, "executable graph", get("graph", graph))
+
+
+@entry(POINTER, POINTER, POINTER, POINTER, POINTER)
+def cuGraphGetEdges(graph, sources, targets, data, count):
+    """A captured stream is a chain. An edge is programmatic if the launch that it leads to is."""
+    programmatic = [launch.programmatic for launch in get("graph", graph)[1:]]
+    require(bool(sources) == bool(targets) and (sources or not data), "the arrays are given in part")
+    if sources:
+        require(data or not any(programmatic), "the edges' data would be lost")
+        programmatic = programmatic[: c_size_t.from_address(count).value]
+        for edge, flag in zip(host(data, 8 * len(programmatic)).reshape(-1, 8), programmatic, strict=True):
+            edge[:] = [flag, 0, flag, 0, 0, 0, 0, 0]  # from_port, to_port and type
+    put(count, c_size_t, len(programmatic))
 
 
 @entry(POINTER)

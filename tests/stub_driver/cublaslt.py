@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from mmatune.arithmetic import ceil_div, round_up
+from tests.stub_driver import shortcut
 from tests.stub_driver.api import POINTER, create, destroy, get, gpu, host, put
 from tests.stub_driver.gpu import LibraryCall
 from tests.stub_driver.status import Code, Refusal, require
@@ -33,6 +34,7 @@ _OPERATION = {
     3: ("transa", 4), 4: ("transb", 4), 7: ("epilogue", 4), 8: ("bias", 8), 17: ("a_scale", 8),
     18: ("b_scale", 8), 25: ("fast_accum", 1), 31: ("a_mode", 4), 32: ("b_mode", 4),
 }  # fmt: skip
+_results = {}
 _RESULT = np.dtype([("algo", "<u8", 8), ("workspace", "<u8"), ("state", "<i4"), ("rest", "<i4", 5)])
 _MAGIC = 0xA160
 _entries = {}
@@ -220,6 +222,7 @@ def scales(address, mode, outer, k):
 def cublasLtMatmul(
     handle, operation, alpha, a, la, b, lb, beta, c, lc, d, ld, algo, workspace, nbytes, stream
 ):
+    operation_handle = operation
     operation, (of_a, of_b, of_d), (m, n, k) = checked(handle, operation, la, lb, lc, ld)
     op = SimpleNamespace(**vars(operation))  # the caller may change it for the next call
     scale = np.dtype(_TYPES[op.scale])
@@ -232,19 +235,33 @@ def cublasLtMatmul(
     x, y, addend, z = map(matrices, (a, b, c, d), (of_a, of_b, get("layout", lc), of_d))
     used = dict.fromkeys(filter(None, (a, b, c, d, op.bias, op.a_scale, op.b_scale)))
 
-    def work():
-        require(behaviour != "fault", "the algorithm was told to fault", Code.ILLEGAL_ADDRESS)
+    def product():
         left = (x.swapaxes(1, 2) if op.transa else x).astype(float) * scales(op.a_scale, op.a_mode, m, k)
         right = (y.swapaxes(1, 2) if op.transb else y).astype(float) * scales(op.b_scale, op.b_mode, n, k).T
-        result = alpha * (left @ right) + (beta * addend.astype(float) if beta else 0)
+        result = alpha * np.stack(list(map(shortcut.product, left, right.swapaxes(1, 2)))) + (
+            beta * addend.astype(float) if beta else 0
+        )
         if op.bias:
             result += array(op.bias, of_d.dtype, m).astype(float)[:, None]
         if op.epilogue & _RELU:
             result = result.clip(0)
-        z[:] = -result if behaviour == "wrong" else result
-        gpu.memory.holder(d).write(0, [])  # forgets the digest
+        return (-result if behaviour == "wrong" else result).astype(z.dtype)
+
+    def work():
+        """A large product is slow, so the same call on the same bytes is worked out once."""
+        require(behaviour != "fault", "the algorithm was told to fault", Code.ILLEGAL_ADDRESS)
+        output, inputs = gpu.memory.holder(d), [gpu.memory.holder(each) for each in used if each != d]
+        key = operation_handle, behaviour == "wrong", *(each.digest for each in inputs)
+        if key not in _results:
+            _results[key] = product(), set()
+        values, finished = _results[key]
+        if output.digest not in finished:
+            z[:] = values
+            output.write(0, [])  # forgets the digest
+            finished.add(output.digest)
 
     time_us = 1.0 if isinstance(behaviour, str) else behaviour
-    get("stream", stream).launch(
-        LibraryCall(work, f"algorithm {index}", [*map(gpu.memory.holder, used)], time_us)
-    )
+    name, pdl, launch = f"algorithm {index}", gpu.options.library_pdl, get("stream", stream).launch
+    launch(LibraryCall(work, name, [*map(gpu.memory.holder, used)], time_us, pdl == "between calls"))
+    if pdl == "within a call":
+        launch(LibraryCall(lambda: None, name, [], 1.0, True))

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from tests.stub_driver import shortcut
 from tests.stub_driver.memory import Map, Memory
 from tests.stub_driver.options import FOLDER_VARIABLE, RESULTS_VARIABLE, Options
 from tests.stub_driver.status import Code, Hang, Refusal, require
@@ -35,8 +36,8 @@ class Call:
 class Bound:
     """A call, with the allocations that its parameters point into."""
 
-    def __init__(self, call, memory):
-        self.call = call
+    def __init__(self, call, memory, programmatic=False):
+        self.call, self.programmatic = call, programmatic
         self.number = call.function.module.number
         self.time_us = call.function.module.default_time_us
         self.allocations = []
@@ -68,6 +69,7 @@ class LibraryCall:
     number: str
     allocations: list
     time_us: float
+    programmatic: bool = False
 
 
 class Gpu:
@@ -131,6 +133,7 @@ class Gpu:
         elapsed_us = 0
         for bound in launches:
             elapsed_us += self.options.times_us.get(bound.number, bound.time_us)
+            elapsed_us -= self.options.overlap_us * bound.programmatic
             elapsed_us += sum(map(self.touch, bound.allocations))
         self.clock_us += elapsed_us * max(1 + self._noise.gauss(0, self.options.noise), 0.1)
 
@@ -167,12 +170,16 @@ class Gpu:
         """What the launch writes. Emulation is slow, so the same launch on the same bytes runs once."""
         key = bound.key, bound.contents()
         if key not in self._results:
-            variety = [np.count_nonzero(np.bincount(allocation.data)) for allocation in bound.allocations]
+            variety = [
+                np.count_nonzero(np.bincount(allocation.data[: 2**20])) for allocation in bound.allocations
+            ]
             self.log(
                 "emulate", kernel=bound.call.function.module.number, distinct_bytes=list(map(int, variety))
             )
             writes = []
-            for index, after in enumerate(_emulate_once(bound, key, self.options.arch)):
+            is_large = shortcut.takes(bound.call, self.options.shortcut_above)
+            results = shortcut.multiply(bound) if is_large else _emulate_once(bound, key, self.options.arch)
+            for index, after in enumerate(results):
                 allocation = bound.allocations[index]
                 changed = np.flatnonzero(after != allocation.data)
                 if changed.size:

@@ -13,7 +13,6 @@ from tests.stub_driver.status import Code, require
 
 SHARED_WITHOUT_OPT_IN = 48 * 1024
 _RESERVED_PER_CTA = 1024
-GPC_SIZES = (16,) * 6 + (18,) * 2  # made up, but uneven, as a real card's are
 
 
 def read_image(address):
@@ -51,7 +50,7 @@ class Module:
     def __init__(self, cubin, folder):
         self.digest = hashlib.sha1(cubin).hexdigest()
         self.ptx = find_source(cubin)
-        self.number = kernel_number(folder, self.digest)
+        self.number = 0 if "mmatune_compare" in self.ptx else kernel_number(folder, self.digest)
         self.default_time_us = 5 + 5 * int(self.digest[:8], 16) / 2**32
         self.loaded = True
         self.repacks = 0

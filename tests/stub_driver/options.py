@@ -24,7 +24,10 @@ Fault = Literal[
 
 
 class Options(msgspec.Struct, forbid_unknown_fields=True):
-    """Kernels are numbered from 1, by distinct cubin, in the order in which any process first loads them."""
+    """Kernels are numbered from 1, by distinct cubin, in the order in which any process first loads them.
+
+    The utilities, which write inputs and check outputs, have no number and are logged as "utility".
+    """
 
     faults: dict[int, Fault] = {}
     times_us: dict[int, float] = {}  # without DRAM time; by default 5 to 10, from the cubin's hash
@@ -37,6 +40,7 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
     name: str = "Stub driver for tests (not a GPU)"
     capability: tuple[int, int] = (9, 0)
     sm_count: int = 132
+    gpc_sizes: tuple[int, ...] = (16,) * 6 + (18,) * 2  # made up, but uneven, as a real card's are
     smem_per_block: int = 232_448
     cuda_version: int = 13000
     devices: int = 1
@@ -51,6 +55,11 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
     pids: Literal["true", "renumbered", "hidden"] = "true"
     # What the stub cuBLASLt's heuristic offers, in order: each algorithm's time in µs, or how it goes wrong.
     algorithms: tuple[float | Literal["wrong", "unsupported", "fault"], ...] = (9.0, 7.0, 8.0)
+    # Whether each of its calls is a programmatic launch, or has a second kernel that is.
+    library_pdl: Literal["none", "between calls", "within a call"] = "none"
+    overlap_us: float = 0.0  # what a programmatic launch saves
+    shortcut_above: int | None = None  # M x N x K, past which numpy stands in for the emulator
+    emulate_utilities: bool = False  # run their PTX, in place of the stub's own versions
 
     def of_card(self, number):
         return msgspec.convert(

@@ -140,15 +140,6 @@ def test_a_long_block_scaled_sum_fails_without_one_instruction():
     assert not reference.compare(fused_result(problem, operands, 128)).ok
 
 
-def test_tf32_may_cut_or_round_inputs_that_are_f32():
-    problem = parse_problem("16x16x256", "tf32")
-    a, b = np.random.default_rng(0).random((2, 16, 256), np.float32)
-    rounded = (TYPES["tf32"].encode(v) for v in (a, b.T))
-    for inputs in ((a, b.T), rounded):
-        assert compare(tensor_core_product(problem, *inputs), a, b.T, problem).ok
-    assert not compare(tensor_core_product(problem, a[:, 8:], b.T[8:]), a, b.T, problem).ok
-
-
 def test_a_and_b_alone_do_not_judge_a_result_with_a_bias():
     problem = parse_problem("2x2x2")
     with pytest.raises(InputError, match="depends on bias"):

@@ -1,18 +1,29 @@
-"""An input too large to store. Each 16 bytes are picked from a pool of random values by a hash of their place."""
+"""Inputs too large to store, which are computed as they are read."""
 
 import numpy as np
 
 from mmatune.isa.types import TYPES
 from mmatune.problem import Problem
 from mmatune.verify.emulator.memory import Array
-from mmatune.verify.operands import is_transposed, logical_shape, pack_nibbles, random_values
+from mmatune.verify.operands import (
+    is_transposed,
+    logical_shape,
+    pack_nibbles,
+    padding_byte,
+    random_values,
+    row_bytes,
+    to_memory,
+)
 
 _PIECE = 16  # bytes, which no aligned access straddles
 _POOL_BITS = 16
 
 
 class ComputedOperand:
-    """No distance between two places makes them alike, so a wrapped offset shows. Padding is random too."""
+    """Each 16 bytes are picked from a pool of random values by a hash of their place.
+
+    No distance between two places makes them alike, so a wrapped offset shows. Padding is random too.
+    """
 
     def __init__(self, problem: Problem, tensor: str, seed: int) -> None:
         self._dtype, rng = TYPES[problem.dtype(tensor)], np.random.default_rng([seed, *tensor.encode()])
@@ -40,3 +51,24 @@ class ComputedOperand:
         if self._dtype.bits == 4:
             raw = raw >> (places[..., None] % 2 * 4).astype(np.uint8) & 0xF
         return raw.view(self._dtype.storage)[..., 0]
+
+
+class RepeatedOperand:
+    """One that repeats `values`, the same tensor of a small `pattern` problem."""
+
+    def __init__(self, problem: Problem, tensor: str, pattern: Problem, values: Array) -> None:
+        self._values, self._shape = values, logical_shape(problem, tensor)[1:]
+        self._stored = to_memory(pattern, tensor, values).reshape(len(values), -1, row_bytes(pattern, tensor))
+        self._rows, self._stride = problem.stored_shape(tensor)[0], problem.stride_bytes(tensor)
+        self._used, self._padding = row_bytes(problem, tensor), padding_byte(TYPES[problem.dtype(tensor)])
+
+    def read(self, offsets: Array, width: int) -> Array:
+        line, column = np.divmod(offsets[..., None] + np.arange(width), self._stride)
+        places = zip((*np.divmod(line, self._rows), column), self._stored.shape, strict=True)
+        stored = self._stored[tuple(place % period for place, period in places)]
+        return np.where(column < self._used, stored, np.uint8(self._padding))
+
+    def pick(self, batch: int, rows: Array | None, columns: Array | None) -> Array:
+        matrix = self._values[batch % len(self._values)]
+        chosen = zip((rows, columns), self._shape, matrix.shape, strict=True)
+        return np.asarray(matrix[np.ix_(*((np.arange(n) if i is None else i) % p for i, n, p in chosen))])

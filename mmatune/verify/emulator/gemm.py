@@ -1,6 +1,6 @@
 """Runs a GEMM from its launch description and compares the result with float64."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from mmatune.launch import Launch, Repack
 from mmatune.problem import Problem
 from mmatune.verify.compare import Comparison
 from mmatune.verify.emulator.arguments import encode_params
-from mmatune.verify.emulator.computed import ComputedOperand
+from mmatune.verify.emulator.computed import ComputedOperand, RepeatedOperand
 from mmatune.verify.emulator.findings import Finding, Findings
 from mmatune.verify.emulator.launcher import choose_arch, find_entry, run
 from mmatune.verify.emulator.limits import (
@@ -28,9 +28,10 @@ from mmatune.verify.emulator.output import compare_all, compare_written, read_ou
 from mmatune.verify.emulator.parser import parse
 from mmatune.verify.emulator.syntax import Module
 from mmatune.verify.operands import as_operands, random_operands, row_bytes, to_memory
-from mmatune.verify.tolerance import may_hide_a_step
+from mmatune.verify.pattern import pattern_of
+from mmatune.verify.probes import ON_A_PROBE, normal_shows_a_step, probes
 
-Input = Array | ComputedOperand
+Input = Array | ComputedOperand | RepeatedOperand
 
 _NAMES = {
     "a": "A",
@@ -75,8 +76,8 @@ def emulate(
     `inputs` is A (MxK) and B (KxN), or any of the problem's inputs by name, shaped as in
     `mmatune.verify.operands`. The rest are random. With `ctas`, only their clusters run, and only what they
     wrote is compared. PTX or a launch that cannot be run raises InputError. Without `ctas`, the kernel is
-    launched `launches` times in a row: by default once, or twice if it has a workspace. Where
-    the inputs could hide a lost step of K, it must pass on small integers as well.
+    launched `launches` times in a row: by default once, or twice if it has a workspace. Given inputs,
+    and random ones on a long K, could hide a lost step of K, so it must then pass on small integers as well.
     """
     problem, module = launch.problem, parse(ptx)
     check_size(launch, ctas)
@@ -90,15 +91,13 @@ def emulate(
             return _in_launch(emulation, number)
     made = {} if len(given) == len(problem.inputs) else _made_inputs(problem, seed)
     emulation = _in_launch(stream.launch_on({**made, **given}), count)
-    if emulation.ok and input_bytes(problem) <= MAX_INPUT_BYTES and may_hide_a_step(problem, given):
-        again = _Stream(module, launch, ctas, strict, False).launch_on(
-            random_operands(problem, seed, "integers")
-        )
-        if not again.ok:
-            comparison = again.comparison and replace(
-                again.comparison, detail=f"on small integers, which show more, {again.comparison.detail}"
-            )
-            return replace(emulation, ok=False, faults=again.faults, comparison=comparison)
+    if emulation.ok and (given or not normal_shows_a_step(problem)):
+        for probe in _probes(problem, seed):
+            if not (again := _Stream(module, launch, ctas, strict, False).launch_on(probe)).ok:
+                comparison = again.comparison and replace(
+                    again.comparison, detail=ON_A_PROBE + again.comparison.detail
+                )
+                return replace(emulation, ok=False, faults=again.faults, comparison=comparison)
     return emulation
 
 
@@ -129,7 +128,7 @@ class _Stream:
     def launch_on(self, inputs: Mapping[str, Input]) -> Emulation:
         launch, problem, c = self.launch, self.launch.problem, self.buffers["c"]
         for tensor, operand in inputs.items():
-            if isinstance(operand, ComputedOperand):
+            if not isinstance(operand, np.ndarray):
                 self.buffers[tensor].compute = operand.read
             else:
                 self.memory.write(self.addresses[tensor], to_memory(problem, tensor, operand))
@@ -216,3 +215,12 @@ def _made_inputs(problem: Problem, seed: int) -> Mapping[str, Input]:
     if input_bytes(problem) > MAX_INPUT_BYTES:
         return {tensor: ComputedOperand(problem, tensor, seed) for tensor in problem.inputs}
     return random_operands(problem, seed)
+
+
+def _probes(problem: Problem, seed: int) -> Iterator[Mapping[str, Input]]:
+    if input_bytes(problem) <= MAX_INPUT_BYTES:
+        yield from probes(problem, seed)
+        return
+    pattern = pattern_of(problem)
+    for probe in probes(pattern, seed):
+        yield {name: RepeatedOperand(problem, name, pattern, values) for name, values in probe.items()}

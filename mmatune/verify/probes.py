@@ -1,0 +1,146 @@
+"""Inputs on which a lost, repeated or misplaced step of K shows.
+
+On real data a step can be smaller than what a right kernel loses, or than the output's rounding. A probe
+holds small integers whose sums are exact in any order, so its result has no tolerance to hide in.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+
+import numpy as np
+from msgspec.structs import replace
+
+from mmatune.arithmetic import ceil_div
+from mmatune.errors import InputError
+from mmatune.isa.types import TYPES, U4, U8, DType
+from mmatune.problem import Problem
+from mmatune.verify.compare import Array, Reference
+from mmatune.verify.operands import Operands, logical_shape, random_operands
+from mmatune.verify.tolerance import exact_below
+
+ON_A_PROBE = "on small integers, whose sums are exact, "
+
+_STEP_BITS = 128  # of a row of A: the least that an instruction takes
+_MISS = 1e-6  # the chance that a step goes unnoticed in a block of outputs
+_BLOCK = 64  # outputs; a fault may be confined to one fragment
+_CLASSES = 16  # of rows and of columns, so that every block of 16x16 sees every step
+_SIGMAS = 5.6  # within which a sum of random signs has to stay exact
+_HEADROOM = 32  # typical results that the output must hold
+_SAMPLE, _SAMPLED_STEPS = 8, 4
+_SCALES = {"scale_a": (0.125, 0.25), "scale_b": (1.0, 2.0)}
+
+
+def normal_shows_a_step(problem: Problem) -> bool:
+    """Whether random normal inputs are enough, as they are unless K is long or the outputs are few."""
+    seen = _share_that_sees_a_step(_sample_of(problem), probing=False)
+    return seen >= 0.5 and (1 - min(seen, 0.99)) ** (problem.m * problem.n) <= _MISS
+
+
+def probes(problem: Problem, seed: int) -> Iterator[Operands]:
+    """Usually one. Few outputs need more, since each shows a given step only by chance."""
+    sample = _sample_of(problem)
+    seen = _share_that_sees_a_step(sample, probing=True)
+    if problem.alpha and not (seen or _share_that_sees_a_step(sample, probing=False)):
+        raise InputError(
+            f"with alpha {problem.alpha:g}, nothing of the product is left in the {problem.out} output, "
+            "so no kernel can be checked"
+        )
+    _, down, across, rounds = _thinning(problem)
+    outputs = min(problem.m // down * (problem.n // across), _BLOCK)
+    chance = min(max(seen, 0.05), 0.5)
+    repeats = math.ceil(math.log(_MISS) / math.log(1 - chance) / outputs) if seen and rounds == 1 else 1
+    rng = np.random.default_rng([seed, 1])
+    return (_probe(problem, rng, number % rounds) for number in range(repeats * rounds))
+
+
+def _sample_of(problem: Problem) -> Problem:
+    return replace(problem.resized(_SAMPLE, _SAMPLE, problem.k), batch=1)
+
+
+def _step(problem: Problem) -> int:
+    return max(_STEP_BITS // TYPES[problem.a].bits, 4)
+
+
+@cache
+def _share_that_sees_a_step(sample: Problem, *, probing: bool) -> float:
+    """Of the outputs, those that leave their tolerance when one step of K is lost."""
+    operands = _probe(sample, np.random.default_rng(0), 0) if probing else random_operands(sample, 0)
+    reference, step, shares = Reference.of(sample, operands), _step(sample), []
+    for start in range(0, min(sample.k, _SAMPLED_STEPS * step), step):
+        short = operands["a"].copy()
+        short[..., start : start + step] = 0
+        lost = TYPES[sample.out].encode(Reference.of(sample, operands | {"a": short}).exact)
+        shares.append(np.mean(reference.wrong(lost)))
+    return float(np.mean(shares))
+
+
+def _is_unsigned(dtype: DType) -> bool:
+    return dtype in (U8, U4)
+
+
+def _most_terms(problem: Problem) -> float:
+    """The products that are not zero in one output: its sum must stay exact, and in the output's range.
+
+    A sum of unsigned values grows so fast that the output's rounding would hide a step of it.
+    """
+    a, b, out = TYPES[problem.a], TYPES[problem.b], TYPES[problem.out]
+    if a.is_float:
+        return (exact_below(problem) / _SIGMAS) ** 2
+    if not out.is_float:
+        return math.inf
+    room = min(out.largest / (abs(problem.alpha) or 1), 2.0**31)
+    if _is_unsigned(a) and _is_unsigned(b):
+        return min(2.0 ** (out.fraction_bits + 1), room) / 4
+    return (room / _HEADROOM) ** 2
+
+
+def _thinning(problem: Problem) -> tuple[int, int, int, int]:
+    """How the terms are made few enough, while every step keeps one in some output.
+
+    A row of A keeps one element in so many. If one in a step is still too many, the steps are dealt to
+    classes of rows, then to classes of columns, and then to rounds, which are launches.
+    """
+    ratio = max(math.ceil(problem.k / max(_most_terms(problem), 1)), 1)
+    within = min(1 << (ratio - 1).bit_length(), _step(problem))
+    rest = ceil_div(ratio, within)
+    down = min(problem.m, _CLASSES, rest)
+    across = min(problem.n, _CLASSES, ceil_div(rest, down))
+    return within, down, across, ceil_div(rest, down * across)
+
+
+def _probe(problem: Problem, rng: np.random.Generator, round_: int) -> Operands:
+    """The addend and the bias are zero, so that they take none of the output's bits."""
+    within, down, across, rounds = _thinning(problem)
+    ks, rows, columns = np.arange(problem.k), np.arange(problem.m)[:, None], np.arange(problem.n)
+    steps = ks // _step(problem)
+    kept: dict[str, Array] = {}
+    if within > 1:
+        spacing = np.minimum(within, problem.k - ks // within * within)  # the tail may be shorter
+        is_kept = ks % within == (rows // down + ks // within) % spacing
+        kept["a"] = is_kept & (steps % down == rows % down) & (steps // (down * across) % rounds == round_)
+        kept["b"] = (steps // down % across)[:, None] == columns % across
+
+    operands = {}
+    for tensor in problem.inputs:
+        dtype, shape = TYPES[problem.dtype(tensor)], logical_shape(problem, tensor)
+        if tensor in ("a", "b"):
+            unit = _unit(problem)
+            choices = (1.0, 2.0) if _is_unsigned(dtype) else (-unit, unit)
+        else:
+            choices = _SCALES.get(tensor, (0.0, 0.0))
+        picks = rng.integers(1, 3, shape, np.uint8) * kept.get(tensor, True)
+        operands[tensor] = dtype.encode((0.0, *choices))[picks]
+    return operands
+
+
+def _unit(problem: Problem) -> float:
+    """A power of two for the elements of A and B: 1, unless alpha would take results out of the output's range."""
+    a, out = TYPES[problem.a], TYPES[problem.out]
+    if not (a.is_float and problem.alpha):
+        return 1.0
+    least = math.log2(abs(problem.alpha))
+    most = least + math.log2(_HEADROOM * math.sqrt(min(problem.k, _most_terms(problem))))
+    exponent = min(max(math.ceil((out.min_exponent - least) / 2), 0), (math.log2(out.largest) - most) // 2)
+    reach = min(-a.min_exponent, -TYPES[problem.b].min_exponent, -TYPES[problem.acc].min_exponent // 2 - 1)
+    return float(2.0 ** max(min(exponent, 0 if problem.acc == "f16" else reach), -reach))

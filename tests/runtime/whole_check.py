@@ -1,0 +1,74 @@
+"""Writes a problem's inputs and checks outputs, right and spoilt, on whatever card this process finds."""
+
+import sys
+
+import numpy as np
+
+from mmatune.isa.types import TYPES
+from mmatune.problem import parse_problem
+from mmatune.runtime import driver
+from mmatune.runtime.buffers import Buffers, poison_byte
+from mmatune.runtime.check import Dataset
+from mmatune.runtime.device import probe
+from mmatune.runtime.utilities import Utilities
+from mmatune.verify.compare import Reference
+from mmatune.verify.operands import from_memory, random_operands, to_memory
+from mmatune.verify.pattern import pattern_of
+
+# Each is larger than its pattern along some axis, and together they use every width of both kernels.
+PROBLEMS = {
+    "rows": parse_problem("260x9x16", "f16", a_layout="col", lda=263, ldd=12, beta=1),
+    "columns": parse_problem("3x270x4", "f64", b_layout="row", bias=True, relu=True),
+    "nibbles": parse_problem("2x531x5", "s4", b_layout="row", ldd=533),
+    "batch": parse_problem("3x5x7", "e4m3", scales="tensor", batch=7, out_dtype="f32", ldd=6),
+    "blocks": parse_problem("2x530x130", "e4m3", scales="block", ldd=531),
+    "large": parse_problem("1100x1000x32", "e5m2", scales="row", batch=4, bias=True, ldd=1001),
+}
+
+
+def exercise(problem):
+    driver.enter_context((device := probe()).ordinal)
+    stream, pattern, out = driver.Stream(), pattern_of(problem), TYPES[problem.out]
+    dataset = Dataset(problem, random_operands(pattern, 0), stream, Utilities(device, stream))
+    (slot,) = Buffers(problem, stream, 0).slots
+    dataset.upload()
+    dataset.write(slot)
+
+    operands = {}
+    for tensor in problem.inputs:
+        stream.download(raw := np.empty(problem.nbytes(tensor), np.uint8), slot.address(tensor))
+        operands[tensor] = from_memory(problem, tensor, raw)
+        if TYPES[problem.dtype(tensor)].bits > 4:  # half a byte of padding repeats the pattern too
+            assert np.array_equal(to_memory(problem, tensor, operands[tensor]), raw), tensor
+
+    right = np.full(problem.nbytes("c"), poison_byte(problem), np.uint8).view(out.storage)
+    right = right.reshape(-1, problem.leading("c"))
+    exact = [Reference.of(problem, operands, product).exact for product in range(problem.batch)]
+    right[:, : problem.n] = out.encode(np.concatenate(exact))
+
+    def flaw(place=(), value=None):
+        output = right.copy()
+        if place:
+            output[place] = value
+        stream.upload(slot.c, output)
+        return dataset.flaw(slot)
+
+    assert flaw() is None, flaw()
+    last = f"C[{problem.m - 1}, {problem.n - 1}]" + f" of product {problem.batch - 1}" * (problem.batch > 1)
+    corner, poison = (-1, problem.n - 1), np.full(out.size, poison_byte(problem), np.uint8).view(out.storage)
+    value = float(right[corner])
+    for spoilt in value + abs(value) / 4 + 1, value - abs(value) / 4 - 1, *[np.nan] * out.is_float:
+        assert flaw(corner, out.encode(spoilt)).startswith(
+            f"1 of {np.size(exact)} elements are wrong; {last} is"
+        )
+    assert flaw(corner, poison[0]).startswith(f"{last} was never written")
+    assert f"{np.size(exact)} of" in flaw((slice(None), slice(problem.n)), poison[0])
+    if problem.ldd:
+        assert flaw((1, problem.n), 0).startswith(f"C[1, {problem.n}]")
+    if problem.relu:
+        assert flaw(np.nonzero(right == 0), -0.0) is None
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        exercise(PROBLEMS[name])
