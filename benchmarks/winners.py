@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from msgspec.structs import asdict
 
-from mmatune.api.bench import fair_brief
+from mmatune.api.brief import Brief
 from mmatune.api.suite import cases, variety
 from mmatune.api.workshop import build
 from mmatune.config import DEFAULTS, Config
@@ -28,7 +28,7 @@ CHECK_GOAL_S = 10
 
 def examine(problem: Problem) -> tuple[Config, str | None, float]:
     """The config, what is wrong with it, and the CPU seconds that the emulator took."""
-    space = fair_brief(problem, GPUS["h100"]).space
+    space = Brief(problem, GPUS["h100"]).space
     config = best_guesses(space, lambda config: predict(space.plan(config)).time_us)[0]
     built = build(space.plan(config))
     if built.report.rejection:

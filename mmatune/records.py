@@ -27,8 +27,9 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Request(msgspec.Struct, frozen=True):
     """What makes one search differ from another. Asking the same again resumes it.
 
-    `generator` is a digest of the code that makes, and predicts or times, the kernels. `inputs` names a
-    distribution, or has the digests of the user's files.
+    `generator` is a digest of the code that makes the kernels, and of the model that predicts their times.
+    `inputs` names a distribution, or has the digests of the user's files. `method` is a digest of what a
+    measurement depends on beside the kernel and the driver: the card's limits, and the way of timing.
     """
 
     problem: Problem
@@ -40,6 +41,7 @@ class Request(msgspec.Struct, frozen=True):
     max_error: float
     inputs: str | None
     seed: int
+    method: str = ""
 
 
 class Trial(msgspec.Struct, frozen=True):
@@ -88,7 +90,9 @@ class Leader(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     time_us: float
     spread_us: Annotated[float | None, Meta(description="interquartile range; null for a prediction")]
     tflops: Annotated[float, Meta(description="10^12 operations a second, over the whole batch")]
-    peak_share: Annotated[float, Meta(description="of the card's quoted dense peak for these types")]
+    peak_share: Annotated[
+        float, Meta(description="of the card's quoted dense peak; with a note `peak`, of an estimate")
+    ]
     rel_error: float
     registers: int | None
     shared_bytes: int
@@ -116,6 +120,13 @@ class Baseline(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         float | None, Meta(description="its time over the winner's: above 1, ours is faster")
     ] = None
     detail: str | None = None
+    pdl: Annotated[
+        bool | None, Meta(description="whether its launches overlapped, by programmatic dependent launch")
+    ] = None
+    against_us: Annotated[
+        float | None,
+        Meta(description="if only the winner's launches overlapped: its time without, which the ratio uses"),
+    ] = None
 
 
 class Refusal(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -157,6 +168,10 @@ class Result(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         Meta(description="time against error, the most accurate first, with the winner"),
     ] = ()
     consumer: Annotated[str | None, Meta(description="the compiler to whose configs the search kept")] = None
+    pdl: Annotated[
+        bool | None,
+        Meta(description="whether the winner's launches overlap, by programmatic dependent launch"),
+    ] = None
 
 
 class Use(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

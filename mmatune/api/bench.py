@@ -17,22 +17,17 @@ from mmatune.api.machine import Machine
 from mmatune.api.tuner import Tuner
 from mmatune.errors import MmatuneError, NoAnswerError
 from mmatune.isa.gpus import Gpu
-from mmatune.isa.types import FP8
 from mmatune.problem import Problem
 from mmatune.records import Result, Trial
 from mmatune.runtime.footprint import touched_bytes
 from mmatune.runtime.peers import peers, refusal
 from mmatune.runtime.values import Failure
 from mmatune.search.study import Budget
-from mmatune.verify.accuracy import Summation, relative_error
-from mmatune.verify.rules import families
 
 SEARCH_S = 30
 TRIALS_S = 22  # the rest of a search is its first guesses, its final and the winner's emulation
 
-_CUBLAS_PROMOTE_K = 128  # not documented; this is CUTLASS's default interval
-_FP8_DEPTH = 32  # the K of its instructions
-_SAMPLING_MARGIN = 1.1  # the same interval in a split K has a slightly different error
+PEERS = ("cublas", "cublaslt", "triton")
 
 OnTrial = Callable[[Trial], None]
 
@@ -84,29 +79,28 @@ class Scorecard(msgspec.Struct, frozen=True):
     goals: tuple[Goal, ...]
 
 
-def fair_brief(problem: Problem, gpu: Gpu) -> Brief:
-    """An error budget that holds us to cuBLAS's accuracy, which for fp8 means promoting as often."""
-    brief = Brief(problem, gpu)
-    if problem.a not in FP8:
-        return brief.feasible()
-    summation = Summation.by(problem, gpu, families(problem, gpu.arch)[0], _FP8_DEPTH, _CUBLAS_PROMOTE_K)
-    return Brief(problem, gpu, max_error=_SAMPLING_MARGIN * relative_error(summation, problem.k)).feasible()
-
-
 def roofline_us(problem: Problem, gpu: Gpu) -> float:
     """The longer of the arithmetic at the quoted peak, and one pass over the tensors at DRAM's."""
     compute_s = problem.flops / gpu.peak_for(problem.a, problem.acc)
     return 1e6 * max(compute_s, touched_bytes(problem) / gpu.dram_bytes_per_s)
 
 
-def bench(tuner: Tuner, brief: Brief, budget: Budget, on_trial: OnTrial = lambda _: None) -> Raced:
+def bench(
+    tuner: Tuner,
+    brief: Brief,
+    budget: Budget,
+    on_trial: OnTrial = lambda _: None,
+    rivals: Sequence[str] = PEERS,
+) -> Raced:
     """Search, or resume the search, then race the winner alone against the peers."""
     tuner.machine.require_device("bench")
     assert tuner.card
+    baselines = tuple(dict.fromkeys((rivals[0], *peers(brief.problem), *rivals)))
+    brief = tuner.on_this_card(brief, baselines)
     start = time.monotonic()
     result, kernel = tuner.tune(brief, budget, cublas=False, on_trial=on_trial)
     search_s = time.monotonic() - start
-    final = tuner.card.final([kernel], baselines=("cublas", *peers(brief.problem), "cublaslt", "triton"))
+    final = tuner.card.final([kernel], baselines=baselines)
     (timing,) = final.timings
     if isinstance(timing, Failure):
         raise NoAnswerError(
@@ -125,7 +119,7 @@ def bench(tuner: Tuner, brief: Brief, budget: Budget, on_trial: OnTrial = lambda
         result,
         time_us=timing.time_us,
         leaders=(winner,),
-        baselines=baselines_of(final, timing.time_us),
+        baselines=baselines_of(final, timing),
         notes=result.notes | final.notes | {"date": f"{datetime.now(UTC):%Y-%m-%d}"},
     )
     return Raced(**asdict(result), search_s=search_s, roofline_us=roofline_us(brief.problem, brief.gpu))
@@ -142,7 +136,7 @@ def bench_each(
     for problem in problems:
         try:
             with watch(problem) as on_trial:
-                results.append(bench(tuner, fair_brief(problem, tuner.machine.gpu), budget, on_trial))
+                results.append(bench(tuner, Brief(problem, tuner.machine.gpu), budget, on_trial))
         except MmatuneError as error:
             failures.append(Unfinished(problem, str(error)))
         except Exception as error:  # even a bug of ours should not waste the card's time for the other shapes

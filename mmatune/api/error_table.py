@@ -12,7 +12,8 @@ from mmatune.verify.accuracy import INPUTS, Summation, basis, data_for, relative
 
 def error_table(problem: Problem, gpu: Gpu, pins: Pins, inputs: str | None = None) -> ErrorTable:
     """Each error is that of a legal config with the pins, and the family's deepest instruction that they allow."""
-    regions = Brief(problem, gpu, pins, inf, inputs).feasible().legal.regions
+    brief = Brief(problem, gpu, pins, inf, inputs).feasible()
+    regions = brief.legal.regions
     summations: dict[tuple[str, int | None], Summation] = {}
     for family in dict.fromkeys(region.kind.family for region in regions):
         region = next(region for region in regions if region.kind.family == family)
@@ -27,4 +28,5 @@ def error_table(problem: Problem, gpu: Gpu, pins: Pins, inputs: str | None = Non
     }
     rows = tuple(ErrorRow(*key, kind, errors[key, kind]) for key in summations for kind in kinds)
     data = data_for(problem, inputs) if inputs else f"{' and '.join(INPUTS)} inputs"
-    return ErrorTable(problem, gpu.name, gpu.arch, format_pins(pins), basis(gpu, data), rows)
+    note = "; ".join(filter(None, (basis(gpu, data), brief.overflow)))
+    return ErrorTable(problem, gpu.name, gpu.arch, format_pins(pins), note, rows)

@@ -1,6 +1,6 @@
 """What earlier measurements, of any shape, can tell a new search."""
 
-from math import log
+from math import inf, log
 
 from mmatune.config import Config
 from mmatune.plan import Plan
@@ -8,19 +8,29 @@ from mmatune.problem import Problem
 from mmatune.search.model import DEFAULT, Constants, refit
 from mmatune.search.space import Space
 from mmatune.store import Store
+from mmatune.verify.rules import check
 
 _SAMPLES = 2000  # the latest
 _NEARBY = 3
 
 
 def fitted_constants(store: Store, search_id: int, space: Space) -> Constants:
-    """The cost model, refitted to the trials that this card model has measured with this generator."""
-    samples = [
+    """The cost model, refitted to the trials that this card model has measured, where they are still legal."""
+    timed = (
         (Plan(problem, trial.config, space.gpu), trial.time_us)
         for problem, trial in store.measurements(search_id, _SAMPLES)
-        if trial.time_us is not None
-    ]
+    )
+    samples = [(plan, time_us) for plan, time_us in timed if time_us is not None and not check(plan)]
     return refit(samples) if samples else DEFAULT
+
+
+def inherited_configs(store: Store, search_id: int, space: Space) -> list[Config]:
+    """What the same search tried before the generator or ptxas changed, the fastest first.
+
+    Those whose kernels come out the same keep their times, and the rest are timed again.
+    """
+    trials = sorted(store.trials_of_predecessor(search_id), key=lambda trial: trial.time_us or inf)
+    return [trial.config for trial in trials if trial.counts and not space.broken(trial.config)]
 
 
 def nearby_winners(store: Store, space: Space) -> list[Config]:

@@ -1,20 +1,22 @@
 """From a search's trials to a checked winner."""
 
 import contextlib
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from math import isfinite, sqrt
+from math import isfinite
 
 from msgspec.structs import replace
 
-from mmatune.api.brief import Brief
+from mmatune.api.brief import LOOSEST_DEFAULT, Brief
 from mmatune.api.consumers import note_on
 from mmatune.api.machine import Machine
+from mmatune.api.ranking import CLEARLY, NEARLY_AS_FAST, Finalist, preference, ranked, tied
 from mmatune.api.trials import Trials, failed
 from mmatune.codegen.toolchain import disassemble
 from mmatune.config import Config
 from mmatune.errors import NoAnswerError, ToolError
+from mmatune.isa.types import FP8
 from mmatune.launch import Kernel
 from mmatune.records import OVERFLOW, Baseline, Counts, Leader, Refusal, Result, Trial
 from mmatune.runtime.peers import peers
@@ -27,29 +29,19 @@ from mmatune.verify.sass import main_loop
 __all__ = ["FINALISTS", "Finals", "baselines_of", "notes_on", "peers", "with_counts"]
 
 FINALISTS = 6
-# Two medians of n samples differ by chance with a standard error of 1.3 interquartile ranges over the root of n.
-_TIE = 2 * 1.3
+_FOR_ACCURACY = 2  # of the places in a final
 
 
-@dataclass(frozen=True)
-class _Finalist:
-    """`estimate` is the cost model's, given the kernel's SASS."""
+def baselines_of(final: Final, ours: Timing) -> tuple[Baseline, ...]:
+    """A baseline that does not overlap its launches is set against our time without overlap."""
 
-    trial: Trial
-    kernel: Kernel
-    estimate: Estimate
-    timing: Timing | None = None
+    def baseline(name: str, theirs: Timing) -> Baseline:
+        serial_us = None if theirs.overlapped else ours.serial_us
+        ratio = theirs.time_us / (serial_us or ours.time_us)
+        return Baseline(name, theirs.time_us, theirs.spread_us, ratio, None, theirs.overlapped, serial_us)
 
-    @property
-    def time_us(self) -> float:
-        return (self.timing or self.estimate).time_us
-
-
-def baselines_of(final: Final, winner_us: float) -> tuple[Baseline, ...]:
     return tuple(
-        Baseline(name, timing.time_us, timing.spread_us, timing.time_us / winner_us)
-        if isinstance(timing, Timing)
-        else Baseline(name, detail=timing.detail)
+        baseline(name, timing) if isinstance(timing, Timing) else Baseline(name, detail=timing.detail)
         for name, timing in final.baselines.items()
     )
 
@@ -81,7 +73,7 @@ class Finals:
                 final = card.final([f.kernel for f in finalists], baselines=baselines)
                 finalists = self._retimed(finalists, final)
             while finalists:
-                finalists = _ranked(finalists)
+                finalists = ranked(finalists)
                 rehearsal = rehearse(
                     self._brief.space.plan(finalists[0].trial.config), finalists[0].kernel.ptx
                 )
@@ -95,10 +87,10 @@ class Finals:
             self._trials[trial.config] = trial
             self._record(trial)
 
-    def _assemble_leaders(self, size: int) -> list[_Finalist]:
+    def _assemble_leaders(self, size: int) -> list[Finalist]:
         finalists: dict[str | None, tuple[Trial, Kernel]] = {}
         looked_at: set[Trial] = set()
-        while len(finalists) < size and (batch := [t for t in self._leading() if t not in looked_at]):
+        while len(finalists) < size and (batch := [t for t in self._leading(size) if t not in looked_at]):
             batch = batch[: size - len(finalists)]
             for trial in batch:
                 self._evaluator.workshop.order(self._brief.space.plan(trial.config))
@@ -114,13 +106,26 @@ class Finals:
                 "a search with --retry-failed tries them again"
             )
         return self._evaluator.workshop.each(
-            lambda pair: _Finalist(*pair, self._estimate(*pair)), finalists.values()
+            lambda pair: Finalist(*pair, self._estimate(*pair), self._brief.error(pair[0].config)),
+            finalists.values(),
         )
 
-    def _leading(self) -> list[Trial]:
-        """Fastest first. Predictions for one tile differ by less than the model knows, so other tiles go ahead."""
+    def _leading(self, size: int) -> list[Trial]:
+        """The last places go to trials that are nearly as fast as the first, and clearly more accurate."""
+        fastest = self._fastest()
+        longest = NEARLY_AS_FAST * (fastest[0].time_us or 0) + (fastest[0].spread_us or 0) if fastest else 0
+        accurate = fastest[:1]
+        for trial in sorted(fastest, key=lambda t: t.time_us or 0):
+            error, least = (self._brief.error(t.config) for t in (trial, accurate[-1]))
+            if (trial.time_us or 0) <= longest and error < least and CLEARLY * error <= least:
+                accurate.append(trial)
+        kept = max(size - _FOR_ACCURACY, 1)
+        return list(dict.fromkeys([*fastest[:kept], *accurate[::-1][:_FOR_ACCURACY], *fastest]))
+
+    def _fastest(self) -> list[Trial]:
+        """Predictions for one tile differ by less than the model knows, so other tiles go ahead."""
         timed = sorted(
-            (t for t in self._trials.values() if t.time_us), key=lambda t: (t.time_us, *_preference(t))
+            (t for t in self._trials.values() if t.time_us), key=lambda t: (t.time_us, *preference(t))
         )
         if self._evaluator.card:
             return timed
@@ -137,14 +142,14 @@ class Finals:
             sass = main_loop(disassemble(kernel.cubin))
         return self._evaluator.estimate(trial.config, sass)
 
-    def _retimed(self, finalists: list[_Finalist], final: Final) -> list[_Finalist]:
+    def _retimed(self, finalists: list[Finalist], final: Final) -> list[Finalist]:
         """The least of many noisy times is biased, so the leaders keep only their times from the final."""
         survivors = []
         for finalist, timing in zip(finalists, final.timings, strict=True):
             if isinstance(timing, Failure):
                 self._update(failed(finalist.trial, timing.kind, timing.detail))
             else:
-                survivors.append(_Finalist(finalist.trial, finalist.kernel, finalist.estimate, timing))
+                survivors.append(dataclasses.replace(finalist, timing=timing))
         return survivors
 
     def _refusals(self, *statuses: str) -> list[Refusal]:
@@ -156,7 +161,7 @@ class Finals:
             (Refusal(reason, len(all_), all_[0]) for reason, all_ in details.items()), key=lambda r: -r.count
         )
 
-    def _leader(self, finalist: _Finalist, tied: bool) -> Leader:
+    def _leader(self, finalist: Finalist, is_tied: bool) -> Leader:
         plan = self._brief.space.plan(finalist.trial.config)
         flops_per_s = plan.problem.flops / finalist.time_us * 1e6
         return Leader(
@@ -165,17 +170,17 @@ class Finals:
             spread_us=finalist.timing.spread_us if finalist.timing else None,
             tflops=flops_per_s / 1e12,
             peak_share=flops_per_s / plan.gpu.peak_for(plan.problem.a, plan.problem.acc),
-            rel_error=min(self._brief.error(plan.config), OVERFLOW),
+            rel_error=min(finalist.error, OVERFLOW),
             registers=finalist.trial.registers,
             shared_bytes=plan.shared_bytes,
             bound=finalist.estimate.bound,
             explanation=finalist.estimate.explanation,
-            tied=tied,
+            tied=is_tied,
         )
 
-    def _result(self, finalists: list[_Finalist], final: Final | None, rehearsal: str, new: int) -> Result:
-        tied = _tied(finalists) if final else []
-        leaders = tuple(self._leader(f, len(tied) > 1 and f in tied) for f in finalists)
+    def _result(self, finalists: list[Finalist], final: Final | None, rehearsal: str, new: int) -> Result:
+        equals, timing = tied(finalists) if final else [], finalists[0].timing
+        leaders = tuple(self._leader(f, len(equals) > 1 and f in equals) for f in finalists)
         statuses = [trial.status for trial in self._trials.values()]
         rejected = sum(not trial.counts for trial in self._trials.values())
         return Result(
@@ -188,14 +193,16 @@ class Finals:
             checked_on="gpu" if final else "emulator",
             trials=Counts(new, len(statuses) - rejected - new, rejected, statuses.count("failed")),
             leaders=leaders,
-            baselines=baselines_of(final, leaders[0].time_us) if final else (),
+            baselines=baselines_of(final, timing) if final and timing else (),
             refusals=(*self._brief.refusals, *self._refusals("illegal", "duplicate", "failed")),
             notes={"emulator": rehearsal}
             | notes_on(self._brief, leaders[0].config)
+            | _accuracy_note(leaders)
             | self._consumer_note(measured=final is not None)
             | (final.notes if final else {"predicted": self._machine.why_predicted}),
-            max_error=self._brief.max_error if isfinite(self._brief.max_error) else None,
+            max_error=self._brief.error_budget if isfinite(self._brief.error_budget) else None,
             consumer=self._brief.consumer,
+            pdl=timing.overlapped if timing else bool(self._brief.pdl),
         )
 
     def _consumer_note(self, measured: bool) -> dict[str, str]:
@@ -207,31 +214,32 @@ class Finals:
         )
 
 
+def _accuracy_note(leaders: Sequence[Leader]) -> dict[str, str]:
+    winner, fastest = leaders[0], min(leaders, key=lambda leader: leader.time_us)
+    if fastest.rel_error == winner.rel_error or fastest.rel_error < CLEARLY * winner.rel_error:
+        return {}
+    lead = f"{1 - fastest.time_us / winner.time_us:.1%} faster, with an error of {fastest.rel_error:.1e}"
+    return {"accuracy": f"the fastest is only {lead}, so the more accurate config wins"}
+
+
 def notes_on(brief: Brief, winner: Config) -> dict[str, str]:
-    """What its error was judged on, and why it is off the fast path if it is."""
-    error = basis(brief.gpu, data_for(brief.problem, brief.inputs))
+    """What its error was judged on and against, what its peak rests on, and why it is off the fast path if it is."""
+    gpu, error = brief.gpu, [basis(brief.gpu, data_for(brief.problem, brief.inputs)), brief.overflow]
     if winner.stream_k:
-        error += "; stream-K is given the error of an unsplit sum"
-    detours = brief.space.plan(winner).detours
-    return {"error": error} | ({"detours": "; ".join(detours)} if detours else {})
-
-
-def _tied(finalists: list[_Finalist]) -> list[_Finalist]:
-    fastest = min(finalists, key=lambda f: f.time_us)
-    margin = _TIE * fastest.timing.spread_us / sqrt(fastest.timing.samples) if fastest.timing else 0
-    return [f for f in finalists if f.time_us - fastest.time_us <= margin]
-
-
-def _preference(trial: Trial) -> tuple[object, ...]:
-    """Among equals: the better prediction, then the fewer knobs off their defaults."""
-    settings = str(trial.config)
-    return trial.predicted_us, settings.count("="), settings
-
-
-def _ranked(finalists: list[_Finalist]) -> list[_Finalist]:
-    """A fixed rule breaks a tie, so that noise does not pick the winner."""
-    winner = min(_tied(finalists), key=lambda f: _preference(f.trial))
-    return [winner, *sorted((f for f in finalists if f is not winner), key=lambda f: f.time_us)]
+        error.append("stream-K is given the error of an unsplit sum")
+    notes = {"error": "; ".join(filter(None, error))}
+    if brief.follows_cublas and brief.error_budget:
+        theirs = "promoting every 128" if brief.problem.a in FP8 else "a plain sum"
+        capped = brief.error_budget == LOOSEST_DEFAULT
+        why = "the most that is allowed by default" if capped else f"the error of {theirs}, as in cuBLAS"
+        notes["budget"] = f"{brief.error_budget:g}, {why}; --max-error sets another"
+    if gpu.estimated_from:
+        notes["peak"] = (
+            f"an estimate, scaled from the {gpu.estimated_from}'s, since this card is not in the table"
+        )
+    if detours := brief.space.plan(winner).detours:
+        notes["detours"] = "; ".join(detours)
+    return notes
 
 
 def with_counts(result: Result, new: int) -> Result:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
 
-from mmatune.api.brief import DEFAULT_MAX_ERROR, Brief
+from mmatune.api.brief import Brief
 from mmatune.api.campaign import Campaign, Job
 from mmatune.api.machine import find_machine
 from mmatune.config import Pins, check_pins, parse_pins
@@ -86,13 +86,13 @@ def tune(
     pins: str | Mapping[str, object] | None = None,
     trials: int | None = None,
     seconds: float | None = None,
-    max_error: float = DEFAULT_MAX_ERROR,
+    max_error: float | None = None,
     inputs: str | tuple[PathName, PathName] | None = None,
     seed: int = 0,
     db: PathName | None = DEFAULT_DB,
     predict: bool = False,
     cublas: bool = True,
-    pdl: bool = False,
+    pdl: bool | None = None,
     **options: Unpack[ProblemOptions],
 ) -> Tuned:
     """Search for the fastest kernel for one problem, as `mmatune search` does, and print nothing.
@@ -101,11 +101,12 @@ def tune(
     again resumes from `db`; with None, nothing is kept. With no GPU, times are predicted.
     """
     problem, budget = _problem(shape, dtype, options), _budget(trials, seconds)
-    knobs, data, max_error = _pins(pins), _inputs(inputs), _real("max_error", max_error)
+    max_error = None if max_error is None else _real("max_error", max_error)
+    knobs, data, pdl = _pins(pins), _inputs(inputs), None if pdl is None else _flag("pdl", pdl)
     if not 0 <= (seed := _whole("seed", seed)) < 2**63:
         raise InputError(f"seed is {seed}; it must be from 0 to 2^63 - 1")
     machine = find_machine(None if gpu is None else _text("gpu", gpu), predict=_flag("predict", predict))
-    brief = Brief(problem, machine.gpu, knobs, max_error, data, _flag("pdl", pdl)).feasible()
+    brief = Brief(problem, machine.gpu, knobs, max_error, data, pdl).feasible()
     with ExitStack() as stack:
         if db is None:
             db = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mmatune-")), "trials.db")

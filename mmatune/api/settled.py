@@ -13,7 +13,7 @@ from mmatune.runtime.values import SPOILED
 
 _NOTE = "settled_on"
 # What picks, checks and describes a winner. A change here leaves the trials' times good.
-_JUDGING = ("api/finals.py", "api/front.py", "search/model", "verify")
+_JUDGING = ("api/finals.py", "api/front.py", "api/ranking.py", "api/scout.py", "search/model", "verify")
 _LIBRARIES = ("torch", "nvmath-python", "nvidia-cublas", "triton")
 
 

@@ -1,6 +1,6 @@
 """One search's trials on several cards at once."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 
@@ -26,7 +26,7 @@ class SpreadTrials(Trials):
         workshop: Workshop,
         pool: Pool,
         constants: Constants,
-        known: Iterable[Trial],
+        known: Sequence[Trial],
         threads: ThreadPoolExecutor,
     ) -> None:
         super().__init__(brief, workshop, pool, constants, known)

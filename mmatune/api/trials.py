@@ -1,7 +1,7 @@
 """Evaluating one config: on the card, or else by the cost model."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -31,11 +31,16 @@ class Trials:
         workshop: Workshop,
         card: Card | None,
         constants: Constants = DEFAULT,
-        known: Iterable[Trial] = (),
+        known: Sequence[Trial] = (),
     ) -> None:
-        """`known` holds other searches' results, which need not be had again."""
+        """`known` holds other searches' results, which need not be had again.
+
+        A prediction holds for its config, and a measurement for the cubin and launch that ran.
+        """
         self.brief, self.workshop, self.card, self.constants = brief, workshop, card, constants
-        self._known = {trial.config: trial for trial in known if trial.counts}
+        self._known = {trial.config: trial for trial in known if trial.counts and card is None}
+        self._timed = {trial.binary: trial for trial in known if trial.counts and trial.binary}
+        self._costs: dict[Config, float] = {}
         self._binaries: dict[str, Config] = {}
         self._best_us = math.inf
 
@@ -45,8 +50,12 @@ class Trials:
         return self.brief.consumer == "triton" and self.card is None
 
     def cost(self, config: Config) -> float:
-        plan = self.brief.space.plan(config)
-        return triton.predict(plan).time_us if self.predicts_triton else predicted_us(plan, self.constants)
+        if config not in self._costs:
+            plan = self.brief.space.plan(config)
+            self._costs[config] = (
+                triton.predict(plan).time_us if self.predicts_triton else predicted_us(plan, self.constants)
+            )
+        return self._costs[config]
 
     def estimate(self, config: Config, sass: MainLoop | None) -> Estimate:
         """`sass` is our kernel's, which says nothing of Triton's."""
@@ -64,7 +73,7 @@ class Trials:
         return trial
 
     def prepare(self, config: Config) -> None:
-        if self.card and config not in self._known:
+        if self.card:
             self.workshop.order(self.brief.space.plan(config))
 
     def reject(self, config: Config, rejection: Rejection) -> Trial:
@@ -74,8 +83,8 @@ class Trials:
 
     def evaluate(self, config: Config) -> Trial:
         error = self.brief.error(config)
-        if error > self.brief.max_error:  # the space was narrowed by examples, and splits differ from them
-            detail = f"{error:.3e} is over the budget of {self.brief.max_error:g}"
+        if error > self.brief.error_budget:  # the space was narrowed by examples, and splits differ from them
+            detail = f"{error:.3e} is over the budget of {self.brief.error_budget:g}"
             return Trial(config, "illegal", "max_error", detail, rel_error=error)
         if known := self._known.get(config):
             return self.note(replace(known, rel_error=error, reused=True))
@@ -89,6 +98,10 @@ class Trials:
         twin = self._binaries.get(str(trial.binary), config)
         if twin != config:
             return replace(trial, status="duplicate", reason="same_binary", detail=f"the same as {twin}")
+        if known := self._timed.get(str(trial.binary)):
+            return self.note(
+                replace(known, config=config, predicted_us=trial.predicted_us, rel_error=error, reused=True)
+            )
         outcome = self.card.measure(kernel, best_us=self._best_us if self._best_us < math.inf else None)
         if isinstance(outcome, Failure):
             return self.note(failed(trial, outcome.kind, outcome.detail))

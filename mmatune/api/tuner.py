@@ -1,9 +1,10 @@
 """A whole search: resume, explore, settle, store."""
 
-from collections.abc import Callable, Iterator, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import chain
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -11,16 +12,18 @@ from msgspec.structs import replace
 
 from mmatune.api.brief import Brief
 from mmatune.api.conditions import Conditions, disturbances
-from mmatune.api.experience import fitted_constants, nearby_winners
+from mmatune.api.experience import fitted_constants, inherited_configs, nearby_winners
 from mmatune.api.finals import Finals, notes_on, peers, with_counts
 from mmatune.api.front import find_front
 from mmatune.api.machine import Machine
+from mmatune.api.scout import accurate_rivals
 from mmatune.api.settled import stamped, still_stands
 from mmatune.api.spread import SpreadTrials
 from mmatune.api.trials import Trials
 from mmatune.api.workshop import Workshop
 from mmatune.config import Config, format_pins
 from mmatune.errors import notice
+from mmatune.isa.gpus import Residency
 from mmatune.launch import Kernel
 from mmatune.problem import Problem
 from mmatune.records import Rejection, Request, Result, Trial
@@ -31,6 +34,8 @@ from mmatune.search.model import DEFAULT
 from mmatune.search.study import Budget, explore
 from mmatune.store import Store
 from mmatune.verify.accuracy import data_for
+
+_FOR_ACCURACY = 2  # trials
 
 
 class Tuner:
@@ -48,6 +53,7 @@ class Tuner:
     ) -> None:
         """`more_cards`, of the machine's model, share each search's trials. `tell` hears of what befalls a card."""
         self.machine, self._seed = machine, seed
+        self._residency: tuple[Residency, ...] | None = None
         with ExitStack() as stack:
             self._store = stack.enter_context(Store(db, create=True)) if isinstance(db, Path) else db
             self.workshop = stack.enter_context(Workshop())
@@ -76,6 +82,23 @@ class Tuner:
         if self.card:
             self.card.require_room(problems)
 
+    def on_this_card(self, brief: Brief, baselines: Sequence[str]) -> Brief:
+        """With what only the card can tell: how many clusters fit, and whether cuBLAS overlaps its launches."""
+        if not self.card or brief.gpu.arch != "sm_90a":
+            return brief
+        if self._residency is None:
+            self._residency = self.card.residency()
+        libraries = [name for name in baselines if name != "triton"]  # whose cubins we launch ourselves
+        pdl = (
+            brief.pdl
+            if brief.pdl is not None
+            else bool(libraries) and self.card.overlaps(brief.problem, libraries)
+        )
+        settled = dataclasses.replace(
+            brief, gpu=dataclasses.replace(brief.gpu, residency=self._residency), pdl=pdl
+        )
+        return brief if settled == brief else settled
+
     def tune(
         self,
         brief: Brief,
@@ -92,6 +115,8 @@ class Tuner:
         `on_try` sees each config before its trial starts. `first` go ahead of the search's own choices.
         """
         store, measured = self._store, self.card is not None
+        baselines = peers(brief.problem) if cublas and measured else ()
+        brief = self.on_this_card(brief, baselines)
         budget = budget.started()
         search = store.begin(self._request(brief))
         trials = store.trials(search)
@@ -117,18 +142,13 @@ class Tuner:
             store.record(search, measured, trial)
             standing[trial.config] = trial
 
-        new, first = 0, [*first, *again, *nearby_winners(store, brief.space)]
-        announced = _Announced(evaluator, on_try)
-        explored = explore(
-            brief.space, evaluator.guesses, announced, tuple(trials), budget, self._seed, first
-        )
-        for trial in chain(explored, announced.remaining()):
+        inherited = inherited_configs(store, search, brief.space) if measured else []
+        new, first = 0, [*first, *again, *inherited, *nearby_winners(store, brief.space)]
+        for trial in self._explore(evaluator, _Announced(evaluator, on_try), standing, budget, first):
             record(trial)
             new += trial.counts and not trial.reused
             on_trial(trial)
 
-        # A kernel that overlaps its predecessor would flatter us beside one that does not.
-        baselines = peers(brief.problem) if cublas and measured and not brief.pdl else ()
         won = None if new else store.winner(search)
         if won and still_stands(won[0], standing.values(), baselines):
             settled, kernel = won
@@ -144,18 +164,51 @@ class Tuner:
         store.finish(search, result, kernels)
         return result, kernels[0]
 
+    def _explore(
+        self,
+        evaluator: Trials,
+        announced: "_Announced",
+        standing: Mapping[Config, Trial],
+        budget: Budget,
+        first: Sequence[Config],
+    ) -> Iterator[Trial]:
+        """Chase time, and give the last few trials to accuracy. The caller adds each trial to `standing`."""
+        guesses = cache(evaluator.guesses)
+
+        def spend(budget: Budget, first: Sequence[Config]) -> Iterator[Trial]:
+            history = tuple(standing.values())
+            yield from explore(evaluator.brief.space, guesses, announced, history, budget, self._seed, first)
+            yield from announced.remaining()
+
+        def spent() -> int:
+            return sum(trial.counts for trial in standing.values())
+
+        kept = min(_FOR_ACCURACY, budget.trials // 4) if budget.trials else _FOR_ACCURACY
+        yield from spend(dataclasses.replace(budget, trials=budget.trials and budget.trials - kept), first)
+        room = min(kept, budget.trials - spent()) if budget.trials else kept
+        if room > 0:
+            untried = [config for config in first if config not in standing]
+            last = list(dict.fromkeys([*untried, *accurate_rivals(evaluator, standing.values())]))[:room]
+            yield from spend(Budget(trials=spent() + len(last)), last)
+            if budget.trials:
+                yield from spend(budget, ())
+
     def _request(self, brief: Brief) -> Request:
-        measured = self.card is not None
+        measured, generator = (
+            self.card is not None,
+            dataclasses.replace(self.machine, gpu=brief.gpu).generator,
+        )
         return Request(
             problem=brief.problem,
             target=self.machine.target,
             measured=measured,
-            generator=self.machine.generator + (f" for {brief.consumer}" if brief.consumer else ""),
-            pdl=brief.pdl,
+            generator=generator + (f" for {brief.consumer}" if brief.consumer else ""),
+            pdl=bool(brief.pdl),
             pins=format_pins(brief.pins),
-            max_error=brief.max_error,
+            max_error=brief.error_budget,
             inputs=data_for(brief.problem, brief.inputs).fingerprint,
             seed=self._seed,
+            method=self.machine.method,
         )
 
 

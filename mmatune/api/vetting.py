@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from mmatune.api.brief import Brief
+from mmatune.api.brief import LOOSEST_DEFAULT, Brief
 from mmatune.errors import InputError
 from mmatune.problem import Problem
 from mmatune.records import Workload, WorkloadShape
@@ -41,9 +41,10 @@ def vet_errors(workload: Workload, reading: Reading, briefs: Sequence[Brief]) ->
             continue
         with reading.at(*_places(shape)):
             unsplit = (config for config in brief.space.walk(["promote_k"]) if config.split_k == 1)
-            if brief.inputs in (None, *INPUTS) and any(
-                brief.error(c) <= _CLEAR * brief.max_error for c in unsplit
-            ):
+            # A budget that follows cuBLAS shrinks with K as the error does, until its cap.
+            cap = LOOSEST_DEFAULT if brief.follows_cublas else brief.error_budget
+            most = min(_CLEAR * cap, brief.error_budget)
+            if brief.inputs in (None, *INPUTS) and any(brief.error(c) <= most for c in unsplit):
                 cleared.add(kind)
     reading.require_sound()
 

@@ -70,10 +70,13 @@ def emit(
     settings: o.Settings = None,
     max_error: Annotated[
         float | None,
-        Option(metavar="E", help="The largest relative error. [default: 0.01, or any if promote_k is set]"),
+        Option(
+            metavar="E",
+            help="The largest relative error. [default: as for search, or any if promote_k is set]",
+        ),
     ] = None,
     inputs: o.Inputs = None,
-    pdl: o.Pdl = False,
+    pdl: Annotated[bool, Option("--pdl", help="Make the kernel for programmatic dependent launch.")] = False,
     as_json: o.AsJson = False,
 ) -> None:
     """Write one config's bundle. Open knobs take the cost model's choice.
@@ -81,7 +84,7 @@ def emit(
     Example: mmatune emit 200x328x520 --set tile=128x256x64 --out gemm
     """
     from mmatune.api import single
-    from mmatune.api.brief import DEFAULT_MAX_ERROR, Brief
+    from mmatune.api.brief import Brief
     from mmatune.api.machine import find_machine
     from mmatune.config import parse_pins
     from mmatune.export import write_bundle
@@ -91,8 +94,8 @@ def emit(
 
     problem = given.problem(shape)
     pins, machine = parse_pins(settings or ()), find_machine(gpu, predict=True)
-    if max_error is None:
-        max_error = math.inf if "promote_k" in pins else DEFAULT_MAX_ERROR
+    if max_error is None and "promote_k" in pins:
+        max_error = math.inf
     result, kernel = single.emit(Brief(problem, machine.gpu, pins, max_error, inputs, pdl), machine)
     files = write_bundle(out, result, kernel)
     if as_json:

@@ -44,14 +44,21 @@ GpuName = Annotated[
     Option(
         "--gpu",
         metavar="NAME",
-        help="h100, h200, a100, l40s or rtx4090. [default: the card that is present, else h100]",
+        help="Such as h100, h100_pcie, h200, a100, l40s or b200. [default: the card that is present, else h100]",
     ),
 ]
 Settings = Annotated[
     list[str] | None,
     Option("--set", metavar="KNOB=VALUE", help="Pin a knob; see `mmatune knobs`. May be repeated."),
 ]
-MaxError = Annotated[float, Option(metavar="E", help="The largest relative error that a winner may have.")]
+MaxError = Annotated[
+    float | None,
+    Option(
+        metavar="E",
+        help="The largest relative error that a winner may have. "
+        "[default: cuBLAS's own, and at most 0.01; 0.01 if promote_k is set]",
+    ),
+]
 Inputs = Annotated[
     str | None,
     Option(
@@ -79,9 +86,10 @@ KernelLimit = Annotated[
     float, Option(metavar="SECONDS", help="How long a kernel may run before it counts as hung.")
 ]
 Pdl = Annotated[
-    bool,
+    bool | None,
     Option(
-        "--pdl", help="Make the kernel for programmatic dependent launch. It is not compared with cuBLAS."
+        "--pdl/--no-pdl",
+        help="Make the kernel for programmatic dependent launch. [default: if cuBLAS is timed, and uses it]",
     ),
 ]
 Consumer = Annotated[

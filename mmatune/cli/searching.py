@@ -24,7 +24,7 @@ def search(
     given: ProblemOptions = USUAL,
     gpu: o.GpuName = None,
     settings: o.Settings = None,
-    max_error: o.MaxError = 1e-2,
+    max_error: o.MaxError = None,
     inputs: o.Inputs = None,
     trials: o.Trials = None,
     seconds: o.Seconds = None,
@@ -32,7 +32,7 @@ def search(
     db: o.Db = o.DEFAULT_DB,
     predict: Annotated[bool, Option("--predict", help="Use the cost model even if there is a GPU.")] = False,
     cublas: Annotated[bool, Option(help="Time cuBLAS beside the leaders, if PyTorch is there.")] = True,
-    pdl: o.Pdl = False,
+    pdl: o.Pdl = None,
     kernel_limit: o.KernelLimit = 10,
     retry_failed: Annotated[
         bool, Option("--retry-failed", help="Try the trials that failed before again.")

@@ -1,5 +1,6 @@
 """What accuracy costs: the front of time against error, plotted, with a legend."""
 
+import math
 from string import ascii_uppercase
 
 from msgspec.structs import asdict
@@ -61,7 +62,26 @@ def front_section(result: Result) -> Section | None:
     headers = [" ", "µs" if mixed else f"{kind} µs", "time", "error", settings]
     remark = "Times marked ~, with small letters, are predicted, not measured. The rest are measured. "
     remark += "A percentage marked ~ sets a prediction against the winner's measured time."
-    return Section(title, [Grid(headers, rows, left=(" ", settings), winner=won), *[remark] * mixed])
+    return Section(
+        title, [Grid(headers, rows, left=(" ", settings), winner=won), *[remark] * mixed, *_trade(result)]
+    )
+
+
+def _trade(result: Result) -> list[str]:
+    """What the next looser budget would buy, and the loosest."""
+    budget = math.inf if result.max_error is None else result.max_error
+    beyond = [p for p in result.front if budget < p.rel_error < OVERFLOW and p.time_us < result.time_us]
+    offers = [
+        f"--max-error {_rounded_up(point.rel_error)} would save {1 - point.time_us / result.time_us:.1%}"
+        + " by the cost model" * (point.measured != result.measured)
+        for point in dict.fromkeys(beyond[:1] + beyond[-1:])
+    ]
+    return [f"Of the time, {', and '.join(offers)}."] if offers else []
+
+
+def _rounded_up(error: float) -> str:
+    unit = 10.0 ** (math.floor(math.log10(error)) - 1)
+    return f"{(math.floor(error / unit) + 1) * unit:.2g}"
 
 
 def _beside(point: FrontPoint, result: Result) -> str:

@@ -12,7 +12,7 @@ from mmatune.report.console import error_figure, fields, microseconds, print_who
 from mmatune.report.front import differences, print_front
 from mmatune.report.sections import Grid, print_grid
 
-_NOTES = {"disturbed": "Disturbed", "unwatched": "Unwatched", "card": "Card", "error": "Error"}
+_NOTES = ("accuracy", "disturbed", "unwatched", "card", "peak", "error", "budget")
 
 
 def print_result(out: Console, result: Result) -> None:
@@ -59,7 +59,8 @@ def leaders_grid(result: Result) -> Grid:
         ]
         for rank, leader in enumerate(result.leaders, 1)
     ]
-    return Grid(["#", f"{kind} µs", rate, "of peak", "error", "config"], rows, left=("config",), winner=0)
+    peak = "of est. peak" if "peak" in result.notes else "of peak"
+    return Grid(["#", f"{kind} µs", rate, peak, "error", "config"], rows, left=("config",), winner=0)
 
 
 def summary(result: Result) -> dict[str, str]:
@@ -69,13 +70,15 @@ def summary(result: Result) -> dict[str, str]:
         winner = result.leaders[0]
         rows["Uses"] = resources(winner.config, winner.registers, winner.shared_bytes)
         rows["Limit"] = f"{winner.bound}, by the cost model: {winner.explanation}"
-        if winner.tied:
+        if winner.tied and "accuracy" not in result.notes:
             rows["Tie"] = "rows marked = are within the noise; the better prediction wins"
     if detours := _detours(result):
         rows["Detours"] = "\n".join(f"- {detour}" for detour in detours)
-    rows |= {title: result.notes[note] for note, title in _NOTES.items() if note in result.notes}
+    rows |= {note.title(): result.notes[note] for note in _NOTES if note in result.notes}
     rows["Checked"] = f"on the GPU at full size, and {checked}" if result.checked_on == "gpu" else checked
-    rows |= {baseline.name: _baseline(baseline) for baseline in result.baselines}
+    if result.pdl:
+        rows["Launch"] = "programmatic: each may start under the last"
+    rows |= {baseline.name: _baseline(baseline, result) for baseline in result.baselines}
     rows["Trials"] = f"{counts.new} new, {counts.reused} reused, {counts.failed} of them failed; " + (
         f"{counts.rejected} illegal or duplicate proposals cost nothing"
     )
@@ -98,11 +101,24 @@ def resources(config: Config, registers: int | None, shared_bytes: int | None) -
     )
 
 
-def _baseline(baseline: Baseline) -> str:
+def _baseline(baseline: Baseline, result: Result) -> str:
     if baseline.time_us is None:
         return f"not timed: {baseline.detail}"
     time = microseconds(baseline.time_us, baseline.spread_us)
-    return f"{time} µs; the winner runs at {baseline.ratio:.2f}x its speed"
+    return f"{time} µs; the winner runs at {baseline.ratio:.2f}x its speed{launch_terms(baseline, result)}"
+
+
+def launch_terms(baseline: Baseline, result: Result) -> str:
+    """Which side used programmatic dependent launch, if either did."""
+    if baseline.against_us:
+        return f", both without programmatic launch, where the winner takes {microseconds(baseline.against_us)} µs"
+    if not baseline.pdl:
+        return ""
+    return (
+        ", both with programmatic launch"
+        if result.pdl
+        else ", though it has programmatic launch and the winner has not"
+    )
 
 
 def print_next(out: Console, *words: object) -> None:

@@ -19,6 +19,7 @@ from mmatune.store import schema
 from mmatune.store.connection import Connection
 
 _Value = TypeVar("_Value")
+_ASKED = ("context", "pdl", "pins", "max_error", "inputs", "seed")
 
 
 class StoredSearch(msgspec.Struct, frozen=True):
@@ -56,12 +57,14 @@ class Store:
         key = _digest(request)
         row = asdict(request)
         row |= asdict(row.pop("problem")) | asdict(row.pop("target"))
-        row |= {
-            "key": key,
-            "context": _digest(
-                (request.problem, request.target, request.measured, request.generator, request.pdl)
-            ),
-        }
+        # A measurement is looked up by what ran, so it does not matter what code or ptxas made that.
+        method, target = row.pop("method"), request.target
+        alike = (
+            (target.device, target.driver, method)
+            if request.measured
+            else (target, request.generator, request.pdl)
+        )
+        row |= {"key": key, "context": _digest((request.problem, request.measured, alike))}
         with self.writing() as db:
             db.table("searches").insert(row, ignore=True)
             db.execute("update searches set started_at = ? where key = ?", [_now(), key])
@@ -91,22 +94,32 @@ class Store:
         return self._trials("search_id = ?", search_id)
 
     def trials_of_like_searches(self, search_id: int) -> list[Trial]:
-        """Trials of other searches on the same problem, card, tools and code."""
+        """Trials of other searches on the same problem, whose times were had in the same way."""
         context = "select context from searches where id = ?1"
         like = f"select id from searches where id != ?1 and context = ({context})"
         return self._trials(f"search_id in ({like})", search_id)
+
+    def trials_of_predecessor(self, search_id: int) -> list[Trial]:
+        """Those of the last search that was asked the same, and made its kernels with other code or tools."""
+        same = " and ".join(f"s.{name} is ours.{name}" for name in _ASKED)
+        last = f"""
+            select s.id from searches s join searches ours on ours.id = ?1
+            where s.id != ?1 and {same} and exists (select 1 from trials where search_id = s.id)
+            order by s.started_at desc limit 1
+        """
+        return self._trials(f"search_id = ({last})", search_id)
 
     def _trials(self, where: str, search_id: int) -> list[Trial]:
         with self.reading() as db:
             return [_trial(row) for row in db.table("trials").rows_where(where, [search_id], order_by="id")]
 
     def measurements(self, search_id: int, limit: int) -> list[tuple[Problem, Trial]]:
-        """The latest timings, of any problem, that the same card model took with the same code."""
+        """The latest timings, of any problem, that the same card model took with the same kind of launch."""
         sql = """
             select t.*
             from trials t join searches s on s.id = t.search_id join searches ours on ours.id = ?
-            where t.measured and t.status = 'ok' and not t.reused and not s.pdl
-              and s.device = ours.device and s.generator = ours.generator
+            where t.measured and t.status = 'ok' and not t.reused
+              and s.device = ours.device and s.pdl = ours.pdl
             order by t.id desc limit ?
         """
         with self.reading() as db:

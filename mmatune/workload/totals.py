@@ -9,7 +9,9 @@ _CUBLAS = ("cublas", "cublaslt")  # fast accumulation is left out, since it may 
 
 
 def with_winner(shape: WorkloadShape, search_id: int, result: Result) -> WorkloadShape:
-    timed = [each.time_us for each in result.baselines if each.name in _CUBLAS and each.time_us]
+    # A time without programmatic launch is no match for the winner's with it.
+    alike = [each for each in result.baselines if each.name in _CUBLAS and not each.against_us]
+    timed = [each.time_us for each in alike if each.time_us]
     disturbed = result.notes.get("disturbed", "")
     return replace(
         shape,

@@ -67,6 +67,18 @@ def test_an_overflow_is_over_the_budget_and_can_be_stored():
     assert "overflow" in words(mmatune("report"))
 
 
+def test_a_product_that_overflows_the_output_is_named_by_every_command():
+    np.save("x.npy", np.random.default_rng(0).uniform(0, 60, (16, 256)))
+    problem = ["16x16x256", "--dtype", "f16", "--inputs", "x.npy,x.npy"]
+    for command in ["search"], ["emit", "--out", "gemm"]:
+        assert "overflows f16" in mmatune(*command, *problem, *TINY, status=1).stderr
+    assert "overflows f16" in words(mmatune("accuracy", *problem))
+    for cure in ["--out-dtype", "f32"], ["--alpha", 0.1]:
+        mmatune("emit", *problem, *cure, *TINY, "--out", "gemm")
+    sums = ["--acc", "f16", "--out-dtype", "f32", "--set", "promote_k=never"]
+    assert "sums overflow f16" in mmatune("search", *problem, *sums, *TINY, status=1).stderr
+
+
 def test_a_detour_is_explained():
     said = words(mmatune("emit", "64x16x101", *TINY, "--out", "gemm"))
     (result,) = json.loads(Path("gemm/best.json").read_text())["results"]

@@ -98,14 +98,6 @@ def test_the_varied_cases_are_told_apart_and_suit_the_card():
     assert {p.a for p in variety()} - {p.a for p in within_reach(variety(), GPUS["a100"])} == {"e4m3"}
 
 
-@pytest.mark.parametrize("gpu", ["h100", "l40s"])
-def test_fp8_is_held_to_the_accuracy_of_promoting_every_128(gpu):
-    brief = api.fair_brief(parse_problem("64x64x1024", "e4m3"), GPUS[gpu])
-    family = "wgmma" if gpu == "h100" else "mma"
-    (region, *_) = (region for region in brief.space.regions if region.kind.family == family)
-    assert max(region.values("promote_k")) == 128
-
-
 def test_the_widest_report_fits_80_columns():
     results = [
         raced("4096x57344x8192", cublas=2.0, cublaslt=10.5, triton=None),

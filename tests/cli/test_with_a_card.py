@@ -1,15 +1,10 @@
 """The GPU path of each command, through the real bindings and the stub driver. Its times are synthetic."""
 
-import csv
 import json
-import os
-from pathlib import Path
 
 import msgspec
 import pytest
 
-from mmatune.api.checklist import Outcome
-from mmatune.api.checklist.steps import sanitized
 from mmatune.api.finals import baselines_of
 from mmatune.config import DEFAULTS, Config, format_pins
 from mmatune.records import Result
@@ -19,7 +14,7 @@ from mmatune.runtime.values import Final, Timing
 from mmatune.search.model import predict
 from tests.cli import TINY, mmatune, result_of, spawn, words
 from tests.cli.test_search import query
-from tests.kernels import kernel_for, plan_for
+from tests.kernels import plan_for
 from tests.stub_driver.options import CARDS
 
 SEARCH = ["search", "64x32x128", *TINY, "--no-cublas"]
@@ -43,7 +38,7 @@ def test_a_search_measures_and_exports_what_was_timed(stub):
 
 
 def test_a_bad_kernel_costs_one_trial_and_is_not_retried(stub):
-    stub.configure(faults={2: "fault", 3: "no-write", 4: "hang", 5: "fault-timed"})
+    stub.configure(faults={2: "fault", 3: "no-write", 4: "hang", 5: "fault-timed"}, shortcut_above=0)
     arguments = [*SEARCH, "--kernel-limit", 4, "--json", "--trials"]
     assert result_of(spawn(stub.env, *arguments, 7))["trials"]["failed"] == 4
     reasons = query("select reason from trials where status != 'illegal' order by id")
@@ -119,7 +114,7 @@ FUSED = ["--batch", 2, "--alpha", 2, "--beta", -1, "--bias", "--relu"]
     [
         ("sm_80", "a100", ["40x24x67", "--dtype", "s8", "--b-layout", "row", *FUSED]),
         ("sm_89", "l40s", ["40x24x160", "--dtype", "e4m3", "--scales", "block", "--ldd", 27]),
-        ("sm_120", "stubgeforcertx5090notagpu", ["40x23x65", "--dtype", "f16", *FUSED]),
+        ("sm_120", "rtx5090", ["40x23x65", "--dtype", "f16", *FUSED]),
         ("sm_90a", "stubdriverfortestsnotagpu", ["40x24x65", "--set", "family=wgmma", *FUSED]),
     ],
 )
@@ -148,76 +143,8 @@ def test_the_doctor_says_what_the_card_can_run(stub, options, said):
     assert said in words(spawn(stub.env, "doctor"))
 
 
-@pytest.mark.parametrize(("arch", "status"), [("sm_80", 1), ("sm_120", 0)])
-def test_other_bits_than_the_models_are_a_fault_only_on_a_card_that_it_knows(stub, arch, status):
-    stub.configure(**CARDS[arch], faults={1: "wrong-last"})
-    spawn(stub.env, "checklist", "--out", "records", "--time", 0.001, "--step", "numerics", status=status)
-    assert [row["status"] for row in rows("numerics")] == ["wrong" if status else "unmodelled"]
-
-
-@pytest.mark.parametrize("command", ["bench", "checklist"])
-def test_with_no_card_there_is_nothing_to_measure(command):
-    done = spawn(os.environ | {"CUDA_VISIBLE_DEVICES": ""}, command, status=2)
-    assert "needs a GPU" in done.stderr
-    assert list(Path().iterdir()) == []
-
-
-def rows(step):
-    with Path("records", f"{step}.csv").open() as file:
-        return list(csv.DictReader(file))
-
-
-def test_the_checklist_does_every_step_and_resumes(stub):
-    arguments = ["checklist", "64x32x64", "--out", "records", "--time", 0.001]
-    done = spawn(stub.env, *arguments, status=1)
-    assert "run again for the rest" in done.stdout
-    assert (
-        "uncompared" in done.stdout
-    )  # the stub has no cuBLAS, and a run without it must not pass for complete
-    steps = ("right", "families", "numerics", "fast", "record")
-    assert [[row["status"] for row in rows(step)] for step in steps] == [
-        ["ok"],
-        ["ok"],
-        ["ok"],
-        ["uncompared"],
-        ["ok"],
-    ]
-    assert json.loads(Path("records/machine.json").read_text())["target"]["ptxas"]
-
-    spawn(stub.env, *arguments, "--step", "numerics")
-    assert [len(rows(step)) for step in steps] == [1, 1, 2, 1, 1]
-
-    stub.configure(cuda_version=13010)
-    assert "another card, driver" in spawn(stub.env, *arguments, status=2).stderr
-
-
-def test_the_checklist_fails_when_the_card_disagrees(stub):
-    stub.configure(faults={1: "wrong-last"})
-    done = spawn(stub.env, "checklist", "--out", "records", "--time", 0.001, "--step", "numerics", status=1)
-    assert "1 of 4096 elements differ" in done.stdout
-
-
-def test_the_sanitizers_verdict_is_the_rows(tmp_path, monkeypatch):
-    tool = tmp_path / "compute-sanitizer"
-    monkeypatch.setenv("PATH", str(tmp_path))
-    kernel = kernel_for(plan_for())
-    for status, verdict in ((0, "ok"), (9, "fault")):
-        tool.write_text(f'#!/bin/sh\necho "$2 ERROR SUMMARY"\nexit {status}\n')
-        tool.chmod(0o755)
-        assert sanitized(kernel, 0) == {"status": verdict, "detail": "--report-api-errors=no ERROR SUMMARY"}
-
-
 def test_a_ratio_above_one_means_that_ours_is_faster(capsys):
-    baselines = baselines_of(Final([], {"cublas": Timing(30.0, 0.2, 31, 8)}, {}), winner_us=20.0)
+    baselines = baselines_of(Final([], {"cublas": Timing(30.0, 0.2, 31, 8)}, {}), Timing(20.0, 0.1, 31, 8))
     result = msgspec.convert(result_of(mmatune(*SEARCH, "--predict", "--trials", 1, "--json")), Result)
     print_result(console(), msgspec.structs.replace(result, baselines=baselines))
     assert "30.00 ±0.10 µs; the winner runs at 1.50x its speed" in capsys.readouterr().out
-    row = {"shape": "8x8x8", "a": "f16", "time_us": "20", "cublas_us": "30"}
-    assert Outcome("fast", 1, 1, [row]).ratios == {"8x8x8 f16": 1.5}
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("step", ["right", "families", "numerics"])
-def test_on_a_real_card(step):
-    done = spawn(os.environ, "checklist", "--out", "records", "--step", step)
-    assert "run again" not in done.stdout

@@ -17,7 +17,7 @@ from mmatune.isa.gpus import GPUS
 from mmatune.records import Baseline, Counts, Result, Target, Trial
 from mmatune.runtime.values import Timing
 from tests.cli import spawn
-from tests.fleet import SEARCH, SHAPES, results_of
+from tests.fleet import SEARCH, SHAPES, query, results_of
 from tests.kernels import plan_for
 
 
@@ -45,6 +45,31 @@ def test_a_spoiled_final_is_run_again_and_another_drivers_times_are_not_reused(s
 
     result, loads, _ = search(driver_release="580.0.1")
     assert (result["target"]["driver"], result["trials"]["new"], loads) == ("580.0.1 (CUDA 13.0)", 1, 2)
+
+
+def test_a_time_outlives_any_edit_that_leaves_its_kernel_and_the_method_alone(stub):
+    package = shutil.copytree(
+        machine._PACKAGE, "edited/mmatune", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    env = stub.env | {"PYTHONPATH": f"{Path('edited').resolve()}:{stub.env['PYTHONPATH']}"}
+
+    def after(name, old, new):
+        path = Path(package, name)
+        text = path.read_text()
+        assert old in text
+        path.write_text(text.replace(old, new, 1))
+        (result,) = results_of(spawn(env, *SEARCH, SHAPES[0], "--trials", 3))
+        return result["trials"]["new"], result["trials"]["reused"]
+
+    assert after("codegen/kernel.py", "", "") == (3, 0)
+    assert after("codegen/kernel.py", "\ndef ", "\n# A comment.\ndef ") == (0, 3)
+    assert after("runtime/timer.py", "\ndef ", "\n# A comment.\ndef ") == (0, 3)
+    assert after("codegen/kernel.py", "// mmatune:", "// Another comment:") == (0, 3)  # in the PTX
+    one_launch = "shared_bytes=self.shared_bytes + 16 * (self.config.stages == {}),"
+    ((stages,),) = query("select stages from trials where status = 'ok' limit 1")
+    assert after("plan/base.py", "shared_bytes=self.shared_bytes,", one_launch.format(stages)) == (1, 2)
+    assert after("runtime/values.py", "TIMING_METHOD = ", "TIMING_METHOD = 1 + ") == (3, 0)
+    assert query("select count(*) from trials where status = 'ok' and not reused") == [(7,)]
 
 
 def test_with_no_release_to_be_had_the_driver_is_known_by_its_bytes(stub):
