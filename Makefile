@@ -27,11 +27,12 @@ mutants: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.mutants
 
 benchmarks: $(VENV)/.dev
-	for name in speed emulator sweep families winners replay model calls reports field_cases; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in speed emulator sweep families winners replay model calls data reports field_cases; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # For an offline GPU machine with Python 3.12, a CUDA toolkit, numpy and PyTorch. See docs/hardware.md.
+# For another machine: make wheels WHEELS="--python 3.11 --machine aarch64"
 wheels: $(VENV)/.dev
-	$(BIN)/python scripts/gather_wheels.py wheels
+	$(BIN)/python scripts/gather_wheels.py wheels $(WHEELS)
 
 %/bin/python:
 	$(PYTHON) -m venv $*

@@ -11,7 +11,17 @@ from typing import Annotated, Any
 import typer
 
 from mmatune import __version__
-from mmatune.cli import accuracy, completion, facts, hardware, interrupts, kernels, searching, shapes
+from mmatune.cli import (
+    accuracy,
+    checklist,
+    completion,
+    facts,
+    hardware,
+    interrupts,
+    kernels,
+    searching,
+    shapes,
+)
 from mmatune.errors import MmatuneError
 
 __all__ = ["app", "main"]
@@ -66,7 +76,8 @@ for _command in (
     accuracy.accuracy,
     hardware.bench,
     hardware.run,
-    hardware.checklist,
+    checklist.checklist,
+    checklist.unpack,
     facts.instructions,
     facts.knobs,
     facts.schema,

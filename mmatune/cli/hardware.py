@@ -1,4 +1,4 @@
-"""bench, run and checklist: the commands that need a GPU."""
+"""bench and run, which need a GPU."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -66,6 +66,7 @@ def bench(
         return
 
     from mmatune.api import bench as api
+    from mmatune.api.brief import Brief
     from mmatune.api.machine import find_machine
     from mmatune.api.tuner import Tuner
     from mmatune.files import write_atomically
@@ -79,7 +80,7 @@ def bench(
         problems = suite.within_reach(problems, machine.gpu) or problems
     # Bad input is refused now. The suite's shapes are sound, so one of each type tries the options.
     for problem in problems if shapes else {problem.a: problem for problem in problems}.values():
-        api.fair_brief(problem, machine.gpu)
+        Brief(problem, machine.gpu).feasible()
     out = out or api.default_output(machine)
     if out.is_dir():
         raise InputError(f"--out {out} is a folder; name a file")
@@ -123,48 +124,3 @@ def run(
         echo(f"ok: {outcome.detail}")
     else:
         raise NoAnswerError(f"wrong: {outcome.detail}")
-
-
-def checklist(
-    shapes: Shapes = None,
-    dtype: o.Dtype = "bf16",
-    out: Annotated[
-        Path | None, Option(metavar="DIR", help="For the records. [default: results/GPU-DIGEST]")
-    ] = None,
-    seconds: Annotated[float, Option("--time", metavar="SECONDS", help="Time for the whole run.")] = 540,
-    step: Annotated[
-        list[str] | None,
-        Option(metavar="NAME", help="Only this of right, families, numerics, fast, record. May be repeated."),
-    ] = None,
-) -> None:
-    """Test, compare, tune and record on the GPU, in under ten minutes. Run it again to resume.
-
-    Example: mmatune checklist --step right --step numerics
-    """
-    from mmatune.api.checklist import Checklist, choose_steps
-    from mmatune.api.machine import find_machine, generator_digest
-    from mmatune.api.suite import quick_suite
-    from mmatune.api.tuner import Tuner
-    from mmatune.problem import parse_problem
-    from mmatune.report.progress import counting
-
-    problems = [parse_problem(shape, dtype) for shape in shapes or ()] or quick_suite()
-    steps, machine = choose_steps(step or (), o.positive(seconds, "--time")), find_machine()
-    machine.require_device("checklist")
-    out = out or Path("results", f"{machine.gpu.name}-{generator_digest(True)}")
-    out.mkdir(parents=True, exist_ok=True)
-    faults = 0
-    with Tuner(machine, out / "trials.db") as tuner:
-        work = Checklist(tuner, out, problems)
-        for name, allowed in steps:
-            with counting(name) as on_item:
-                outcome = work.run(name, allowed, on_item)
-            rest = "" if outcome.done == outcome.total else "; run again for the rest"
-            echo(f"{name}: {outcome.done} of {outcome.total} done, {len(outcome.wrong)} wrong{rest}")
-            for problem, ratio in outcome.ratios.items():
-                echo(f"  {problem}: {ratio:.2f}x cuBLAS")
-            for row in outcome.wrong[:3]:
-                echo(f"  {row['shape']} {row['a']} {row['config']}: {row['status']}: {row['detail']}")
-            faults += len(outcome.wrong)
-    echo(f"The records are in {out}.")
-    raise Exit(1 if faults else 0)

@@ -7,6 +7,12 @@ from mmatune.errors import InputError
 
 Row = dict[str, object]
 
+# Statuses beside "ok" and the kinds of failure.
+UNCOMPARED = "uncompared"  # cuBLAS has the problem, and could not be timed
+UNFINISHED = "unfinished"  # tests that ran out of time, or an item that an error cut short
+UNMODELLED = "unmodelled"  # other bits than the model's, on a card newer than the model
+UNAVAILABLE = "unavailable"  # a tool that does not work here, or tests that all skipped
+
 _COLUMNS = (
     "shape", "a", "b", "out", "a_layout", "b_layout", "config", "case", "status",
     "time_us", "spread_us", "cublas_us", "cublas_spread_us", "detail",

@@ -1,11 +1,8 @@
-"""The items of each step: right, families, numerics, fast and record."""
+"""The items of each step."""
 
 import hashlib
 import random
 import shutil
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,12 +11,14 @@ from pathlib import Path
 
 import msgspec
 
-from mmatune.api.bench import bench, fair_brief
+from mmatune.api.bench import PEERS, TRIALS_S, bench
+from mmatune.api.brief import Brief
 from mmatune.api.cases import kinds_of_product, random_plans, varied_plans
 from mmatune.api.checklist.bits import differing_bits, summation_plans
-from mmatune.api.checklist.rows import Row
+from mmatune.api.checklist.programs import sanitized, tested
+from mmatune.api.checklist.rows import UNCOMPARED, UNMODELLED, Row
 from mmatune.api.landscapes import sub_grid
-from mmatune.api.suite import within_reach
+from mmatune.api.suite import quick_suite, within_reach
 from mmatune.api.tuner import Tuner
 from mmatune.errors import NoAnswerError
 from mmatune.isa.instructions import ARCHS, arch_version
@@ -33,9 +32,7 @@ from mmatune.search.study import Budget
 from mmatune.verify.accuracy import INPUTS
 from mmatune.verify.rehearsal import small_launch
 
-UNCOMPARED = "uncompared"  # the status of a shape for which cuBLAS could not be timed
-UNMODELLED = "unmodelled"  # of other bits than the model's, on a card newer than the model
-
+_FIRST = (("4096x4096x4096", "bf16"), ("4096x4096x4096", "e4m3"))
 _RIGHT_CASES = 128
 _ROUNDS = 4  # of every kind of product, which gives each every layout
 _SANITIZED_CASES = 3
@@ -49,14 +46,15 @@ _SHAPE_OVERHEAD_S = 8  # two finals, the peers and the emulator, beside a shape'
 class Item:
     """One row to be had. `plan` is assembled ahead; `run` is given the seconds that it may spend."""
 
-    problem: Problem
+    problem: Problem | None
     case: str
     plan: Plan | None
     run: Callable[[Kernel | None, float], Row]
 
     @property
     def key(self) -> Row:
-        p = self.problem
+        if (p := self.problem) is None:
+            return {"case": self.case}
         key: Row = {"shape": p.shape} | {name: getattr(p, name) for name in _IN_COLUMNS}
         return (
             key
@@ -66,11 +64,16 @@ class Item:
 
 
 class Steps:
-    def __init__(self, tuner: Tuner, folder: Path, problems: Sequence[Problem]) -> None:
+    def __init__(self, tuner: Tuner, folder: Path, problems: Sequence[Problem], tests: Path | None) -> None:
+        """`problems`, if there are any, stand in for the usual ones."""
         assert tuner.card
         self._tuner, self._card, self._gpu = tuner, tuner.card, tuner.machine.gpu
         # If the card can do none of them, a step says why.
-        self._folder, self._problems = folder, within_reach(problems, self._gpu) or problems
+        self._first, self._problems = (
+            within_reach(each, self._gpu) or each
+            for each in (problems[:1] or [parse_problem(*case) for case in _FIRST], problems or quick_suite())
+        )
+        self._folder, self._tests = folder, tests
 
     def _compared(self, plan: Plan, clusters: int | None, kernel: Kernel | None, _: float) -> Row:
         assert kernel
@@ -78,6 +81,20 @@ class Steps:
         if isinstance(outcome, Failure):
             return _failure(outcome)
         return {"status": "ok" if outcome.ok else "wrong", "detail": outcome.detail}
+
+    def first(self) -> Iterator[Item]:
+        """A measured winner beside cuBLAS, before anything else can use up the card's time."""
+        for problem in self._first:
+            yield Item(problem, "bench", None, partial(self._raced, "first", problem, ("cublas", "cublaslt")))
+
+    def tests(self) -> Iterator[Item]:
+        def run(tests: Path, file: Path, _: Kernel | None, seconds: float) -> Row:
+            self._card.close()  # they have the card to themselves
+            return tested(tests, file, self._folder / f"tests-{file.parent.name}.log", seconds)
+
+        if tests := self._tests and self._tests.resolve():
+            for file in on_card_tests(tests):
+                yield Item(None, str(file.relative_to(tests)), None, partial(run, tests, file))
 
     def right(self) -> Iterator[Item]:
         """Random kernels on ragged shapes: all tiles through one cluster, then a grid of several."""
@@ -115,27 +132,37 @@ class Steps:
         for plan, inputs in product(summation_plans(self._gpu), INPUTS):
             yield Item(plan.problem, inputs, plan, partial(compared, plan, inputs))
 
-    def fast(self) -> Iterator[Item]:
-        def raced(problem: Problem, _: Kernel | None, seconds: float) -> Row:
-            budget = Budget(seconds=max(seconds - _SHAPE_OVERHEAD_S, seconds / 2))
-            try:
-                result = bench(self._tuner, fair_brief(problem, self._gpu), budget)
-            except NoAnswerError as error:
-                return {"status": "failed", "detail": str(error)}
-            (self._folder / _file_name(problem)).write_bytes(to_json(result))
-            cublas = next(each for each in result.baselines if each.name == peers(problem)[0])
-            return {
-                "config": str(result.config),
-                "status": "ok" if cublas.time_us or refusal(cublas.name, problem) else UNCOMPARED,
-                "time_us": result.time_us,
-                "spread_us": result.leaders[0].spread_us,
-                "cublas_us": cublas.time_us,
-                "cublas_spread_us": cublas.spread_us,
-                "detail": cublas.detail,
-            }
+    def _raced(
+        self, step: str, problem: Problem, rivals: Sequence[str], _: Kernel | None, seconds: float
+    ) -> Row:
+        """Without PyTorch, the time beside ours is cuBLASLt's best, and the row's detail says so."""
+        budget = Budget(seconds=min(max(seconds - _SHAPE_OVERHEAD_S, seconds / 2), TRIALS_S))
+        try:
+            result = bench(self._tuner, Brief(problem, self._gpu), budget, rivals=rivals)
+        except NoAnswerError as error:
+            return {"status": "failed", "detail": str(error)}
+        (self._folder / _file_name(step, problem)).write_bytes(to_json(result))
+        baselines = {each.name: each for each in result.baselines}
+        usual, other = baselines[peers(problem)[0]], baselines["cublaslt"]
+        cublas = other if other.time_us and not usual.time_us else usual
+        remarks = [usual.detail, f"timed beside {cublas.name}" * (cublas.name != "cublas")]
+        remarks.append(
+            "with programmatic launch" * bool(cublas.pdl)
+            + " for it alone" * (bool(cublas.pdl) and not result.pdl)
+        )
+        return {
+            "config": str(result.config),
+            "status": "ok" if cublas.time_us or refusal(cublas.name, problem) else UNCOMPARED,
+            "time_us": cublas.against_us or result.time_us,
+            "spread_us": result.leaders[0].spread_us,
+            "cublas_us": cublas.time_us,
+            "cublas_spread_us": cublas.spread_us,
+            "detail": "; ".join(filter(None, remarks)),
+        }
 
+    def fast(self) -> Iterator[Item]:
         for problem in self._problems:
-            yield Item(problem, "bench", None, partial(raced, problem))
+            yield Item(problem, "bench", None, partial(self._raced, "fast", problem, PEERS))
 
     def record(self) -> Iterator[Item]:
         def timed(kernel: Kernel | None, _: float) -> Row:
@@ -146,10 +173,14 @@ class Steps:
             return {"status": "ok", "time_us": timing.time_us, "spread_us": timing.spread_us}
 
         for problem in self._problems[:_LANDSCAPES]:
-            plans = sub_grid(problem, self._gpu)
+            plans = sub_grid(problem, self._tuner.on_this_card(Brief(problem, self._gpu), ()).gpu)
             random.Random(0).shuffle(plans)  # so that a card warming up favours no corner of the grid
             for case, chosen in (("first", plans), ("again", plans[::_REPEAT_EVERY])):
                 yield from (Item(problem, case, plan, timed) for plan in chosen)
+
+
+def on_card_tests(tests: Path) -> list[Path]:
+    return sorted(tests.rglob("test_on_card.py"), reverse=True)  # the runtime's go ahead of what builds on it
 
 
 def _options(problem: Problem) -> list[str]:
@@ -163,32 +194,11 @@ def _options(problem: Problem) -> list[str]:
     ]
 
 
-def _file_name(problem: Problem) -> str:
+def _file_name(step: str, problem: Problem) -> str:
     plain = problem == parse_problem(problem.shape, problem.a)
     digest = "" if plain else f"-{hashlib.sha256(to_json(problem)).hexdigest()[:6]}"
-    return f"bench-{problem.shape}-{problem.a}{digest}.json"
+    return f"{'bench' if step == 'fast' else step}-{problem.shape}-{problem.a}{digest}.json"
 
 
 def _failure(failure: Failure) -> Row:
     return {"status": failure.kind, "detail": failure.detail}
-
-
-def sanitized(kernel: Kernel | None, _: float) -> Row:
-    assert kernel
-    with tempfile.TemporaryDirectory(prefix="mmatune-") as folder:
-        ptx, launch = Path(folder, "kernel.ptx"), Path(folder, "launch.json")
-        ptx.write_text(kernel.ptx)
-        launch.write_bytes(to_json(kernel.launch))
-        # The bindings ask the driver for every function that they know, and each refusal would count as an error.
-        tool = ["compute-sanitizer", "--target-processes=all", "--report-api-errors=no", "--error-exitcode=9"]
-        try:
-            done = subprocess.run(
-                [*tool, sys.executable, "-m", "mmatune", "run", "--once", ptx, launch],
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-                timeout=30,
-            )
-        except subprocess.TimeoutExpired as error:
-            return {"status": "timeout", "detail": f"compute-sanitizer took over {error.timeout} s"}
-    return {"status": "fault" if done.returncode else "ok", "detail": " ".join(done.stdout.split())[-300:]}
