@@ -1,7 +1,9 @@
 """CUTLASS's JSON list of problems."""
 
+import json
 import re
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -9,8 +11,11 @@ from msgspec import Meta
 from mmatune.errors import InputError
 from mmatune.records import Use
 from mmatune.workload.rows import Reading, Row, line_of, quoted, shape_of
+from mmatune.workload.unread import Unread
 
 _Extent = Annotated[int, Meta(ge=1)]
+# These choose among kernels for one product, or list those that were chosen.
+_OF_KERNELS = ("alignment_a", "alignment_b", "use_fast_acc", "configs")
 
 
 class _Problem(msgspec.Struct):
@@ -21,6 +26,7 @@ class _Problem(msgspec.Struct):
     dtype_a: str
     dtype_b: str
     dtype_d: str
+    dtype_c: str | None = None
     dtype_acc: str | None = None
     batch_count: _Extent | None = None
     alpha: float | None = None
@@ -42,13 +48,33 @@ def read_cutlass(source: str, text: str, reading: Reading) -> None:
                 problem = msgspec.json.decode(entry, type=_Problem, strict=False)
             except msgspec.ValidationError as error:
                 raise InputError(f"not one of CUTLASS's problems: {error}") from None
+            _check_other_keys(source, json.loads(entry), reading)
             reading.rows.append(_row(where, problem, reading))
+
+
+def _check_other_keys(source: str, entry: Mapping[str, Any], reading: Reading) -> None:
+    others = {
+        key: value for key, value in entry.items() if key not in (*_Problem.__struct_fields__, *_OF_KERNELS)
+    }
+    for key, value in others.items():
+        if Unread(key).changes_product(str(value)):
+            raise InputError(
+                f"{quoted(key)} is {quoted(value)}, which may change the product and is not one of CUTLASS's keys; "
+                "remove it, or list the problem in a CSV file"
+            )
+    if others:
+        reading.note(f"{source} has keys that were not read: {quoted(list(others))}")
 
 
 def _row(where: str, p: _Problem, reading: Reading) -> Row:
     """`t` is row-major. Our D always is, so a column-major D is the transposed product, of B and A."""
     if not re.fullmatch("[tn]{3}", p.layout):
         raise InputError(f"layout is {quoted(p.layout)}; it must be t or n for each of A, B and D, as in tnt")
+    if p.beta and p.dtype_c and p.dtype_c.lower() != p.dtype_d.lower():
+        raise InputError(
+            f"dtype_c is {quoted(p.dtype_c)} and beta is {p.beta:g}, "
+            f"and kernels add a C of D's type, {quoted(p.dtype_d)}"
+        )
     extents, types, row_major = (p.m, p.n, p.k), (p.dtype_a, p.dtype_b), [c == "t" for c in p.layout[:2]]
     if p.layout[2] == "n":
         reading.note("a product with a column-major D is read as its transpose, with M and N swapped")

@@ -10,6 +10,8 @@ from mmatune.records import Use
 
 Options = Mapping[str, Any]  # arguments of `parse_problem`
 
+FNUZ_NOTE = "AMD's fnuz types are read as NVIDIA's e4m3 and e5m2"
+
 
 @dataclass(frozen=True)
 class Row:
@@ -26,7 +28,7 @@ class Reading:
 
     rows: list[Row] = field(default_factory=list)
     faults: dict[str, MmatuneError | None] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    notes: dict[str, None] = field(default_factory=dict)  # in order, each once
     has_model: bool = False
 
     @contextmanager
@@ -41,8 +43,7 @@ class Reading:
                 self.faults[place] = self.faults[place] or error
 
     def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
+        self.notes.setdefault(text)
 
     def require_sound(self) -> None:
         """Raise one error for all the faults. If there are several, each is a note on it."""

@@ -9,11 +9,14 @@ from typing import Any
 from mmatune.errors import InputError
 from mmatune.records import Use
 from mmatune.workload import cells
-from mmatune.workload.rows import Reading, Row, line_of, printable, quoted, shape_of
+from mmatune.workload.rows import FNUZ_NOTE, Reading, Row, line_of, printable, quoted, shape_of
+from mmatune.workload.unread import Unread, names_another_operand
 
+_MOST_NAMED = 20
 _DELIMITERS = ",\t;| "
+_TYPES = ("dtype", "b_dtype", "acc", "out_dtype")
 _OPTIONS: dict[str, Callable[[str, str, str], Any]] = {
-    **dict.fromkeys(("dtype", "b_dtype", "acc", "out_dtype", "scales"), cells.word),
+    **dict.fromkeys((*_TYPES, "scales"), cells.word),
     **dict.fromkeys(("a_layout", "b_layout"), cells.layout),
     **dict.fromkeys(("alpha", "beta"), cells.real),
     **dict.fromkeys(("bias", "relu"), cells.flag),
@@ -23,7 +26,7 @@ _SPELLINGS = {
     "name": "layer label",
     "shape": "mxnxk",
     "count": "calls repeats occurrences",
-    "dtype": "type datatype precision a_dtype dtype_a a_type in_dtype input_dtype input_type",
+    "dtype": "type datatype precision a_dtype dtype_a a_type in_dtype input_dtype input_type q_dtype_w",
     "b_dtype": "dtype_b b_type",
     "acc": "acc_dtype dtype_acc acc_type accumulator",
     "out_dtype": "out out_type output_type output_dtype d_dtype dtype_d c_dtype",
@@ -49,6 +52,8 @@ def read_table(source: str, text: str, reading: Reading) -> None:
     start, delimiter, titles = _header(source, lines)
     columns = _columns(line_of(source, start), titles, reading)
     order = _shape_order(source, lines, start, dict(zip(columns, titles, strict=True)))
+    unread = {place: Unread(title) for place, title in enumerate(titles) if not columns[place]}
+    telling: dict[int, str] = {}
     for number, row in _records(source, lines, start, delimiter):
         if _is_remark(row, columns):
             continue
@@ -62,7 +67,17 @@ def read_table(source: str, text: str, reading: Reading) -> None:
                     f"it has {len(row)} cells and the header {len(columns)}; quote a cell that holds {delimiter!r}"
                 )
             given = {column: cell for column, cell in zip(columns, row, strict=False) if column and cell}
-            reading.rows.append(_row(where, given, delimiter, order))
+            for place, cell in enumerate(row):
+                if place in unread and place not in telling and unread[place].changes_product(cell):
+                    title = quoted(titles[place]) if titles[place] else f"column {place + 1}"
+                    telling[place] = f"{title} ({quoted(cell)} on line {number})"
+            reading.rows.append(_row(where, _without_fnuz(given, reading), delimiter, order))
+    if telling:
+        raise InputError(
+            f"{line_of(source, start)} has columns that may change the product and are not understood: "
+            f"{', '.join(list(telling.values())[:_MOST_NAMED])}; rename each to the one that it means, of "
+            f"{', '.join(_OPTIONS)}, or to 'note' if it changes nothing"
+        )
 
 
 def _header(source: str, lines: Sequence[str]) -> tuple[int, str, list[str]]:
@@ -138,6 +153,13 @@ def _columns(where: str, titles: Sequence[str], reading: Reading) -> list[str | 
             raise InputError(
                 f"{where}: the columns {' and '.join(map(quoted, same))} both give {column}; keep one"
             )
+    for title, kind in zip(titles, columns, strict=True):
+        remark = None if _column_with_remark(title) else _REMARK.search(title)
+        if kind in _TYPES and remark and names_another_operand(remark[0]):
+            raise InputError(
+                f"{where}: it is not understood what {quoted(title)} is the type of; "
+                f"rename it to one of {', '.join(_TYPES)}"
+            )
     if unread := [
         quoted(title) for title, column in zip(titles, columns, strict=True) if title and not column
     ]:
@@ -183,6 +205,13 @@ def _is_remark(row: Sequence[str], columns: Sequence[str | None]) -> bool:
         return True
     is_cell = re.fullmatch("#[A-Z/0]+[!?]?", row[0]) or (columns[0] == "name" and re.match("#[0-9]", row[0]))
     return row[0].startswith("#") and not is_cell
+
+
+def _without_fnuz(given: dict[str, str], reading: Reading) -> dict[str, str]:
+    amd = {name: given[name][:-4] for name in _TYPES if given.get(name, "").lower().endswith("fnuz")}
+    if amd:
+        reading.note(FNUZ_NOTE)
+    return given | amd
 
 
 def _row(where: str, given: dict[str, str], delimiter: str, order: str) -> Row:

@@ -11,7 +11,7 @@ from typing import Any
 
 from mmatune.errors import InputError
 from mmatune.records import Use
-from mmatune.workload.rows import Reading, Row, line_of, quoted, shape_of
+from mmatune.workload.rows import FNUZ_NOTE, Reading, Row, line_of, quoted, shape_of
 
 _OPERATION = re.compile(r"(Gemm|GemmAndBias|GemmStridedBatched|ScaledGemm)TunableOp_(.+)_([TN]{2})")
 _PARAMETERS = re.compile(
@@ -51,6 +51,8 @@ def _row(where: str, operation: str, parameters: str, reading: Reading) -> Row:
         raise InputError(f"the operation is {letters} and its parameters are {given['letters']}")
     if (kind == "GemmStridedBatched") != bool(given["batch"]):
         raise InputError("a batched product, and no other, gives its batch as _B_8")
+    if kind != "ScaledGemm" and (given["rowwise"] == "1" or given["bias"] not in (None, "None")):
+        raise InputError(f"{quoted(parameters)} has _rw_ or _bias_, which only a scaled product gives")
     m, n, k = (int(given[letter]) for letter in "mnk")
     b_layout, a_layout = (_LAYOUTS[letter] for letter in given["letters"])
     # A matrix that is stored as one row has no use for its leading dimension.
@@ -66,6 +68,10 @@ def _row(where: str, operation: str, parameters: str, reading: Reading) -> Row:
         },
         **_types(types, kind == "ScaledGemm", reading),
     }
+    if given["bias"] not in (None, "None") and _TYPES.get(given["bias"]) != options["out_dtype"]:
+        raise InputError(
+            f"the bias is {quoted(given['bias'])}, and kernels take one of the output's type, {options['out_dtype']}"
+        )
     return Row(Use(kind, 1, None, where), shape_of((m, n, k)), options)
 
 
@@ -76,7 +82,7 @@ def _types(text: str, scaled: bool, reading: Reading) -> dict[str, Any]:
     if len(names) != (3 if scaled else 1):
         raise InputError(f"{quoted(text)} should name {'three types' if scaled else 'one type'}")
     if "fnuz" in text:
-        reading.note("AMD's fnuz types are read as NVIDIA's e4m3 and e5m2")
+        reading.note(FNUZ_NOTE)
     a, b, out = (_TYPES[name] for name in (names if scaled else names * 3))
     if a == "f32":
         reading.note("float products are read as tf32, which is how tensor cores multiply them")

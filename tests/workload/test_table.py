@@ -55,8 +55,8 @@ def test_duplicates_merge_and_their_counts_add():
 
 
 def test_what_is_left_out_is_said():
-    assert read("m,n,k,dtpye\n1,2,3,f16\nTotal,2,3\n").notes == (
-        "f line 1 has columns that were not read: 'dtpye'",
+    assert read("m,n,k,us\n1,2,3,16\nTotal,2,3\n").notes == (
+        "f line 1 has columns that were not read: 'us'",
         "f line 3 is taken for a total, and left out",
     )
 
