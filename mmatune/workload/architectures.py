@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from mmatune.workload import naming as names
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -19,6 +21,7 @@ class Architecture:
     gated: bool = True
     has_head: bool = True
     b_layout: str | None = None
+    naming: names.Naming = names.LLAMA
 
 
 def _sizes(
@@ -42,16 +45,21 @@ _GEMMA = {"head_dim": 256}
 ARCHITECTURES = {
     "llama": Architecture(_LLAMA, nested=_sizes(4096, 11008, 32, 32, None, 32000)),
     "mistral": Architecture(nested=_sizes(4096, 14336, 32, 32, 8, 32000)),
-    "mixtral": Architecture(defaults={"num_local_experts": 8, "num_experts_per_tok": 2}),
-    "phi3": Architecture(),
+    "mixtral": Architecture(
+        defaults={"num_local_experts": 8, "num_experts_per_tok": 2}, naming=names.MIXTRAL
+    ),
+    "phi3": Architecture(naming=names.PHI3),
     **dict.fromkeys(("granite", "smollm3"), Architecture(_LLAMA)),
-    **dict.fromkeys(("cohere", "olmo", "olmo2", "olmoe", "qwen3_moe"), Architecture(_ATTENTION)),
-    "qwen2": Architecture({"qkv": True}),
-    "qwen2_moe": Architecture({"qkv": "qkv_bias"}, {"qkv_bias": True}),
-    "qwen3": Architecture(_ATTENTION, {"head_dim": 128}),
+    **dict.fromkeys(("cohere", "olmo", "olmo2", "olmoe"), Architecture(_ATTENTION)),
+    "qwen2": Architecture({"qkv": True}, naming=names.QWEN),
+    "qwen2_moe": Architecture({"qkv": "qkv_bias"}, {"qkv_bias": True}, naming=names.QWEN),
+    "qwen3": Architecture(_ATTENTION, {"head_dim": 128}, naming=names.QWEN),
+    "qwen3_moe": Architecture(_ATTENTION, naming=names.QWEN),
     **dict.fromkeys(("gemma", "gemma2"), Architecture(_ATTENTION, _GEMMA)),
     "gemma3_text": Architecture(_ATTENTION, _GEMMA, _sizes(2304, 9216, 26, 8, 4, 262208)),
-    "glm4": Architecture({"qkv": "attention_bias"}, {"attention_bias": True, "head_dim": 128}),
+    "glm4": Architecture(
+        {"qkv": "attention_bias"}, {"attention_bias": True, "head_dim": 128}, naming=names.GLM4
+    ),
     "glm4_moe": Architecture({"qkv": "attention_bias"}, {"first_k_dense_replace": 1, "n_shared_experts": 1}),
     "deepseek_v2": Architecture(_LLAMA, {"kv_lora_rank": 512, "q_lora_rank": 1536, "n_shared_experts": 2}),
     "deepseek_v3": Architecture(
@@ -59,11 +67,20 @@ ARCHITECTURES = {
         {"kv_lora_rank": 512, "q_lora_rank": 1536, "first_k_dense_replace": 3, "n_shared_experts": 1},
     ),
     "gpt_oss": Architecture(
-        _ATTENTION | {"router": True, "experts": True}, {"attention_bias": True, "head_dim": 64}
+        _ATTENTION | {"router": True, "experts": True},
+        {"attention_bias": True, "head_dim": 64},
+        naming=names.GPT_OSS,
     ),
-    "llama4_text": Architecture(_ATTENTION, {"head_dim": 128, "n_shared_experts": 1}),
-    "starcoder2": Architecture(dict.fromkeys(_EVERY, "use_bias"), {"use_bias": True}, gated=False),
-    "gpt_neox": Architecture(_ATTENTION | {"mlp": True}, {"attention_bias": True}, gated=False),
-    "gpt2": Architecture(_EVERY, gated=False, b_layout="row"),
-    **dict.fromkeys(("bert", "roberta", "xlm-roberta"), Architecture(_EVERY, gated=False, has_head=False)),
+    "llama4_text": Architecture(_ATTENTION, {"head_dim": 128, "n_shared_experts": 1}, naming=names.LLAMA4),
+    "starcoder2": Architecture(
+        dict.fromkeys(_EVERY, "use_bias"), {"use_bias": True}, gated=False, naming=names.STARCODER2
+    ),
+    "gpt_neox": Architecture(
+        _ATTENTION | {"mlp": True}, {"attention_bias": True}, gated=False, naming=names.GPT_NEOX
+    ),
+    "gpt2": Architecture(_EVERY, gated=False, b_layout="row", naming=names.GPT2),
+    **dict.fromkeys(
+        ("bert", "roberta", "xlm-roberta"),
+        Architecture(_EVERY, gated=False, has_head=False, naming=names.BERT),
+    ),
 }

@@ -1,20 +1,23 @@
 """A Hugging Face config.json: its architecture, its types, and a pass for each number of tokens."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from mmatune.errors import InputError
-from mmatune.isa.types import FP8
-from mmatune.problem import MAX_EXTENT, SCALE_BLOCK, parse_type
+from mmatune.isa.types import FP8, TYPES
+from mmatune.problem import MAX_EXTENT, parse_type
 from mmatune.records import Use
 from mmatune.workload.architectures import ARCHITECTURES
-from mmatune.workload.rows import Options, Reading, Row, quoted, shape_of
-from mmatune.workload.transformer import Transformer
-
-_UNQUANTISED = ("router", "head")
-_UNREAD = ("modules_to_not_convert", "ignored_layers", "scale_fmt")
+from mmatune.workload.quantisation.checkpoint import read_quantisation, require_whole_blocks
+from mmatune.workload.quantisation.layers import Assignment
+from mmatune.workload.quantisation.schemes import Scheme, fp8
+from mmatune.workload.quantisation.sources import is_quantised
+from mmatune.workload.rows import Options, Reading, Row, printable, quoted, shape_of
+from mmatune.workload.transformer import Linear, Transformer
 
 
 @dataclass(frozen=True)
@@ -37,39 +40,73 @@ def parse_tokens(text: str) -> list[int]:
 
 
 def read_config(
-    source: str, file: Mapping[str, Any], defaults: Options, serving: Serving, reading: Reading
+    path: Path, file: Mapping[str, Any], defaults: Options, serving: Serving, reading: Reading
 ) -> None:
+    source = printable(str(path))
     try:
         model = _model(file, serving.tp or 1, reading)
         if not serving.tokens:
             raise InputError("a config.json does not hold M; give --tokens, as in --tokens 1,16,4096")
-        config = {**file, **{key: value for key, value in model.config.items() if value is not None}}
-        plain = {} if serving.own_type else _plain(config, reading)
-        quantised = {} if serving.own_type else _quantised(config, plain, defaults, reading)
-        if "scales" in quantised:
-            plain = {**plain, "scales": "none"}
-        if serving.own_type and config.get("quantization_config"):
-            reading.note(
-                "--dtype replaces the file's quantisation, and its scales too; --scales gives others"
-            )
+        linears = list(model.linears(1))
+        scales = defaults.get("scales", "none").lower()
+        plain: Options = {}
+        assignment: Assignment = {}
+        if serving.own_type:
+            if is_quantised(path, file):
+                reading.note(
+                    "--dtype replaces the file's quantisation, and its scales too; --scales gives others"
+                )
+            require_whole_blocks(model, _chosen(linears, parse_type(defaults["dtype"]), scales))
+        else:
+            assignment = read_quantisation(path, file, model, scales, reading)
+            require_whole_blocks(model, assignment)
+            config = {**file, **{key: value for key, value in model.config.items() if value is not None}}
+            plain = {**_plain(config, reading), **({"scales": "none"} if assignment else {})}
         for tokens in serving.tokens:
             for linear in model.linears(tokens):
-                options = dict(plain if linear.part in _UNQUANTISED else quantised)
-                if model.has_bias(linear):
-                    options["bias"] = True
-                if model.architecture.b_layout and linear.part != "head":
-                    options["b_layout"] = model.architecture.b_layout
                 if linear.part == "experts":
                     reading.note(
                         "each expert is a dense product at the mean M, which only approximates a grouped GEMM"
                     )
-                use = Use(
-                    linear.name, linear.count, tokens, f"{source}, {linear.name} with --tokens {tokens}"
-                )
-                with reading.at(use.where):
-                    reading.rows.append(Row(use, shape_of((linear.m, linear.n, linear.k)), options))
+                schemes = assignment.get(linear.name) or Counter({None: len(linear.layers)})
+                for scheme, layers in schemes.items():
+                    kind = f"with {scheme.scales} scales" if scheme else "unquantised"
+                    label = f"{linear.name} ({kind})" if len(schemes) > 1 else linear.name
+                    use = Use(
+                        linear.name, layers * linear.busy, tokens, f"{source}, {label} with --tokens {tokens}"
+                    )
+                    options = {**_types(scheme, plain, defaults), **_operands(model, linear)}
+                    with reading.at(use.where):
+                        reading.rows.append(Row(use, shape_of((linear.m, linear.n, linear.k)), options))
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
+
+
+def _chosen(linears: Sequence[Linear], dtype: str, scales: str) -> Assignment:
+    """The scales of --dtype and --scales that a rank must hold whole.
+
+    Not the head's: block-scaled checkpoints keep it in 16 bits, so it has no blocks until it is sharded.
+    """
+    if dtype not in FP8:
+        return {}
+    return {
+        each.name: Counter({fp8(scales, dtype): len(each.layers)}) for each in linears if each.part != "head"
+    }
+
+
+def _types(scheme: Scheme | None, plain: Options, defaults: Options) -> Options:
+    """The user's --out-dtype, in `defaults`, replaces the file's."""
+    if scheme is None:
+        return plain
+    out = {"out_dtype": "f16"} if plain.get("dtype") == "f16" and not defaults.get("out_dtype") else {}
+    return {"dtype": scheme.dtype, "scales": scheme.scales, **out}
+
+
+def _operands(model: Transformer, linear: Linear) -> Options:
+    options: dict[str, Any] = {"bias": True} if model.has_bias(linear) else {}
+    if model.architecture.b_layout and linear.part != "head":
+        options["b_layout"] = model.architecture.b_layout
+    return options
 
 
 def _model(file: Mapping[str, Any], tp: int, reading: Reading) -> Transformer:
@@ -87,7 +124,7 @@ def _model(file: Mapping[str, Any], tp: int, reading: Reading) -> Transformer:
         raise InputError("the shapes of cross-attention are unknown, so list the model's in a CSV file")
     architecture = ARCHITECTURES[name]
     defaults = {**architecture.defaults, **(architecture.nested if is_nested else {})}
-    return Transformer({**defaults, **config}, architecture, tp)
+    return Transformer({**defaults, **config}, architecture, tp, is_nested)
 
 
 def _unlabelled(config: Mapping[str, Any], file: Mapping[str, Any], reading: Reading) -> object:
@@ -106,46 +143,17 @@ def _unlabelled(config: Mapping[str, Any], file: Mapping[str, Any], reading: Rea
 
 
 def _plain(config: Mapping[str, Any], reading: Reading) -> Options:
-    name = config.get("dtype") or config.get("torch_dtype")
-    if name in (None, "auto"):
+    """The type of the layers that are not quantised."""
+    key = "dtype" if config.get("dtype") else "torch_dtype"
+    if config.get(key) in (None, "auto"):
         return {}
-    if (dtype := parse_type(str(name)[:70])) != "f32":
+    dtype = parse_type(str(config[key])[:70])
+    if TYPES[dtype].bits < 16 or not TYPES[dtype].is_float:
+        raise InputError(
+            f"{key} is {quoted(config[key])}, which does not say how the activations and scales are kept; "
+            "give --dtype, with --scales for fp8"
+        )
+    if dtype != "f32":
         return {"dtype": dtype}
     reading.note("the float32 model is read as tf32; give --dtype if it is served in another type")
     return {"dtype": "tf32"}
-
-
-def _quantised(config: Mapping[str, Any], plain: Options, defaults: Options, reading: Reading) -> Options:
-    """The user's --scales and --out-dtype, in `defaults`, replace the file's."""
-    quantisation = config.get("quantization_config")
-    if not quantisation:
-        return plain
-    if not isinstance(quantisation, dict):
-        raise InputError(f"quantization_config is {quoted(quantisation)}; it must be an object")
-    block = quantisation.get("weight_block_size")
-    if (method := quantisation.get("quant_method", "fp8" if block else "unnamed")) != "fp8":
-        reading.note(
-            f"{quoted(method)} quantisation is not read; give --dtype if it changes what is multiplied"
-        )
-        return plain
-    if (dtype := quantisation.get("fmt") or "e4m3") not in FP8:
-        raise InputError(
-            f"fmt is {quoted(dtype)}, not e4m3 or e5m2; choose the types yourself with --dtype and --scales"
-        )
-    for key in _UNREAD:
-        if (value := quantisation.get(key)) and value != ["lm_head"]:
-            reading.note(
-                f"{key}, {quoted(value)}, is not read: every layer but router and lm_head is taken to be "
-                f"{dtype}, with f32 scales"
-            )
-    if (scales := defaults.get("scales", "none")) != "none":
-        reading.note("--scales replaces the file's scales")
-    elif block in (None, [SCALE_BLOCK] * 2):
-        scales = "block" if block else "tensor"
-    else:
-        raise InputError(
-            f"weight_block_size is {quoted(block)}, and kernels take blocks of {SCALE_BLOCK}x{SCALE_BLOCK}; "
-            "choose the types yourself with --dtype and --scales"
-        )
-    out = {"out_dtype": "f16"} if plain.get("dtype") == "f16" and not defaults.get("out_dtype") else {}
-    return {"dtype": dtype, "scales": scales, **out}

@@ -1,6 +1,5 @@
 """From files and arguments to a workload: each file goes to its reader, and equal problems merge."""
 
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,12 +11,13 @@ from mmatune.isa.types import FP8
 from mmatune.problem import Problem, parse_problem, parse_type
 from mmatune.records import Use, Workload, WorkloadShape
 from mmatune.workload.cutlass import read_cutlass
+from mmatune.workload.files import parse_json, read_text
 from mmatune.workload.huggingface import Serving, read_config
-from mmatune.workload.rows import Options, Reading, Row, line_of, printable
+from mmatune.workload.quantisation.sources import SIDE_FILES
+from mmatune.workload.rows import Options, Reading, Row, printable
 from mmatune.workload.table import read_table
 from mmatune.workload.tunableop import is_tunableop, read_tunableop
 
-MAX_BYTES = 16 * 2**20
 MAX_SHAPES = 10_000
 
 
@@ -26,7 +26,7 @@ def read_workload(
 ) -> tuple[Workload, Reading]:
     """The rows that make problems, and the reading, which holds the faults of the others."""
     reading = Reading()
-    files = [path / "config.json" if (path / "config.json").is_file() else path for path in files]
+    files = list(map(_config_or_itself, files))
     for path in dict.fromkeys(files):
         places = len(reading.faults)
         _read_file(path, defaults, serving, reading)
@@ -46,6 +46,12 @@ def read_workload(
     return Workload(printable(", ".join(map(str, files))), merged, tuple(reading.notes)), reading
 
 
+def _config_or_itself(path: Path) -> Path:
+    """A checkpoint is named by its folder, its config.json, or the file of its quantisation."""
+    config = (path.parent if path.name in SIDE_FILES and path.is_file() else path) / "config.json"
+    return config if config.is_file() else path
+
+
 def _problem(row: Row, defaults: Options) -> Problem:
     """Among rows of several types, --scales is for those in fp8."""
     options = {**defaults, **row.options}
@@ -56,35 +62,18 @@ def _problem(row: Row, defaults: Options) -> Problem:
 
 def _read_file(path: Path, defaults: Options, serving: Serving, reading: Reading) -> None:
     source = printable(str(path))
-    text = _text(path, source)
+    text = read_text(path)
     if is_tunableop(text):
         return read_tunableop(source, text, reading)
     if path.suffix.lower() != ".json" and not text.lstrip().startswith(("{", "[")):
         return read_table(source, text, reading)
-    try:
-        value = json.loads(text)
-        if isinstance(value, list):
+    value = parse_json(source, text)
+    if isinstance(value, list):
+        try:
             return read_cutlass(source, text, reading)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{line_of(source, error.lineno)}: bad JSON: {error.msg}") from None
-    except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise InputError(f"{source}: bad JSON: {error}") from None
+        except (RecursionError, msgspec.DecodeError) as error:
+            raise InputError(f"{source}: bad JSON: {error}") from None
     if not isinstance(value, dict):
         raise InputError(f"{source} is neither a model's config.json nor a list of CUTLASS's problems")
     reading.has_model = True
-    return read_config(source, value, defaults, serving, reading)
-
-
-def _text(path: Path, source: str) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {source}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{source} is over {MAX_BYTES >> 20} MiB, the limit for a file of shapes")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        where = line_of(source, error.object.count(b"\n", 0, error.start) + 1)
-        raise InputError(f"{where} is not UTF-8 text; in a spreadsheet, save the file as CSV UTF-8") from None
+    return read_config(path, value, defaults, serving, reading)

@@ -1,7 +1,7 @@
 """A transformer's linear layers on one of its tensor-parallel ranks, fused and sharded as vLLM has them."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mmatune.arithmetic import ceil_div, round_up
@@ -16,15 +16,34 @@ _EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts")
 
 
 @dataclass(frozen=True)
+class Projection:
+    """One weight of the checkpoint. `n` is a rank's share of its outputs, which is less than all if `is_split`."""
+
+    role: str
+    n: int
+    is_split: bool = False
+
+
+@dataclass(frozen=True)
 class Linear:
-    """`part` is one of qkv, output, latent, mlp, router, experts and head."""
+    """Projections that run as one product, in each of `layers`.
+
+    `part` is one of qkv, output, latent, mlp, router, experts and head. Of a layer's `experts`, `busy` run.
+    """
 
     name: str
     part: str
     m: int
-    n: int
+    projections: tuple[Projection, ...]
     k: int
-    count: int
+    layers: Sequence[int]
+    splits_k: bool = False
+    experts: int = 1
+    busy: int = 1
+
+    @property
+    def n(self) -> int:
+        return sum(projection.n for projection in self.projections)
 
 
 @dataclass(frozen=True)
@@ -32,22 +51,25 @@ class Transformer:
     config: Mapping[str, Any]
     architecture: Architecture
     tp: int
+    is_multimodal: bool = False
+
+    @property
+    def layers(self) -> int:
+        return self._size("num_hidden_layers", "n_layer", most=_MOST_LAYERS)
 
     def linears(self, tokens: int) -> Iterator[Linear]:
-        layers = self._size("num_hidden_layers", "n_layer", most=_MOST_LAYERS)
-        sparse = self._sparse_layers(layers)
-        attention = self._latent_attention() if self._optional("kv_lora_rank") else self._attention()
-        for name, part, n, k in attention:
-            yield Linear(name, part, tokens, n, k, layers)
-        if sparse < layers:
-            yield from self._mlp("", "mlp", tokens, self._dense_width(), layers - sparse)
+        sparse = self._sparse_layers()
+        yield from (
+            self._latent_attention(tokens) if self._optional("kv_lora_rank") else self._attention(tokens)
+        )
+        if dense := sorted(set(range(self.layers)).difference(sparse)):
+            yield from self._mlp("", "mlp", tokens, self._dense_width(), dense)
         if sparse:
             yield from self._mixture(tokens, sparse)
         if self.architecture.has_head:
             padded = round_up(self._size("vocab_size"), _VOCABULARY_PADDING)
-            yield Linear(
-                "lm_head", "head", tokens, self._shard(padded, "the padded vocabulary"), self._hidden, 1
-            )
+            head = self._split("head", self._shard(padded, "the padded vocabulary"))
+            yield Linear("lm_head", "head", tokens, (head,), self._hidden, [0])
 
     def has_bias(self, linear: Linear) -> bool:
         rule = self.architecture.biases.get(linear.part, False)
@@ -82,11 +104,18 @@ class Transformer:
             raise InputError(f"--tp {self.tp} does not divide {what}, {size}")
         return size // self.tp
 
+    def _split(self, role: str, n: int) -> Projection:
+        return Projection(role, n, self.tp > 1)
+
+    def _output(self, tokens: int, k: int) -> Linear:
+        whole = (Projection("o", self._hidden),)
+        return Linear("attn_out", "output", tokens, whole, k, range(self.layers), self.tp > 1)
+
     @property
     def _hidden(self) -> int:
         return self._size("hidden_size", "n_embd")
 
-    def _attention(self) -> Iterator[tuple[str, str, int, int]]:
+    def _attention(self, tokens: int) -> Iterator[Linear]:
         heads = self._size("num_attention_heads", "n_head")
         kv_heads = self._optional("num_key_value_heads") or heads
         if not self._optional("head_dim") and self._hidden % heads:
@@ -99,47 +128,60 @@ class Transformer:
             raise InputError(
                 f"one of --tp {self.tp} and num_key_value_heads, {kv_heads}, must divide the other"
             )
-        yield "qkv", "qkv", (own + 2 * max(1, kv_heads // self.tp)) * width, self._hidden
-        yield "attn_out", "output", self._hidden, own * width
+        own_kv = max(1, kv_heads // self.tp)
+        k, v = (Projection(role, own_kv * width, own_kv < kv_heads) for role in "kv")
+        yield Linear(
+            "qkv", "qkv", tokens, (self._split("q", own * width), k, v), self._hidden, range(self.layers)
+        )
+        yield self._output(tokens, own * width)
 
-    def _latent_attention(self) -> Iterator[tuple[str, str, int, int]]:
+    def _latent_attention(self, tokens: int) -> Iterator[Linear]:
         own = self._shard(self._size("num_attention_heads"), "the number of attention heads")
         q_rank, kv_rank = self._optional("q_lora_rank"), self._size("kv_lora_rank")
         plain, rotary, value = map(self._size, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
-        yield "qkv_a" if q_rank else "kv_a", "qkv", q_rank + kv_rank + rotary, self._hidden
-        yield "q_b" if q_rank else "q", "latent", own * (plain + rotary), q_rank or self._hidden
-        yield "kv_b", "latent", own * (plain + value), kv_rank
-        yield "attn_out", "output", self._hidden, own * value
+        kv_a, every = Projection("kv_a", kv_rank + rotary), range(self.layers)
+        if q_rank:
+            yield Linear("qkv_a", "qkv", tokens, (Projection("q_a", q_rank), kv_a), self._hidden, every)
+        else:
+            yield Linear("kv_a", "qkv", tokens, (kv_a,), self._hidden, every)
+        q = self._split("q_b" if q_rank else "q", own * (plain + rotary))
+        yield Linear(q.role, "latent", tokens, (q,), q_rank or self._hidden, every)
+        yield Linear("kv_b", "latent", tokens, (self._split("kv_b", own * (plain + value)),), kv_rank, every)
+        yield self._output(tokens, own * value)
 
     def _dense_width(self) -> int:
         if "n_embd" in self.config:
             return self._optional("n_inner") or 4 * self._hidden
         return self._optional("intermediate_size_mlp") or self._size("intermediate_size")
 
-    def _mlp(self, prefix: str, part: str, m: int, width: int, count: int) -> Iterator[Linear]:
+    def _mlp(self, prefix: str, part: str, m: int, width: int, layers: Sequence[int]) -> Iterator[Linear]:
         own = self._shard(width, f"the width of the {prefix.replace('_', ' ')}MLP")
-        up, halves = ("gate_up", 2) if self.architecture.gated else ("up", 1)
-        yield Linear(prefix + up, part, m, halves * own, self._hidden, count)
-        yield Linear(prefix + "down", part, m, self._hidden, own, count)
+        roles = ("gate", "up") if self.architecture.gated else ("up",)
+        ups = tuple(self._split(prefix + role, own) for role in roles)
+        down = Projection(prefix + "down", self._hidden)
+        yield Linear(prefix + "_".join(roles), part, m, ups, self._hidden, layers)
+        yield Linear(down.role, part, m, (down,), own, layers, self.tp > 1)
 
-    def _sparse_layers(self, layers: int) -> int:
+    def _sparse_layers(self) -> list[int]:
+        layers = self.layers
         if not self._optional(*_EXPERTS):
-            return 0
+            return []
         if self.config.get("moe_layers") is not None:
-            return len(self._indices("moe_layers") & set(range(layers)))
+            return sorted(self._indices("moe_layers") & set(range(layers)))
         step = self._optional("decoder_sparse_step", "interleave_moe_layer_step") or 1
         every = self._optional("moe_layer_freq") or 1
         dense = self._indices("mlp_only_layers")
         candidates = range(self._optional("first_k_dense_replace"), layers)
-        return sum(i not in dense and (i + 1) % step == 0 and i % every == 0 for i in candidates)
+        return [i for i in candidates if i not in dense and (i + 1) % step == 0 and i % every == 0]
 
-    def _mixture(self, tokens: int, layers: int) -> Iterator[Linear]:
+    def _mixture(self, tokens: int, layers: Sequence[int]) -> Iterator[Linear]:
         """Tokens are taken to spread evenly over as many experts as they can reach."""
         experts, width = self._size(*_EXPERTS), self._size("moe_intermediate_size", "intermediate_size")
         routed = tokens * self._size("num_experts_per_tok", "experts_per_token", most=experts)
         busy = min(experts, routed)
-        yield Linear("router", "router", tokens, experts, self._hidden, layers)
-        yield from self._mlp("expert_", "experts", ceil_div(routed, busy), width, busy * layers)
+        yield Linear("router", "router", tokens, (Projection("router", experts),), self._hidden, layers)
+        for linear in self._mlp("expert_", "experts", ceil_div(routed, busy), width, layers):
+            yield replace(linear, experts=experts, busy=busy)
         if shared := self._optional("shared_expert_intermediate_size") or width * self._optional(
             "n_shared_experts"
         ):

@@ -112,10 +112,9 @@ def test_fp8_spares_the_router_and_the_head_and_dtype_replaces_it():
     assert found["down"][0] == "16x1024x2816 e4m3 -> bf16 (block scales)"
     assert (found["router"][0], found["lm_head"][0]) == ("16x16x1024", "16x32000x1024")
     assert layers(config, own_type=True, dtype="f16")["down"][0] == "16x1024x2816 f16 -> f16"
-    assert "'awq'" in read(LATENT | {"quantization_config": {"quant_method": "awq"}}, [1]).notes[0]
 
 
-def test_options_replace_an_fp8_files_scales_and_output_and_what_is_unread_is_said():
+def test_options_replace_an_fp8_files_scales_and_output():
     fp8 = {"quant_method": "fp8", "fmt": "e5m2", "weight_block_size": [128, 128]}
     config = DENSE | {"quantization_config": fp8}
     found = layers(config, scales="row")
@@ -125,9 +124,6 @@ def test_options_replace_an_fp8_files_scales_and_output_and_what_is_unread_is_sa
     )
     found = layers(config | {"torch_dtype": "float16"}, out_dtype="f32")
     assert found["down"][0] == "16x1024x2816 e5m2 -> f32 (block scales)"
-    for key in ("modules_to_not_convert", "ignored_layers"):
-        notes = read(DENSE | {"quantization_config": fp8 | {key: ["o_proj"]}}, [1]).notes
-        assert f"{key}, ['o_proj'], is not read" in notes[-1]
 
 
 @pytest.mark.parametrize(

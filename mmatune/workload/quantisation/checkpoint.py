@@ -1,0 +1,90 @@
+"""All that a checkpoint says of its quantisation, as one scheme for each layer or as a refusal."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mmatune.errors import InputError
+from mmatune.workload.quantisation.layers import Assignment, assign
+from mmatune.workload.quantisation.methods import read_section
+from mmatune.workload.quantisation.schemes import Quantisation, fp8
+from mmatune.workload.quantisation.sharding import cut, fuses_within_a_block
+from mmatune.workload.quantisation.sources import sections
+from mmatune.workload.rows import Reading
+from mmatune.workload.transformer import Transformer
+
+
+def read_quantisation(
+    path: Path, file: Mapping[str, Any], model: Transformer, scales: str, reading: Reading
+) -> Assignment:
+    """Empty if nothing is quantised. `scales`, unless it is "none", replaces the checkpoint's."""
+    try:
+        found = dict(_assignments(path, file, model, scales, reading))
+        first, assignment = next(iter(found.items()), ("", {}))
+        for other, its in found.items():
+            if differing := [name for name in assignment if its[name] != assignment[name]]:
+                raise InputError(f"{first} and {other} disagree on {', '.join(differing)}")
+    except InputError as error:
+        raise InputError(
+            f"{error}; to tune every layer in a type that you choose, give --dtype, with --scales for fp8"
+        ) from None
+    if assignment and scales != "none":
+        reading.note("--scales replaces the file's scales")
+    for linear in model.linears(1) if assignment else ():
+        if any(scheme and fuses_within_a_block(linear, scheme.block) for scheme in assignment[linear.name]):
+            reading.note(
+                f"the projections of {linear.name} meet inside a scale block, "
+                "so its weights must be quantised again once they are fused"
+            )
+    return assignment
+
+
+def require_whole_blocks(model: Transformer, assignment: Assignment) -> None:
+    if cuts := _cuts(model, assignment):
+        raise InputError(f"{cuts}; choose a --tp that leaves them whole, or other --scales")
+
+
+def _assignments(
+    path: Path, file: Mapping[str, Any], model: Transformer, scales: str, reading: Reading
+) -> Iterator[tuple[str, Assignment]]:
+    for section in sections(path, file):
+        quantisation = read_section(section)
+        if quantisation.groups:
+            yield str(section), _served(_with_scales(quantisation, scales), model)
+            if section.file:
+                reading.note(f"the quantisation is read from {section.file}")
+
+
+def _with_scales(quantisation: Quantisation, scales: str) -> Quantisation:
+    groups = (
+        replace(group, scheme=fp8(scales, group.scheme.dtype))
+        if group.scheme.dtype and scales != "none"
+        else group
+        for group in quantisation.groups
+    )
+    return replace(quantisation, groups=tuple(groups))
+
+
+def _served(quantisation: Quantisation, model: Transformer) -> Assignment:
+    """A method that is refused is named first, since mending its lists would not help."""
+    try:
+        assignment = assign(quantisation, model)
+    except InputError as error:
+        refusals = [group.scheme.refusal for group in quantisation.groups if group.scheme.refusal]
+        raise InputError("; also, ".join([*refusals[:1], str(error)])) from None
+    for schemes in assignment.values():
+        for scheme in schemes:
+            if scheme and scheme.refusal:
+                raise InputError("; also, ".join(filter(None, (scheme.refusal, _cuts(model, assignment)))))
+    return assignment
+
+
+def _cuts(model: Transformer, assignment: Assignment) -> str | None:
+    found = {
+        each: None
+        for linear in model.linears(1)
+        for scheme in assignment.get(linear.name, ())
+        if scheme and (each := cut(linear, scheme.block))
+    }
+    return f"--tp {model.tp} cuts through scales: {'; '.join(found)}" if found else None

@@ -1,0 +1,111 @@
+"""compressed-tensors' spelling: groups of targets, each with the formats of its weights and activations."""
+
+from dataclasses import replace
+
+from mmatune.errors import InputError
+from mmatune.problem import SCALE_BLOCK
+from mmatune.workload.quantisation.schemes import METHODS_READ, Group, Quantisation, Scheme, fp8, fp8_blocks
+from mmatune.workload.quantisation.section import Section
+
+_MOST_GROUPS = 1000
+_PRESETS = {"FP8": fp8("tensor"), "FP8_DYNAMIC": fp8("row"), "FP8_BLOCK": fp8("block")}
+_FORMATS = ("float-quantized", "naive-quantized", "mixed-precision")
+_FLOATS = [f"{prefix}{name}" for prefix in ("torch.", "") for name in ("float32", "bfloat16", "float16")]
+# By the strategies of weights and activations. Row scales express one scale for a matrix by repeating it.
+_SCALES = {
+    ("tensor", "tensor"): "tensor",
+    ("channel", "token"): "row",
+    ("channel", "tensor"): "row",
+    ("tensor", "token"): "row",
+}
+
+
+def read_compressed_tensors(section: Section) -> Quantisation:
+    groups = read_groups(section)
+    if any(group.scheme.dtype for group in groups):
+        section.require("format", *_FORMATS)
+        section.require("quantization_status", "compressed", "frozen")
+    if not (groups or section.has("kv_cache_scheme") or section.has("sparsity_config")):
+        raise InputError(f"{section.stated('config_groups')}, so what is quantised is unknown")
+    sparsity = section.section("sparsity_config")
+    sparsity.require("sparsity_structure", "unstructured", "0:0")
+    sparsity.require("format", "dense")
+    section.require_only(
+        *("quant_method", "config_groups", "ignore", "format", "quantization_status"),
+        *("sparsity_config", "global_compression_ratio"),
+    )
+    return Quantisation(groups, (section.modules("ignore", "compressed-tensors"),), covers_head=True)
+
+
+def read_groups(section: Section, implies_activations: bool = False) -> tuple[Group, ...]:
+    """With `implies_activations`, blocks of fp8 weights meet fp8 activations though the group names none."""
+    listed = section.section("config_groups")
+    if len(listed.values) > _MOST_GROUPS:
+        raise InputError(f"{listed} has {len(listed.values)} groups, and the limit is {_MOST_GROUPS}")
+    groups = []
+    for name, value in listed.values.items():
+        if isinstance(value, list):
+            targets = listed.modules(name, "compressed-tensors")
+            scheme = _PRESETS.get(name.upper(), Scheme(refusal=f"{listed.stated(name)}, and {METHODS_READ}"))
+        else:
+            group = listed.section(name)
+            targets, scheme = (
+                group.modules("targets", "compressed-tensors"),
+                _scheme(group, implies_activations),
+            )
+        if not targets.entries:
+            raise InputError(f"{targets.key} names no modules")
+        if "Linear" in targets.entries:
+            groups.append(Group(scheme))
+        if named := tuple(entry for entry in targets.entries if entry != "Linear"):
+            groups.append(Group(scheme, replace(targets, entries=named)))
+    return tuple(groups)
+
+
+def _scheme(group: Section, implies_activations: bool) -> Scheme:
+    """A group is refused only once it is known to hold one of our layers: it may be a vision tower's."""
+    weights = group.section("weights")
+    block = weights.block("block_structure") or (1, max(1, weights.number("group_size") or 1))
+    try:
+        return _fp8(group, block, implies_activations)
+    except InputError as error:
+        return Scheme(block=block, refusal=str(error))
+
+
+def _fp8(group: Section, block: tuple[int, int], implies_activations: bool) -> Scheme:
+    weights, inputs = group.section("weights"), group.section("input_activations")
+    strategy = _strategy(group, "weights")
+    weights.require("dynamic", False)
+    is_implied = implies_activations and strategy == "block" and not inputs.values
+    of_inputs = "group" if is_implied else _strategy(group, "input_activations")
+    group.require("format", *_FORMATS)
+    group.require_only("targets", "weights", "input_activations", "format")
+    if strategy != "block" and block == (1, 1) and (strategy, of_inputs) in _SCALES:
+        return fp8(_SCALES[strategy, of_inputs])
+    if strategy == "block" and of_inputs == "group":
+        scheme = fp8_blocks(block, weights.stated("block_structure"))
+        if scheme.refusal or is_implied or inputs.number("group_size") == SCALE_BLOCK:
+            return scheme
+        stated = inputs.stated("group_size")
+    else:
+        stated = f"{weights.stated('strategy')} and {inputs.stated('strategy')}"
+    return Scheme("e4m3", None, block, f"{stated}, which is none of the kernels' kinds of scales")
+
+
+def _strategy(group: Section, operand: str) -> str:
+    """Of an operand that must be plain fp8."""
+    args = group.section(operand)
+    if not args.values:
+        raise InputError(f"{group.stated(operand)}, and {METHODS_READ}")
+    bits, kind = args.values.get("num_bits", 8), args.word("type") or "int"
+    if (bits, kind) != (8, "float"):
+        raise InputError(f"{args.stated('type')} and {args.stated('num_bits')}, and {METHODS_READ}")
+    args.require("symmetric", True)
+    args.require("dynamic", False, True)
+    args.require("actorder", False, "weight", "static")  # these two order only the calibration
+    args.require("scale_dtype", *_FLOATS)
+    args.require_only(
+        *("num_bits", "type", "symmetric", "dynamic", "strategy", "group_size", "block_structure"),
+        *("actorder", "scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
+    )
+    return args.word("strategy") or {None: "tensor", -1: "channel"}.get(args.number("group_size"), "group")

@@ -1,0 +1,98 @@
+"""The scheme of each linear layer, in each of a model's layers."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from mmatune.errors import InputError
+from mmatune.workload.quantisation.patterns import matched_modules
+from mmatune.workload.quantisation.schemes import Quantisation, Scheme
+from mmatune.workload.transformer import Linear, Transformer
+
+_MOST_MODULES = 300_000
+
+# By a linear layer's name: how many of the model's layers have it in each scheme, with None for unquantised.
+Assignment = Mapping[str, Counter[Scheme | None]]
+
+
+class _Module(NamedTuple):
+    """`linear` is None for a module that this layer lacks, such as an MLP among experts. A list may name it."""
+
+    linear: Linear | None
+    role: str
+    layer: int
+    expert: int = 0
+
+
+def assign(quantisation: Quantisation, model: Transformer) -> Assignment:
+    linears = list(model.linears(1))
+    named = [(group.scheme, group.targets) for group in quantisation.groups if group.targets]
+    exempt = [each for each in quantisation.exempt if each.entries]
+    usual = _usual(quantisation)
+    if not named and not exempt:
+        return {
+            linear.name: Counter({usual if _is_covered(linear, quantisation) else None: len(linear.layers)})
+            for linear in linears
+        }
+
+    spellings = list(model.architecture.naming.spellings(model.is_multimodal))
+    modules = list(_modules(model, linears, list(spellings[0].paths)))
+    names = [[spelling.name(m.role, m.layer, m.expert) for m in modules] for spelling in spellings]
+    lists = [*(targets for _, targets in named), *exempt]
+    matches = matched_modules(lists, names, model.layers)
+
+    # Each module's scheme, with the key that gave it.
+    chosen: dict[int, tuple[Scheme | None, str]] = {}
+    for each, places in zip(exempt, matches[len(named) :], strict=True):
+        chosen |= dict.fromkeys(places, (None, each.key))
+    for (scheme, targets), places in zip(named, matches, strict=False):
+        for place in places:
+            other, key = chosen.setdefault(place, (scheme, targets.key))
+            if other not in (None, scheme) and _is_covered(modules[place].linear, quantisation):
+                raise InputError(f"{key} and {targets.key} give {names[0][place]} different schemes")
+
+    products: dict[tuple[str, int], dict[Scheme | None, int]] = defaultdict(dict)
+    for place, module in enumerate(modules):
+        if module.linear:
+            own = chosen.get(place, (usual, ""))[0] if _is_covered(module.linear, quantisation) else None
+            products[module.linear.name, module.layer].setdefault(own, place)
+    assignment: dict[str, Counter[Scheme | None]] = defaultdict(Counter)
+    for (name, _), schemes in products.items():
+        if len(schemes) > 1:
+            first, second, *_ = schemes.values()
+            key = (chosen.get(first) or chosen[second])[1]
+            raise InputError(
+                f"{key} sets {names[0][first]} apart from {names[0][second]}, "
+                f"and a server runs them as one product, {name}"
+            )
+        assignment[name].update(schemes.keys())
+    return assignment
+
+
+def _usual(quantisation: Quantisation) -> Scheme | None:
+    schemes = list(dict.fromkeys(group.scheme for group in quantisation.groups if not group.targets))
+    if len(schemes) > 1:
+        raise InputError("config_groups has groups of different schemes that each target 'Linear'")
+    return schemes[0] if schemes else None
+
+
+def _is_covered(linear: Linear | None, quantisation: Quantisation) -> bool:
+    return (
+        linear is not None and linear.part != "router" and (linear.part != "head" or quantisation.covers_head)
+    )
+
+
+def _modules(model: Transformer, linears: Sequence[Linear], roles: Sequence[str]) -> Iterator[_Module]:
+    stacked = sum(len(each.layers) * len(each.projections) * (each.experts - 1) for each in linears)
+    if (count := model.layers * len(roles) + stacked) > _MOST_MODULES:
+        raise InputError(
+            f"its lists would be matched against {count} modules, and the limit is {_MOST_MODULES}"
+        )
+    present = set()
+    for linear in linears:
+        for layer in linear.layers:
+            for projection in linear.projections:
+                present.add((projection.role, layer))
+                yield from (_Module(linear, projection.role, layer, each) for each in range(linear.experts))
+    for layer in range(model.layers):
+        yield from (_Module(None, role, layer) for role in roles if (role, layer) not in present)

@@ -1,0 +1,56 @@
+"""NVIDIA ModelOpt's spelling, in hf_quant_config.json or in a config.json."""
+
+from mmatune.errors import InputError
+from mmatune.problem import SCALE_BLOCK
+from mmatune.workload.quantisation.compressed_tensors import read_groups
+from mmatune.workload.quantisation.schemes import METHODS_READ, Group, Quantisation, Scheme, fp8, fp8_blocks
+from mmatune.workload.quantisation.section import Section
+
+_EXEMPT = ("exclude_modules", "ignore")
+_LABELS = ("quant_method", "quant_library")
+_SCALES = {
+    "fp8": "tensor",
+    "fp8_per_channel_per_token": "row",
+    "fp8_pb_wo": "block",  # "weight only" is what is stored; vLLM quantises the activations as it runs
+    "fp8_block_scales": "block",
+}
+_USUAL_GROUPS = {"nvfp4": 16, "mxfp": 32, "awq": 128}
+
+
+def read_modelopt(outer: Section) -> Quantisation:
+    section = outer.section("quantization") if outer.has("quantization") else outer
+    algorithm = section.word("quant_algo")
+    exempt = tuple(section.modules(key, "modelopt") for key in _EXEMPT)
+    # Older files list nothing and keep a 16-bit head. A list that leaves the head out has quantised it.
+    covers_head = any(each.entries for each in exempt)
+    if algorithm and algorithm not in _SCALES:
+        return Quantisation((Group(_refused(section, algorithm)),), exempt, covers_head)
+    if "quant_algo" not in section.values and not any("kv_cache" in key for key in section.values):
+        raise InputError(f"{section.stated('quant_algo')}, so the method is unknown")
+
+    if section is not outer:
+        outer.require_only("quantization", *_LABELS)
+    section.require("has_zero_point", False)
+    section.require("pre_quant_scale", False)
+    known = ("quant_algo", "group_size", "has_zero_point", "pre_quant_scale", *_EXEMPT, *_LABELS)
+    if not algorithm:
+        section.require_only(*known)
+        return Quantisation(())
+    section.require_only(*known, "config_groups")
+    scheme = fp8(_SCALES[algorithm])
+    if scheme.scales == "block":
+        side = section.number("group_size") or SCALE_BLOCK
+        scheme = fp8_blocks((side, side), section.stated("group_size"))
+    for group in read_groups(section, implies_activations=True):
+        if group != Group(scheme) and not scheme.refusal:
+            raise InputError(
+                group.scheme.refusal
+                or f"{section.stated('quant_algo')}, but {section.stated('config_groups')}"
+            )
+    return Quantisation((Group(scheme),), exempt, covers_head)
+
+
+def _refused(section: Section, algorithm: str) -> Scheme:
+    usual = next((size for word, size in _USUAL_GROUPS.items() if word in algorithm), None)
+    size = (section.number("group_size") or usual) if usual or "_pb_" in algorithm else None
+    return Scheme(block=(1, max(1, size or 1)), refusal=f"{section.stated('quant_algo')}, and {METHODS_READ}")

@@ -1,0 +1,55 @@
+"""Where a checkpoint says that it is quantised: in its config.json, at either level, or in a file beside it."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from mmatune.errors import InputError
+from mmatune.workload.files import parse_json, read_text
+from mmatune.workload.quantisation.section import HARMLESS, Section
+from mmatune.workload.rows import printable, quoted
+
+SIDE_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json")
+_SECTIONS = ("quantization_config", "compression_config", "quantization")
+_OTHER_KEYS = re.compile(
+    r"quant(?!ile)|^load_in_\dbit|^(experts?|weights?|store)_(dtype|bits)$|fp[48]|int[48]"
+)
+
+
+def is_quantised(path: Path, file: Mapping[str, Any]) -> bool:
+    """Whether anything speaks of it. Nothing is parsed, so this cannot fail."""
+    return any(_keys(file)) or any(_side_files(path))
+
+
+def sections(path: Path, file: Mapping[str, Any]) -> Iterator[Section]:
+    strays = []
+    for level, key in _keys(file):
+        if key in _SECTIONS:
+            yield level.section(key)
+        else:
+            strays.append(level.stated(key))
+    for side in _side_files(path):
+        source = printable(str(side))
+        values = parse_json(source, read_text(side))
+        if not isinstance(values, dict):
+            raise InputError(f"{source} holds {quoted(values)}; it must be an object")
+        if values:
+            yield Section(values, file=source)
+    if strays:
+        raise InputError(f"{strays[0]}, and what that key does to the layers is not understood")
+
+
+def _keys(file: Mapping[str, Any]) -> Iterator[tuple[Section, str]]:
+    top = Section(file)
+    nested = [top.section("text_config")] if isinstance(file.get("text_config"), dict) else []
+    for level in (top, *nested):
+        for key, value in level.values.items():
+            if value and (key in _SECTIONS or (_OTHER_KEYS.search(key) and not HARMLESS.search(key))):
+                yield level, key
+
+
+def _side_files(path: Path) -> Iterator[Path]:
+    """Links are not followed to find the folder: in Hugging Face's cache each file is one, to a blob."""
+    return (path.parent / name for name in SIDE_FILES if os.path.lexists(path.parent / name))
