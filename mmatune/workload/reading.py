@@ -68,12 +68,12 @@ def _read_file(path: Path, defaults: Options, serving: Serving, reading: Reading
     if path.suffix.lower() != ".json" and not text.lstrip().startswith(("{", "[")):
         return read_table(source, text, reading)
     value = parse_json(source, text)
-    if isinstance(value, list):
-        try:
-            return read_cutlass(source, text, reading)
-        except (RecursionError, msgspec.DecodeError) as error:
-            raise InputError(f"{source}: bad JSON: {error}") from None
-    if not isinstance(value, dict):
+    if not isinstance(value, list | dict):
         raise InputError(f"{source} is neither a model's config.json nor a list of CUTLASS's problems")
-    reading.has_model = True
-    return read_config(path, value, defaults, serving, reading)
+    try:
+        if isinstance(value, list):
+            return read_cutlass(source, text, reading)
+        reading.has_model = True
+        return read_config(path, value, defaults, serving, reading)
+    except (RecursionError, msgspec.DecodeError) as error:  # a value that parsed may be too deep to quote
+        raise InputError(f"{source}: bad JSON: {error}") from None

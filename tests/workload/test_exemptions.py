@@ -130,6 +130,8 @@ def test_modules_have_the_names_that_transformers_gives_them(name):
     config = library.AutoConfig.for_model(name)
     if name == "deepseek_v2":
         config.num_experts_per_tok = 2
+    if name == "glm4_moe":
+        config.head_dim = 128
     architecture = ARCHITECTURES[name]
     kind = library.AutoModelForCausalLM if architecture.has_head else library.AutoModel
     with torch.device("meta"):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -232,7 +233,7 @@ def _places(value, path=()):
     "sound",
     [BLOCK_FP8 | {"fmt": "e4m3"}, AWQ, compressed(block_group(), ignore=[]), MODELOPT | {"ignore": []}],
 )
-def test_a_value_of_any_wrong_type_is_an_error_or_changes_nothing(sound):
+def test_a_value_of_any_wrong_type_is_an_error_or_leaves_the_layers_fp8(sound):
     refused = 0
     for *path, last in _places(sound):
         for wrong in (True, 1.5, float("nan"), 10**30, "\x1b\ud800", [[]], {"a": []}):
@@ -247,6 +248,12 @@ def test_a_value_of_any_wrong_type_is_an_error_or_changes_nothing(sound):
                 assert str(error).isprintable()
                 refused += 1
     assert refused > 20
+
+
+def test_a_value_as_deep_as_json_allows():
+    for depth in range(sys.getrecursionlimit() - 200, sys.getrecursionlimit()):
+        save(config=json.dumps(LLAMA)[:-1] + ', "quantization": {"x": %s}}' % ("[" * depth + "]" * depth))
+        assert_refused()
 
 
 @pytest.mark.parametrize("command", [["shapes"], ["search", "--predict", "--shapes"]])
