@@ -1,11 +1,14 @@
-"""Writing files so that no reader ever sees half of one, or half of a set."""
+"""Writing files so that no reader ever sees half of one or half of a set, and nobody loses one of their own."""
 
 import fcntl
+import json
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from mmatune.errors import InputError
@@ -14,6 +17,102 @@ from mmatune.errors import InputError
 # then move out into their places. Only a killed writer leaves either, and the next one clears up after it.
 _DRAFT = ".mmatune-draft"
 _PENDING = ".mmatune-pending"
+_MOST_READ = 2**26  # bytes of a file, to tell its kind
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A kind of file that a command writes, and so may replace. `name` completes "it is not ..."."""
+
+    name: str
+    recognises: Callable[[Path], bool]
+
+    @classmethod
+    def matching(cls, name: str, pattern: bytes) -> "Kind":
+        """Files that start with a match of a regular expression, whose dot takes any byte."""
+        return cls(name, lambda path: bool(re.match(pattern, _start(path), re.DOTALL)))
+
+    @classmethod
+    def json(cls, name: str, /, *keys: str, **values: object) -> "Kind":
+        """JSON objects that have all these keys, and these values."""
+
+        def recognises(path: Path) -> bool:
+            try:
+                found = json.loads(_start(path))
+            except (ValueError, RecursionError):
+                return False
+            return isinstance(found, dict) and found.keys() >= {*keys} and found.items() >= values.items()
+
+        return cls(name, recognises)
+
+
+@dataclass(frozen=True)
+class Output:
+    """The file that a command is to write. Make it ahead of the slow work: it refuses now what `write` would.
+
+    It replaces an empty file, or one of `kind` that is none of the command's `inputs`. With `force` it replaces
+    any file or symbolic link. Every refusal is an InputError.
+    """
+
+    path: Path
+    kind: Kind
+    force: bool = False
+    inputs: Collection[Path] = ()
+
+    def __post_init__(self) -> None:
+        with self._reporting():
+            self._check()
+
+    def write(self, data: bytes) -> None:
+        with self._reporting():
+            self._check()
+            write_atomically(self.path, data)
+
+    def _check(self) -> None:
+        path, folder = self.path, self.path.parent
+        if not folder.is_dir():
+            raise InputError(f"cannot write {path}: there is no folder {folder}")
+        _require_replaceable(path, self.kind, self.force)
+        if not self.force and path.exists() and any(p.exists() and p.samefile(path) for p in self.inputs):
+            raise _kept(path, "it is one of this command's inputs")
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise InputError(f"cannot write {path}: the folder {folder} is read-only")
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(f"cannot write {self.path}: {error.strerror}") from None
+
+
+def _require_replaceable(path: Path, kind: Kind | None, force: bool) -> None:
+    """A link is replaced and never followed. Those in /dev and /proc stand for devices, whatever they lead to."""
+    home = Path(os.path.realpath(path.parent))
+    is_stream = path.is_symlink() and (home == Path("/dev") or home.is_relative_to("/proc"))
+    if is_stream or (path.exists() and not path.is_file()):
+        what = "a folder" if path.is_dir() else "a device, a pipe or a socket"
+        raise InputError(f"{path} is {what}, not a plain file, and was left as it is")
+    if force or kind is None:
+        return
+    if path.is_symlink():
+        raise _kept(path, "it is a symbolic link")
+    if path.exists() and path.stat().st_size:
+        if not os.access(path, os.R_OK):
+            raise _kept(path, "it cannot be read")
+        if not kind.recognises(path):
+            raise _kept(path, f"it is not {kind.name}")
+
+
+def _kept(path: Path, why: str) -> InputError:
+    return InputError(
+        f"{path} was left as it is, since {why}; write somewhere else, or replace it with --force"
+    )
+
+
+def _start(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_MOST_READ)
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -25,10 +124,17 @@ def write_atomically(path: Path, data: bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def write_together(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
+def write_together(
+    folder: Path,
+    files: Mapping[str, bytes],
+    kind_of: Callable[[str], Kind] | None = None,
+    *,
+    force: bool = False,
+) -> list[Path]:
     """Put `files` in `folder`, which is made if need be: all of them, or none and an InputError.
 
-    A name may go through subfolders. Other files in the folder stay.
+    A name may go through subfolders. Other files in the folder stay. With `kind_of`, which gives each name's
+    kind, a file that is there already is replaced only as an `Output` would replace it.
     """
     made: list[Path] = []
     try:
@@ -36,9 +142,9 @@ def write_together(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
         folder.mkdir(parents=True, exist_ok=True)
         with _locked(folder, fcntl.LOCK_EX):
             _settle(folder)
+            _require_room(folder, files, kind_of, force)
             try:
                 for name, data in files.items():
-                    _require_room(folder, name)
                     _write_to_disk(folder / _DRAFT / name, data)
                 if files:
                     (folder / _DRAFT).rename(folder / _PENDING)
@@ -48,9 +154,25 @@ def write_together(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
         for each in made:
             with suppress(OSError):
                 each.rmdir()
-        reason = "it is a file, not a folder" if isinstance(error, FileExistsError) else error.strerror
-        raise InputError(f"cannot write to {folder}: {reason}") from None
+        raise _unwritable(folder, error) from None
     return [folder / name for name in files]
+
+
+def require_room(
+    folder: Path, names: Iterable[str], kind_of: Callable[[str], Kind], *, force: bool = False
+) -> None:
+    """Refuse ahead of the slow work what `write_together` would refuse after it."""
+    try:
+        with _locked(folder, fcntl.LOCK_EX):
+            _settle(folder)
+            _require_room(folder, names, kind_of, force)
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+
+
+def _unwritable(folder: Path, error: OSError) -> InputError:
+    reason = "it is a file, not a folder" if isinstance(error, FileExistsError) else error.strerror
+    return InputError(f"cannot write to {folder}: {reason}")
 
 
 def read_together(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
@@ -79,14 +201,18 @@ def _locked(folder: Path, kind: int) -> Iterator[None]:
         yield
 
 
-def _require_room(folder: Path, name: str) -> None:
+def _require_room(
+    folder: Path, names: Iterable[str], kind_of: Callable[[str], Kind] | None, force: bool
+) -> None:
     """Find before the commit what would stop a file from moving into its place after it."""
-    path = folder / name
-    if path.is_dir():
-        raise InputError(f"cannot write to {folder}: {name} is a folder")
-    home = next(each for each in path.parents if each.exists())
-    if not home.is_dir() or not os.access(home, os.W_OK | os.X_OK):
-        raise InputError(f"cannot write to {home}: it is {'read-only' if home.is_dir() else 'not a folder'}")
+    for name in names:
+        path = folder / name
+        home = next(each for each in path.parents if os.path.lexists(each))
+        if not home.is_dir() or not os.access(home, os.W_OK | os.X_OK):
+            raise InputError(
+                f"cannot write to {home}: it is {'read-only' if home.is_dir() else 'not a folder'}"
+            )
+        _require_replaceable(path, kind_of(name) if kind_of else None, force)
 
 
 def _write_to_disk(path: Path, data: bytes) -> None:

@@ -263,6 +263,10 @@ class Results(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
     unfinished: Annotated[
         tuple[Unfinished, ...], Meta(description="only after Ctrl-C, or if a shape has no answer")
     ] = ()
+    sha256: Annotated[
+        dict[str, str],
+        Meta(description="only in a bundle: each file's digest; best.json's is of its problem and config"),
+    ] = {}
 
 
 class Rejection(msgspec.Struct, frozen=True):

@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from mmatune.api.machine import find_machine
+from mmatune.bundle.digests import is_unchanged
+from mmatune.bundle.plans import config_of, contradiction
 from mmatune.codegen.ptxas import assemble
-from mmatune.errors import InputError
-from mmatune.files import held_still, write_atomically
+from mmatune.errors import InputError, notice
+from mmatune.files import Kind, Output, held_still
 from mmatune.launch import Kernel, Launch, parse_launch
 from mmatune.problem import Problem
 from mmatune.records import EmulationReport, Remark
@@ -21,6 +23,7 @@ from mmatune.verify.operands import Operands, as_operands, require_input
 from mmatune.verify.tensors import File, mapped
 
 MAX_FILE_BYTES = 2**24
+_NPY = Kind.matching("a .npy file", rb"\x93NUMPY")
 
 
 def _read(path: Path) -> str:
@@ -45,6 +48,13 @@ def read_kernel(ptx: Path, launch: Path) -> tuple[str, Launch]:
         raise InputError(f"{launch}: {error}") from None
 
 
+def _mismatch(ptx: Path, source: str, launch: Path, description: Launch) -> str | None:
+    """How the launch contradicts the config that a PTX of ours names. Either may be edited on purpose."""
+    if (config := config_of(source)) and (found := contradiction(config, source, description)):
+        return f"{launch} is not for the config that {ptx} names: {found}"
+    return None
+
+
 def _read_inputs(problem: Problem, paths: Mapping[str, Path]) -> Operands:
     operands: Operands = {}
     for name, path in paths.items():
@@ -57,14 +67,11 @@ def _read_inputs(problem: Problem, paths: Mapping[str, Path]) -> Operands:
     return operands
 
 
-def _save(path: Path, result: Array) -> None:
+def _save(output: Output, result: Array) -> None:
     """A .npy file cannot name bf16 or fp8, so those are saved as the float32 that holds them exactly."""
     content = io.BytesIO()
     np.save(content, result if result.dtype.isbuiltin == 1 else result.astype(np.float32))
-    try:
-        write_atomically(path, content.getvalue())
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    output.write(content.getvalue())
 
 
 def emulate_files(
@@ -76,18 +83,22 @@ def emulate_files(
     ctas: Sequence[tuple[int, int, int]] | None,
     inputs: Mapping[str, Path] | None = None,
     output: Path | None = None,
+    force: bool = False,
 ) -> EmulationReport:
     """`inputs` are .npy files for any of the problem's inputs. `output` gets the result, right or wrong."""
     source, description = read_kernel(ptx, launch)
     if output and ctas is not None:
         raise InputError("chosen CTAs write only a part of the result; to save it, run them all")
+    saved = output and Output(output, _NPY, force, (ptx, launch, *(inputs or {}).values()))
     given = _read_inputs(description.problem, inputs or {})
     try:
         run = emulate(source, description, strict=strict, seed=seed, inputs=given, ctas=ctas)
     except InputError as error:
         raise InputError(f"{ptx}: {error}") from None
-    if output and run.output is not None:
-        _save(output, run.output)
+    if not run.ok and (mismatch := _mismatch(ptx, source, launch, description)):
+        notice(mismatch)
+    if saved and run.output is not None:
+        _save(saved, run.output)
     faults, warnings = (
         tuple(Remark(f.kind, f.line, f.message) for f in found) for found in (run.faults, run.warnings)
     )
@@ -104,6 +115,11 @@ def run_files(
 ) -> Timing | Comparison | Failure:
     """Check a kernel on the card and time it. With `once`, it is launched a single time, for a profiler."""
     source, description = read_kernel(ptx, launch)
+    if mismatch := _mismatch(ptx, source, launch, description):
+        # Only a text that is as we wrote it is sure to have the config that it names.
+        if is_unchanged(ptx) and not (launch.parent == ptx.parent and is_unchanged(launch)):
+            raise InputError(f"{mismatch}; it could hang the card, so try it with `mmatune emulate`")
+        notice(mismatch)
     device = find_machine().require_device("run")
     assembly = assemble(source, description.arch)
     if not assembly.cubin:

@@ -60,10 +60,10 @@ class Tuned:
     result: Result
     _kernel: Kernel = field(repr=False)
 
-    def export(self, folder: PathName) -> Path:
-        """Write the bundle, and return its folder."""
+    def export(self, folder: PathName, *, force: bool = False) -> Path:
+        """Write the bundle, and return its folder. Only with `force` does it replace files that are not ours."""
         path = _path("the folder", folder)
-        write_bundle(path, self.result, self._kernel)
+        write_bundle(path, self.result, self._kernel, force=_flag("force", force))
         return path
 
     def load(self, *, device: int | None = None) -> "Gemm":

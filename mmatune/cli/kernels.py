@@ -78,6 +78,7 @@ def emit(
     inputs: o.Inputs = None,
     pdl: Annotated[bool, Option("--pdl", help="Make the kernel for programmatic dependent launch.")] = False,
     as_json: o.AsJson = False,
+    force: o.Force = False,
 ) -> None:
     """Write one config's bundle. Open knobs take the cost model's choice.
 
@@ -86,18 +87,20 @@ def emit(
     from mmatune.api import single
     from mmatune.api.brief import Brief
     from mmatune.api.machine import find_machine
+    from mmatune.bundle import FILES
     from mmatune.config import parse_pins
-    from mmatune.export import write_bundle
+    from mmatune.export import check_folder, write_bundle
     from mmatune.records import Results
     from mmatune.report.console import console
     from mmatune.report.results import print_bundle
 
     problem = given.problem(shape)
+    check_folder(out, FILES, force=force)
     pins, machine = parse_pins(settings or ()), find_machine(gpu, predict=True)
     if max_error is None and "promote_k" in pins:
         max_error = math.inf
     result, kernel = single.emit(Brief(problem, machine.gpu, pins, max_error, inputs, pdl), machine)
-    files = write_bundle(out, result, kernel)
+    files = write_bundle(out, result, kernel, force=force)
     if as_json:
         o.print_json(Results(1, (result,)))
     else:
@@ -126,6 +129,7 @@ def emulate(
         ),
     ] = None,
     output: Annotated[Path | None, Option(metavar="FILE.npy", help="Save the kernel's result.")] = None,
+    force: o.Force = False,
 ) -> None:
     """Run any GEMM's PTX on the CPU; check its result and its synchronisation.
 
@@ -138,8 +142,9 @@ def emulate(
     from mmatune.report.verdicts import print_emulation
 
     ctas = [_cta(text) for text in cta] if cta else None
+    given = _named_files(inputs or [])
     report = emulate_files(
-        ptx, launch, strict=strict, seed=seed, ctas=ctas, inputs=_named_files(inputs or []), output=output
+        ptx, launch, strict=strict, seed=seed, ctas=ctas, inputs=given, output=output, force=force
     )
     if as_json:
         o.print_json(report)

@@ -82,6 +82,9 @@ Seed = Annotated[
 ]
 Db = Annotated[Path, Option(metavar="FILE", help="The SQLite database of trials.")]
 Out = Annotated[Path, Option(metavar="DIR", help="The folder for the bundle.")]
+Force = Annotated[
+    bool, Option("--force", help="Replace a file even if it is not of the kind that this command writes.")
+]
 KernelLimit = Annotated[
     float, Option(metavar="SECONDS", help="How long a kernel may run before it counts as hung.")
 ]

@@ -5,19 +5,25 @@ Read one with `files.read_together`, which never mixes the files of two exports.
 
 from pathlib import Path
 
-from mmatune.files import write_together
+from msgspec.structs import replace
+
+from mmatune.bundle import BEST, CUBIN, LAUNCH, PTX
+from mmatune.bundle.digests import digests
+from mmatune.export.files import Export, write_export
 from mmatune.launch import Kernel
 from mmatune.records import Result, Results, to_json
 
 
 def bundle_files(result: Result, kernel: Kernel) -> dict[str, bytes]:
-    return {
-        "kernel.ptx": kernel.ptx.encode(),
-        "kernel.cubin": kernel.cubin,
-        "launch.json": to_json(kernel.launch),
-        "best.json": to_json(Results(1, (result,))),
+    best = Results(1, (result,))
+    files = {
+        PTX: kernel.ptx.encode(),
+        CUBIN: kernel.cubin,
+        LAUNCH: to_json(kernel.launch),
+        BEST: to_json(best),
     }
+    return files | {BEST: to_json(replace(best, sha256=digests(files)))}
 
 
-def write_bundle(folder: Path, result: Result, kernel: Kernel) -> list[Path]:
-    return write_together(folder, bundle_files(result, kernel))
+def write_bundle(folder: Path, result: Result, kernel: Kernel, *, force: bool = False) -> list[Path]:
+    return write_export(folder, Export(bundle_files(result, kernel)), force=force)

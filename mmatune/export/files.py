@@ -1,9 +1,11 @@
 """What every format gives: files, and what they could not keep."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from mmatune.files import write_together
+from mmatune.export.kinds import kind_of
+from mmatune.files import require_room, write_together
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,11 @@ class Export:
     notes: tuple[str, ...] = ()
 
 
-def write_export(folder: Path, export: Export) -> list[Path]:
-    write_together(folder, export.files)
-    return [folder / name for name in export.files]
+def check_folder(folder: Path, names: Iterable[str], *, force: bool = False) -> None:
+    """Refuse now a folder to which `write_export` could not write files of these names."""
+    require_room(folder, names, kind_of, force=force)
+
+
+def write_export(folder: Path, export: Export, *, force: bool = False) -> list[Path]:
+    """Without `force`, it replaces only what an earlier export wrote."""
+    return write_together(folder, export.files, kind_of, force=force)

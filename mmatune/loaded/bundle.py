@@ -5,21 +5,26 @@ from pathlib import Path
 
 import msgspec
 
+from mmatune.bundle import BEST, CUBIN, FILES, LAUNCH, PTX, PTX_START
+from mmatune.bundle.digests import digests
 from mmatune.errors import InputError, ToolError
 from mmatune.files import read_together
-from mmatune.isa.types import TYPES
-from mmatune.launch import Kernel, Launch, Param, Repack
+from mmatune.launch import Kernel, Launch
 from mmatune.loaded.cubin import sections
 from mmatune.records import Result, Results
 
-_FILES = ("launch.json", "best.json", "kernel.ptx", "kernel.cubin")
 _MOST_MIB = 64
 
 
 def read_bundle(folder: Path, *, reassemble: bool = True) -> tuple[Result, Kernel]:
     try:
-        result, kernel = _parse(_read(folder))
+        best, kernel = _parse(files := _read(folder))
+        (result,) = best.results
+        if best.sha256:
+            _require_bound(best.sha256, files)
         _require_one_kernel(result, kernel)
+        if not best.sha256:
+            _require_its_launch(result, kernel)
         if reassemble:
             _require_same_code(result, kernel)
     except InputError as error:
@@ -31,10 +36,10 @@ def _read(folder: Path) -> dict[str, bytes]:
     try:
         if not folder.is_dir():
             raise InputError("it is a file, not a folder" if folder.exists() else "there is no such folder")
-        for path in map(folder.joinpath, _FILES):
+        for path in map(folder.joinpath, FILES):
             if path.exists() and not (path.is_file() and path.stat().st_size <= _MOST_MIB * 2**20):
                 raise InputError(f"{path.name} is not a file of at most {_MOST_MIB} MiB")
-        return read_together(folder, _FILES)
+        return read_together(folder, FILES)
     except FileNotFoundError as error:
         name = Path(error.filename).name
         raise InputError(f"it has no {name}; write one with `mmatune export --out DIR`") from None
@@ -42,18 +47,28 @@ def _read(folder: Path) -> dict[str, bytes]:
         raise InputError(f"{error.filename}: {error.strerror}") from None
 
 
-def _parse(files: dict[str, bytes]) -> tuple[Result, Kernel]:
+def _parse(files: dict[str, bytes]) -> tuple[Results, Kernel]:
     try:
-        launch = msgspec.json.decode(files[name := "launch.json"], type=Launch)
-        results = msgspec.json.decode(files[name := "best.json"], type=Results).results
-        if len(results) != 1:
-            raise ValueError(f"it has {len(results)} results, not 1")
-        ptx = files[name := "kernel.ptx"].decode()
-        sections(files[name := "kernel.cubin"])
+        launch = msgspec.json.decode(files[name := LAUNCH], type=Launch)
+        best = msgspec.json.decode(files[name := BEST], type=Results)
+        if len(best.results) != 1:
+            raise ValueError(f"it has {len(best.results)} results, not 1")
+        ptx = files[name := PTX].decode()
+        sections(files[name := CUBIN])
     except (msgspec.DecodeError, ValueError) as error:
         newer = ", or is from a later release" * name.endswith(".json")
         raise InputError(f"{name} is damaged{newer}: {error}") from None
-    return results[0], Kernel(ptx, files["kernel.cubin"], launch)
+    return best, Kernel(ptx, files[CUBIN], launch)
+
+
+def _require_bound(recorded: dict[str, str], files: dict[str, bytes]) -> None:
+    if changed := [name for name, digest in digests(files).items() if recorded.get(name) != digest]:
+        names = ", ".join(f"{BEST}'s problem or config" if name == BEST else name for name in changed)
+        raise InputError(
+            f"{names} {'differ' if changed[1:] else 'differs'} from what the SHA-256 digests in {BEST} record, so "
+            "the files are damaged, edited or not one kernel's; export it again, or if you changed it on "
+            f'purpose, delete "sha256" from {BEST}'
+        )
 
 
 def _require_one_kernel(result: Result, kernel: Kernel) -> None:
@@ -64,54 +79,25 @@ def _require_one_kernel(result: Result, kernel: Kernel) -> None:
         )
     if not re.fullmatch("sm_[0-9]{2,3}[af]?", launch.arch):
         raise InputError(f"launch.json is damaged: {launch.arch!r} is not an architecture")
-    if result.leaders and result.leaders[0].shared_bytes != launch.shared_bytes:
-        raise InputError("best.json and launch.json are for different configs: their shared memory differs")
     types = f"{problem.a} ({problem.a_layout}) x {problem.b} ({problem.b_layout}) -> {problem.out}"
-    if kernel.ptx.splitlines()[:2] != [f"// mmatune: {types}", f"// {result.config}"]:
+    if kernel.ptx.splitlines()[:2] != [f"{PTX_START}{types}", f"// {result.config}"]:
         raise InputError("kernel.ptx does not begin with the types and the config of best.json")
-    steps: list[Launch | Repack] = [launch, launch.repack] if launch.repack else [launch]
-    for step in steps:
-        _require_entry(kernel, step)
-        for param in step.params:
-            _require_inside(launch, param)
-        if f".text.{step.entry}".encode() not in sections(kernel.cubin):
-            raise InputError(f"kernel.cubin is another kernel's: it has no {step.entry}")
+    for entry in (launch.entry, *([launch.repack.entry] if launch.repack else [])):
+        if f".entry {entry}(" not in kernel.ptx:
+            raise InputError(f"kernel.ptx has no {entry}, which launch.json starts")
+        if f".text.{entry}".encode() not in sections(kernel.cubin):
+            raise InputError(f"kernel.cubin is another kernel's: it has no {entry}")
 
 
-def _require_entry(kernel: Kernel, step: Launch | Repack) -> None:
-    """The generator names each parameter after what it holds."""
-    problem = kernel.launch.problem
-    entry = re.search(rf"\.entry {re.escape(step.entry)}\(([^)]*)\)([^{{]*)", kernel.ptx)
-    if not entry:
-        raise InputError(f"kernel.ptx has no {step.entry}, which launch.json starts")
-    names = [each.rpartition(" ")[2].removeprefix("param_") for each in entry[1].strip().split(",")]
-    threads = re.search(r"\.reqntid (\d+)", entry[2])
-    known = {name: Param(u32=getattr(problem, name)) for name in ("m", "n", "k", "batch")}
-    if (
-        len(names) != len(step.params)
-        or (threads and step.block != (int(threads[1]), 1, 1))
-        or (
-            step is kernel.launch
-            and any(known.get(n, p) != p for n, p in zip(names, step.params, strict=True))
-        )
-    ):
-        raise InputError(f"launch.json does not suit its problem and the {step.entry} of kernel.ptx")
+def _require_its_launch(result: Result, kernel: Kernel) -> None:
+    from mmatune.bundle.plans import contradiction
 
-
-def _require_inside(launch: Launch, param: Param) -> None:
-    if tensor_map := param.tensor_map:
-        name, (inner, *outer) = tensor_map.tensor, tensor_map.dims
-        reach = inner * TYPES[launch.problem.dtype(name)].size
-        reach += sum(
-            (extent - 1) * stride for extent, stride in zip(outer, tensor_map.stride_bytes, strict=False)
-        )
-        ranks = {len(tensor_map.dims), len(tensor_map.box), len(tensor_map.stride_bytes) + 1}
-        if len(ranks) > 1 or reach > (launch.scratch.get(name) or launch.problem.nbytes(name)):
-            raise InputError(f"launch.json is damaged: its tensor map does not fit {name}")
+    if found := contradiction(result.config, kernel.ptx, kernel.launch):
+        raise InputError(f"launch.json is not for the config of best.json and kernel.ptx: {found}")
 
 
 def _require_same_code(result: Result, kernel: Kernel) -> None:
-    """A bundle has no checksum, but one version of ptxas always makes the same code of the same text."""
+    """One version of ptxas always makes the same code of the same text."""
     from mmatune.codegen.ptxas import assemble
     from mmatune.codegen.toolchain import tool_version
 

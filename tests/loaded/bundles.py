@@ -1,15 +1,19 @@
 """Bundles of small kernels, made without a search."""
 
 import gzip
+import json
 import shutil
 import sqlite3
-from pathlib import Path
 
+import pytest
+
+import mmatune
 from mmatune.codegen.toolchain import tool_version
 from mmatune.export import write_bundle
 from mmatune.records import Counts, Result, Target
 from mmatune.verify.rules import check
 from tests.kernels import kernel_for
+from tests.store.test_released_formats import VERSION_1
 
 WGMMA = "instr=64x16x16 tile=64x16x64 warps=4x1 stages=2"
 MMA = "family=mma instr=16x8x16 tile=16x16x32 warps=1x1 swizzle=64 stages=2"
@@ -26,9 +30,26 @@ def bundle_for(plan, folder):
     return folder
 
 
-def released_bundle(folder):
-    """The two JSON files that release 0.1.0 wrote, with the PTX and the cubin from its database."""
-    released = Path(__file__).parents[1] / "store/version_1"
+def edit(path, change):
+    contents = json.loads(path.read_text())
+    change(contents)
+    path.write_text(json.dumps(contents))
+
+
+def without_digests(folder):
+    edit(folder / "best.json", lambda best: best.pop("sha256"))
+    return folder
+
+
+def refusal(folder, **options):
+    with pytest.raises(mmatune.InputError) as caught:
+        mmatune.load(folder, **options)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def released_bundle(folder, released=VERSION_1):
+    """The two JSON files that a release wrote, with the PTX and the cubin from its database."""
     folder.mkdir()
     for name in ("best.json", "launch.json"):
         shutil.copy(released / name, folder)

@@ -1,6 +1,5 @@
 """`mmatune.load`: what it imports, the bundles and cards that it refuses, and its calls on the stub."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -15,7 +14,7 @@ from mmatune.api.cases import varied_plans
 from mmatune.isa.gpus import GPUS
 from mmatune.loaded.bundle import read_bundle
 from tests.kernels import plan_for
-from tests.loaded.bundles import MMA, WGMMA, bundle_for, released_bundle
+from tests.loaded.bundles import MMA, WGMMA, bundle_for, edit, refusal, released_bundle, without_digests
 from tests.stub_driver import ROOT
 from tests.stub_driver.options import CARDS
 
@@ -44,7 +43,8 @@ def made(tmp_path_factory):
 
 @pytest.fixture
 def bundle(made, tmp_path):
-    return shutil.copytree(made["good"], tmp_path / "bundle")
+    """With no digests, which would find every change first."""
+    return without_digests(shutil.copytree(made["good"], tmp_path / "bundle"))
 
 
 def run_on_stub(stub, module):
@@ -94,6 +94,11 @@ def test_importing_the_package_imports_nothing_else_and_loading_no_search(stub, 
     assert not most & {f"mmatune.{name}" for name in ("api", "cli", "search", "store", "report", "verify")}
 
 
+def test_a_bundle_with_no_digests_needs_no_search_either(stub, bundle):
+    modules = set(stub.python(IMPORTS, bundle).stdout.splitlines()[-1].split())
+    assert "mmatune.plan" in modules and not modules & {"optuna", "mmatune.search", "mmatune.verify"}
+
+
 def test_the_public_names():
     assert all(hasattr(mmatune, name) and name in dir(mmatune) for name in mmatune.__all__)
     with pytest.raises(AttributeError, match="no attribute 'lode'"):
@@ -128,19 +133,6 @@ def test_without_the_same_ptxas_a_foreign_cubin_is_still_told_by_its_parameters(
     assert foreign.startswith("InputError kernel.cubin is another kernel's: its parameters")
     assert "is for sm_80" in older
     assert len(stub.log("cuModuleUnload")) == 1
-
-
-def refusal(folder, **options):
-    with pytest.raises(mmatune.InputError) as caught:
-        mmatune.load(folder, **options)
-    assert "\n" not in str(caught.value)
-    return str(caught.value)
-
-
-def edit(path, change):
-    contents = json.loads(path.read_text())
-    change(contents)
-    path.write_text(json.dumps(contents))
 
 
 def test_what_is_no_bundle(bundle):
@@ -188,18 +180,19 @@ def test_a_flipped_bit_in_the_code_is_found(bundle):
 )
 def test_a_file_of_another_bundle_is_refused(made, bundle, other, name, message):
     shutil.copy(made[other] / name, bundle)
+    edit(bundle / "best.json", lambda best: best.pop("sha256", None))
     assert message in refusal(bundle)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda launch: launch["params"].pop(), "does not suit"),
-        (lambda launch: launch["params"][3].update(u32=4096), "does not suit"),
-        (lambda launch: launch.update(block=[128, 1, 1]), "does not suit"),
+        (lambda launch: launch["params"].pop(), "the length of params is 5"),
+        (lambda launch: launch["params"][3].update(u32=4096), "parameter m is"),
+        (lambda launch: launch.update(block=[128, 1, 1]), "block is [128,1,1]"),
         (lambda launch: launch.update(entry="other"), "kernel.ptx has no other"),
-        (lambda launch: launch.update(shared_bytes=4096), "their shared memory differs"),
-        (lambda launch: launch["params"][0]["tensor_map"].update(dims=[32, 17]), "tensor map does not fit a"),
+        (lambda launch: launch.update(shared_bytes=4096), "shared_bytes is 4096"),
+        (lambda launch: launch["params"][0]["tensor_map"].update(dims=[32, 17]), "tensor map a's dims"),
         (lambda launch: launch.update(novelty=1), "or is from a later release"),
     ],
 )
@@ -213,3 +206,4 @@ def test_a_launch_that_would_go_astray_is_refused(tmp_path, change, message):
 def test_no_bundle_of_ours_is_refused(gpu, tmp_path):
     for plan in islice(varied_plans(GPUS[gpu]), 3):
         assert read_bundle(bundle_for(plan, tmp_path))[1].launch == plan.launch()
+        assert read_bundle(without_digests(tmp_path))[1].launch == plan.launch()
