@@ -1,40 +1,12 @@
 """What a report is about: the searches that were asked for, or a workload, or a comparison."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 
-from mmatune.api.comparison import Comparison, compare
-from mmatune.api.stored import all_searches, latest_searches
+from mmatune.api.stored import Found, Selection
+from mmatune.api.unfinished import Outstanding
 from mmatune.api.workloads import latest_workload
 from mmatune.errors import InputError
-from mmatune.records import Workload
-from mmatune.store.database import StoredSearch
-from mmatune.store.queries import Run
-
-Found = Sequence[tuple[StoredSearch, Run]]
-
-
-@dataclass(frozen=True)
-class Selection:
-    db: Path
-    shape: str | None = None
-    dtype: str | None = None
-    search_id: int | None = None
-    gpu: str | None = None
-
-    @property
-    def is_everything(self) -> bool:
-        return self == Selection(self.db)
-
-    def every(self) -> Found:
-        return all_searches(self.db, self.shape, self.dtype, self.search_id, self.gpu)
-
-    def latest(self) -> Found:
-        return latest_searches(self.db, self.shape, self.dtype, self.search_id, self.gpu)
-
-    def compared_with(self, other: str) -> Comparison:
-        return compare(self.db, other, self.shape, self.dtype, self.search_id, self.gpu)
+from mmatune.records import Result, Results, Workload
 
 
 def leading_workload(selection: Selection, found: Found, insist: bool = False) -> Workload | None:
@@ -46,9 +18,29 @@ def leading_workload(selection: Selection, found: Found, insist: bool = False) -
         if insist:
             raise InputError(f"{selection.db} has no workload; `mmatune search --shapes FILE` makes one")
         return None
+    if not found:  # it was stopped before its first search began
+        return workload
     last = found[-1][1]
     ours = (last.target.gpu, last.measured) == (workload.gpu, workload.measured)
     return workload if insist or (ours and last.problem in {s.problem for s in workload.shapes}) else None
+
+
+def not_overtaken(found: Found, outstanding: Sequence[Outstanding]) -> Found:
+    """Without the searches that a workload was to follow with its own."""
+    owed = {(each.record.problem, each.gpu) for each in outstanding if each.search_id is None}
+    return [(search, run) for search, run in found if (search.problem, search.gpu) not in owed]
+
+
+def as_results(
+    selection: Selection, found: Found, outstanding: Sequence[Outstanding], workload: Workload | None
+) -> Results:
+    """It has the winners that `export` would take."""
+    named = {each.earlier.search_id for each in outstanding if each.earlier} & {selection.search_id}
+    stopped = {each.search_id for each in outstanding} - named
+    results: list[Result] = [
+        search.result for search, _ in found if search.result and search.id not in stopped
+    ]
+    return Results(1, tuple(results), workload, tuple(each.record for each in outstanding))
 
 
 def heaviest_first(workload: Workload, found: Found) -> Found:

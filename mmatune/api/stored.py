@@ -1,38 +1,131 @@
 """Reading earlier searches back."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from dataclasses import replace as changed
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from mmatune.api.unfinished import Earlier, Ledger, Outstanding, UnfinishedError
 from mmatune.errors import InputError
 from mmatune.launch import Kernel
-from mmatune.problem import parse_shape, parse_type
+from mmatune.problem import Problem, parse_shape, parse_type
 from mmatune.records import Result
 from mmatune.store import Store
 from mmatune.store.database import StoredSearch
 from mmatune.store.queries import Run, runs
 
+Found = Sequence[tuple[StoredSearch, Run]]
 
-def _matching(
-    store: Store, db: Path, shape: str | None, dtype: str | None, search_id: int | None, gpu: str | None
-) -> list[StoredSearch]:
-    searches = store.searches()
-    extents, input_type = shape and parse_shape(shape), dtype and parse_type(dtype)
-    matching = [
-        search
-        for search in searches
-        if extents in (None, (search.problem.m, search.problem.n, search.problem.k))
-        and input_type in (None, search.problem.a)
-        and search_id in (None, search.id)
-        and (gpu is None or gpu.strip().lower() == search.gpu)
-    ]
-    if not matching:
-        held = list(
-            dict.fromkeys(
-                f"{search.problem.shape} {search.problem.a} on {search.gpu}" for search in reversed(searches)
-            )
+
+@dataclass(frozen=True)
+class Winner:
+    """`inputs` is what its error was judged on, as its search has it."""
+
+    result: Result
+    kernel: Kernel
+    inputs: str | None
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The searches of a database that a command's options pick out."""
+
+    db: Path
+    shape: str | None = None
+    dtype: str | None = None
+    search_id: int | None = None
+    gpu: str | None = None
+
+    def __post_init__(self) -> None:
+        for text, parse in ((self.shape, parse_shape), (self.dtype, parse_type)):
+            if text is not None:
+                parse(text)
+
+    @property
+    def is_everything(self) -> bool:
+        return self == Selection(self.db)
+
+    def every(self) -> Found:
+        """The one that was run last is at the end."""
+        with Store(self.db) as store:
+            searches = store.searches()
+            if not (matching := self._matching(searches)):
+                raise self._absent(searches)
+            return list(zip(matching, runs(store, matching), strict=True))
+
+    def standing(self) -> tuple[Found, list[Outstanding]]:
+        """The last search of each problem, and those problems that have no winner of their last run."""
+        with Store(self.db) as store, store.reading():
+            ledger, matching, owed = self._read(store)
+            found = _last_of_each(list(zip(matching, runs(store, matching), strict=True)))
+            stopped = [ledger.of_search(*each) for each in found if not ledger.is_finished(each[0])]
+        last = {(search.problem, search.gpu): search for search, _ in found}
+        begun = {key for key, search in last.items() if not ledger.is_finished(search)}
+        return found, [*(each for each in owed if (each.record.problem, each.gpu) not in begun), *stopped]
+
+    def winner(self) -> Winner:
+        """Of the last search. `search_id` takes a search's own winner even if a later run of it was stopped."""
+        with Store(self.db) as store, store.reading():
+            ledger, matching, owed = self._read(store)
+            last = matching[-1] if matching else None
+            ahead = [each for each in owed if last is None or _overtakes(each, last)]
+            is_good = ledger.is_finished if self.search_id is None else ledger.has_winner
+            if last and is_good(last) and not ahead:
+                return winner_of(store, last)
+            if (
+                last
+                and not is_good(last)
+                and (not ahead or last.problem in [a.record.problem for a in ahead])
+            ):
+                outstanding = ledger.of_search(last, *runs(store, [last]))
+            else:
+                outstanding = ahead[-1]
+            won = [
+                Earlier(each.id, each.result) for each in matching if each.result and ledger.has_winner(each)
+            ]
+        raise UnfinishedError(
+            [changed(outstanding, earlier=outstanding.earlier or next(reversed(won), None))]
         )
+
+    def _read(self, store: Store) -> tuple[Ledger, list[StoredSearch], list[Outstanding]]:
+        searches = store.searches()
+        ledger, matching = Ledger(store, self.db, searches), self._matching(searches)
+        owed = ledger.of_workloads() if self.search_id is None else []
+        owed = [each for each in owed if self._takes(each.record.problem, each.gpu)]
+        if not matching and not owed:
+            raise self._absent(searches)
+        return ledger, matching, owed
+
+    def _matching(self, searches: Sequence[StoredSearch]) -> list[StoredSearch]:
+        return [s for s in searches if self._takes(s.problem, s.gpu) and self.search_id in (None, s.id)]
+
+    def _takes(self, problem: Problem, gpu: str) -> bool:
+        return (
+            (self.shape is None or parse_shape(self.shape) == (problem.m, problem.n, problem.k))
+            and (self.dtype is None or parse_type(self.dtype) == problem.a)
+            and (self.gpu is None or self.gpu.strip().lower() == gpu)
+        )
+
+    def _absent(self, searches: Sequence[StoredSearch]) -> InputError:
+        held = list(dict.fromkeys(f"{s.problem.shape} {s.problem.a} on {s.gpu}" for s in reversed(searches)))
         contents = f"it has {', '.join(held[:8])}{', ...' * (len(held) > 8)}" if held else "it is empty"
-        raise InputError(f"{db} has no such search; {contents}")
-    return matching
+        return InputError(f"{self.db} has no such search; {contents}")
+
+
+def _overtakes(shape: Outstanding, search: StoredSearch) -> bool:
+    """A shape that failed is no reason to withhold the winner of another that the workload went on to."""
+    is_other = shape.record.state == "failed" and shape.record.problem != search.problem
+    return shape.since > search.started_at and not is_other
+
+
+def _last_of_each(found: Found) -> Found:
+    last: dict[object, tuple[StoredSearch, Run]] = {}
+    for search, run in found:
+        last.pop(key := (run.problem, run.target.gpu, run.measured, run.consumer), None)
+        last[key] = search, run
+    return list(last.values())
 
 
 def all_searches(
@@ -41,11 +134,8 @@ def all_searches(
     dtype: str | None = None,
     search_id: int | None = None,
     gpu: str | None = None,
-) -> list[tuple[StoredSearch, Run]]:
-    """Every search that matches, the one that was run last at the end."""
-    with Store(db) as store:
-        matching = _matching(store, db, shape, dtype, search_id, gpu)
-        return list(zip(matching, runs(store, matching), strict=True))
+) -> Found:
+    return Selection(db, shape, dtype, search_id, gpu).every()
 
 
 def latest_searches(
@@ -54,14 +144,9 @@ def latest_searches(
     dtype: str | None = None,
     search_id: int | None = None,
     gpu: str | None = None,
-) -> list[tuple[StoredSearch, Run]]:
-    """The last that matches, of each problem on each card for each consumer. A finished one is preferred."""
-    last: dict[object, tuple[StoredSearch, Run]] = {}
-    for search, run in all_searches(db, shape, dtype, search_id, gpu):
-        key = run.problem, run.target.gpu, run.measured, run.consumer
-        earlier = last.pop(key, (search, run))
-        last[key] = earlier if earlier[0].result and not search.result else (search, run)
-    return list(last.values())
+) -> Found:
+    """The last that matches, finished or not, of each problem on each card for each consumer."""
+    return _last_of_each(all_searches(db, shape, dtype, search_id, gpu))
 
 
 def search_of(db: Path, result: Result) -> int:
@@ -77,17 +162,11 @@ def search_of(db: Path, result: Result) -> int:
     return (same or ours)[-1].id
 
 
-def latest_winner(
-    db: Path,
-    shape: str | None = None,
-    dtype: str | None = None,
-    search_id: int | None = None,
-    gpu: str | None = None,
-) -> tuple[Result, Kernel]:
-    with Store(db) as store:
-        matching = _matching(store, db, shape, dtype, search_id, gpu)
-        for search in reversed(matching):
-            same = (search.problem, search.gpu) == (matching[-1].problem, matching[-1].gpu)
-            if same and (winner := store.winner(search.id)):
-                return winner
-    raise InputError(f"the search of {matching[-1].problem} in {db} has no winner; run it again to finish it")
+def winner_of(store: Store, search: StoredSearch) -> Winner:
+    """For a search that has one. A result of schema 1 has no budget, and is given its search's."""
+    (run,), won = runs(store, [search]), store.winner(search.id)
+    assert won
+    result, kernel = won
+    if result.max_error is None:
+        result = replace(result, max_error=run.max_error)
+    return Winner(result, kernel, run.inputs)

@@ -24,6 +24,7 @@ from mmatune.workload.totals import summed, with_winner
 class WorkloadLog:
     """Winners of an earlier run of the same workload stand until this run replaces them.
 
+    Until then a shape that this run gives a new budget is waiting, and `export` does not take its winner.
     They are dropped if this run's times prove to be of another kind or card, as a cluster's may.
     """
 
@@ -46,6 +47,8 @@ class WorkloadLog:
         done = {p for p in ended if self._shapes[p].search} if len(ended) < len(briefs) else set()
         heaviest = sorted(zip(weights(workload, machine.gpu), briefs, strict=True), key=lambda pair: -pair[0])
         self.jobs = [self._job(brief, brief.problem in done) for _, brief in heaviest]
+        settled = done if budget.seconds else {problem for problem in ended if self._shapes[problem].search}
+        self._waiting = {problem: None for problem in self._shapes if problem not in settled}
 
     def _recall(self) -> None:
         if not self._db.exists():
@@ -98,18 +101,20 @@ class WorkloadLog:
         shape = with_winner(self._planned[result.problem], search_of(self._db, result), result)
         self._adopt(result)
         self._shapes[result.problem] = shape
+        self._waiting.pop(result.problem, None)
         self._save()
 
     def failed(self, problem: Problem, error: MmatuneError) -> None:
-        if isinstance(error, NoRoomError) and problem in self._winners:
-            return  # a full card says nothing against the earlier winner
-        self._winners.pop(problem, None)
-        self._shapes[problem] = replace(self._planned[problem], failure=str(error))
+        # A full card says nothing against the earlier winner.
+        if not (isinstance(error, NoRoomError) and problem in self._winners):
+            self._winners.pop(problem, None)
+            self._shapes[problem] = replace(self._planned[problem], failure=str(error))
+        self._waiting.pop(problem, None)
         self._save()
 
     def _save(self) -> None:
         with Store(self._db, create=True) as store:
-            save_workload(store, self._key, self.workload)
+            save_workload(store, self._key, self.workload, self._waiting)
 
 
 def _card(result: Result) -> tuple[object, ...]:

@@ -12,11 +12,22 @@ from mmatune.errors import InputError
 _Folder = Annotated[Path, Option(metavar="DIR", help="The folder for the files.")]
 _Format = Annotated[str, Option("--format", metavar="NAME", help="bundle, triton, cutlass, mlir or c.")]
 _All = Annotated[bool, Option("--all", help="Every shape of the last `search --shapes`.")]
+_Partial = Annotated[
+    bool,
+    Option("--partial", help="With --all: write the shapes that have a winner, though others have none."),
+]
+_MaxError = Annotated[
+    float | None,
+    Option(
+        metavar="E",
+        help="For triton, cutlass and mlir: the largest relative error of their kernel. [default: the search's]",
+    ),
+]
 _Naming = Annotated[
     str | None,
     Option(
         metavar="vllm|inductor|tutorial",
-        help="For triton: what the kernel calls its parameters, or its own names, as in BM,BN,BK,GROUP. "
+        help="For triton: what the kernel calls its parameters, or its own names, as in BM,BN,BK,GROUP,PROMOTE. "
         "[default: vllm]",
     ),
 ]
@@ -37,44 +48,44 @@ def export(
     all_: _All = False,
     naming: _Naming = None,
     name: _Name = None,
+    max_error: _MaxError = None,
+    partial: _Partial = False,
+    force: o.Force = False,
 ) -> None:
     """Write a winner's bundle or another compiler's format, by default for the last search.
 
-    A bundle is best.json, kernel.ptx, kernel.cubin and launch.json. The other formats list what they had to
-    drop or change. With --all, the status is 1 if a shape had to be left out.
+    A bundle is best.json, kernel.ptx, kernel.cubin and launch.json. The other formats keep the error budget,
+    and list what they had to drop or change. Nothing is written if the search is unfinished. With --all,
+    the status is 1 if a shape had to be left out.
 
     Example: mmatune export 4096x4096x4096 --format triton --out gemm
     """
     from mmatune.api.exports import Exporter
-    from mmatune.api.stored import latest_winner
-    from mmatune.export import write_export
-    from mmatune.report import exports as report
+    from mmatune.api.stored import Selection
+    from mmatune.api.unfinished import UnfinishedError
     from mmatune.report.console import console
-    from mmatune.report.results import print_bundle
+    from mmatune.report.exports import print_exported, print_withheld
 
-    exporter, screen = Exporter(format_, naming, name), console()
-    if not all_:
-        result, kernel = latest_winner(db, shape, dtype, search_id, gpu)
-        made, results, left_out = exporter.one(result, kernel), [result], list[str]()
-    elif any(choice is not None for choice in (shape, dtype, search_id, gpu)):
+    exporter = Exporter(format_, out, naming=naming, name=name, max_error=max_error, force=force)
+    selection = Selection(db, shape, dtype, search_id, gpu)
+    if all_ and not selection.is_everything:
         raise InputError(
             "--all takes every shape of the last workload, so no shape, --dtype, --search or --gpu"
         )
-    else:
-        made, results, left_out = exporter.workload(db)
-    files = write_export(out, made)
-
-    if exporter.format == "bundle" and not all_:
-        print_bundle(screen, results[0], files)
-        report.print_notes(screen, made)
-        return
-    for result in results:
-        report.print_origin(screen, result, with_config=exporter.format != "triton")
-        if exporter.format == "triton":
-            report.print_shortlist(screen, result)
-        screen.print()
-    report.print_losses(screen, made)
-    report.print_notes(screen, made)
-    report.print_written(screen, out, files)
-    if left_out:
+    if partial and not all_:
+        raise InputError("--partial is for --all")
+    try:
+        done = exporter.workload(db, partial=partial) if all_ else exporter.one(selection.winner())
+    except UnfinishedError as error:
+        given = {"--db": db, "--out": out, "--format": format_, "--naming": naming, "--name": name}
+        options = (given | {"--max-error": max_error}).items()
+        again = [
+            "export",
+            *(word for pair in options if pair[1] is not None for word in pair),
+            *["--force"] * force,
+        ]
+        print_withheld(console(stderr=True), error, again, of_workload=all_)
+        raise typer.Exit(1 if all_ else error.exit_status) from None
+    print_exported(console(), done, exporter.format, out, of_workload=all_)
+    if done.left_out:
         raise typer.Exit(1)

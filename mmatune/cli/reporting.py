@@ -11,7 +11,7 @@ from mmatune.errors import InputError
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from mmatune.api.reports import Found
+    from mmatune.api.stored import Found
     from mmatune.records import Workload
 
 _IN_FULL = 5  # more searches than this get a line each
@@ -40,6 +40,7 @@ def report(
     html: Annotated[
         Path | None, Option(metavar="FILE", help="Write the report as one page with plots, and not as text.")
     ] = None,
+    force: o.Force = False,
 ) -> None:
     """Show stored searches again, and why each winner won.
 
@@ -49,45 +50,43 @@ def report(
 
     Example: mmatune report --search 2 --compare 1
     """
-    from mmatune.api.reports import Selection, leading_workload
+    from mmatune.api.comparison import compare
+    from mmatune.api.pages import page_output, write_page
+    from mmatune.api.reports import as_results, leading_workload, not_overtaken
+    from mmatune.api.stored import Selection
     from mmatune.report.comparison import comparison
     from mmatune.report.console import console
     from mmatune.report.sections import print_section
     from mmatune.report.stored import print_list
+    from mmatune.report.unfinished import print_unfinished
 
     if only_list + of_workload + (other is not None) > 1:
         raise InputError("give only one of --list, --workload and --compare")
+    page = html and page_output(html, db, force=force)
     selection, out = Selection(db, shape, dtype, search_id, gpu), console(stderr=as_json)
-    compared = None if other is None else selection.compared_with(other)
-    found = () if compared else selection.every() if only_list else selection.latest()
+    compared = None if other is None else compare(db, other, shape, dtype, search_id, gpu)
+    found, outstanding = (
+        ((), []) if compared else (selection.every(), []) if only_list else selection.standing()
+    )
     workload = None if compared or only_list else leading_workload(selection, found, of_workload)
+    found = not_overtaken(found, outstanding)
 
-    if html:
-        from mmatune.api.pages import write_page
-
-        write_page(html, db, found, workload, compared)
+    if page:
+        write_page(page, db, found, outstanding, workload, compared)
         out.print(f"Wrote {html}", soft_wrap=True)
     if as_json:
-        o.print_json(compared or ([run for _, run in found] if only_list else _results(out, found, workload)))
-    elif html:
-        return
-    elif compared:
-        print_section(out, comparison(compared))
-    elif only_list:
-        print_list(out, [run for _, run in found])
-    else:
-        _print_searches(out, db, found, workload, in_full)
-
-
-def _results(errors: "Console", found: "Found", workload: "Workload | None") -> object:
-    from mmatune.records import Results
-    from mmatune.report.sections import print_section
-    from mmatune.report.why import unfinished
-
-    for _, run in found:
-        if not run.finished:
-            print_section(errors, unfinished(run))
-    return Results(1, tuple(search.result for search, _ in found if search.result), workload)
+        listed = [run for _, run in found]
+        o.print_json(
+            compared or (listed if only_list else as_results(selection, found, outstanding, workload))
+        )
+    elif not page:
+        if compared:
+            print_section(out, comparison(compared))
+        elif only_list:
+            print_list(out, [run for _, run in found])
+        else:
+            _print_searches(out, db, found, workload, in_full)
+    print_unfinished(out, outstanding)
 
 
 def _print_searches(
@@ -107,6 +106,8 @@ def _print_searches(
             if insight.result:
                 print_next(out, *o.export_words(db, insight.run.id, insight.run.problem.shape))
                 out.print()
+        return
+    if not found:
         return
     if not workload:
         print_recent(out, [run for _, run in found])

@@ -24,6 +24,10 @@ _FNV_START, _FNV_PRIME = 2166136261, 16777619
 _OLDEST_CUDA = 13000  # a driver loads no cubin from a later major version's ptxas
 
 
+def file_names(name: str) -> tuple[str, str]:
+    return f"{name}_kernel.h", f"{name}_kernel.cubin"
+
+
 def c_files(result: Result, kernel: Kernel, name: str = DEFAULT_NAME) -> Export:
     """Every name in the header starts with `name`, so that one program can hold several."""
     launch, stem = kernel.launch, f"{check_name(name)}_kernel"
@@ -48,7 +52,8 @@ def c_files(result: Result, kernel: Kernel, name: str = DEFAULT_NAME) -> Export:
     ]
     if launch.workspace_bytes:
         notes.append(f"Call {name}_zero_workspace once before the first {name}_launch.")
-    return Export({f"{stem}.h": "\n\n".join(parts).encode(), f"{stem}.cubin": kernel.cubin}, (), tuple(notes))
+    header, cubin = file_names(name)
+    return Export({header: "\n\n".join(parts).encode(), cubin: kernel.cubin}, (), tuple(notes))
 
 
 def _entries(launch: Launch) -> dict[str, Launch | Repack]:

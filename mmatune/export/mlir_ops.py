@@ -23,6 +23,8 @@ class Operation(NamedTuple):
 
     name: str
     function: str
+    family: str
+    depth: int
     changes: tuple[str, ...] = ()
 
 
@@ -66,7 +68,7 @@ def _mma_sync(shape: Shape, a: str, b: str, acc: str, arch: str) -> Operation | 
     first, second, third = signature.partition(")")[0].split(", ")
     changes = (f"MLIR lowers nvgpu.mma.sync on {a} to the signed instruction",) * a.startswith("u")
     text = _function("mma_sync", (first, second, third), f"{op} : (!a, !b, !c) -> !c")
-    return Operation("nvgpu.mma.sync", text, changes)
+    return Operation("nvgpu.mma.sync", text, "mma", shape[2], changes)
 
 
 def _warpgroup_mma(shape: Shape, a: str, b: str, acc: str, k_major: tuple[bool, bool]) -> Operation | str:
@@ -84,7 +86,7 @@ def _warpgroup_mma(shape: Shape, a: str, b: str, acc: str, k_major: tuple[bool, 
     )
     flags = f" {{{', '.join(f'transpose{name}' for name in transposed)}}}" if transposed else ""
     op = f"%d = nvgpu.warpgroup.mma %a, %b, %c{flags} : !a, !b, !c -> !c"
-    return Operation("nvgpu.warpgroup.mma", _function("wgmma", types, op))
+    return Operation("nvgpu.warpgroup.mma", _function("wgmma", types, op), "wgmma", k)
 
 
 def _subgroup_mma(shape: Shape, dtype: str, acc: str, k_major: tuple[bool, bool]) -> Operation | str:
@@ -107,4 +109,6 @@ def _subgroup_mma(shape: Shape, dtype: str, acc: str, k_major: tuple[bool, bool]
         f"  : {', '.join(fragments)} -> !c",
     ]
     sums = f'!gpu.mma_matrix<{m}x{n}x{ELEMENTS[acc]}, "COp">'
-    return Operation("gpu.subgroup_mma_compute", _function("wmma", (memories[0], memories[1], sums), *body))
+    return Operation(
+        "gpu.subgroup_mma_compute", _function("wmma", (memories[0], memories[1], sums), *body), "wmma", k
+    )

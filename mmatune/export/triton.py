@@ -6,18 +6,26 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from mmatune.errors import InputError, NoAnswerError
+from mmatune.errors import InputError
+from mmatune.export.accuracy import ErrorBudget
 from mmatune.export.files import Export
-from mmatune.export.triton_layouts import TRITON_VERSION, Derived, refusal
-from mmatune.export.triton_mapping import Mapped, nearest, promotes
-from mmatune.isa.gpus import GPUS
+from mmatune.export.triton_layouts import TRITON_VERSION, Derived, TritonConfig
+from mmatune.export.triton_mapping import Mapped
+from mmatune.export.triton_shortlist import for_every_shape, shortlist
+from mmatune.export.triton_sums import promotes, summation
 from mmatune.problem import Problem
-from mmatune.records import Result, Target, to_json
+from mmatune.records import Result, to_json
+from mmatune.verify.accuracy import Summation
 
-JSON_FILE, PYTHON_FILE = "triton.json", "triton_configs.py"
+FILES = JSON_FILE, PYTHON_FILE = "triton.json", "triton_configs.py"
+PROMOTION = "MAX_NUM_IMPRECISE_ACC"  # the fifth name, where one is needed and none is given
 NO_PROMISE = (
     "No time is promised for a Triton kernel: its loads, main loop and grid are not ours. "
     "Let triton.autotune choose among these configs."
+)
+_SHARED_NOTE = (
+    "A config of ALL_CONFIGS may be chosen for any shape, so there some promote more often than in CONFIGS, "
+    "or are left out."
 )
 
 
@@ -45,43 +53,52 @@ def parse_naming(text: str) -> Naming:
         return known
     names = [name.strip() for name in text.split(",")]
     usable = {n for n in names if n.isidentifier() and not keyword.iskeyword(n) and n not in _OPTIONS}
-    if len(names) not in (4, 5) or len(usable) < len(names):
+    if len(names) not in (4, 5) or len(usable) < len(names) or PROMOTION in names[:4]:
         raise InputError(
-            f"unknown naming {text!r}; use {', '.join(NAMINGS)}, or your kernel's own names for M, N, K and "
-            "the group, as in BM,BN,BK,GROUP"
+            f"unknown naming {text!r}; use {', '.join(NAMINGS)}, or your kernel's own names for M, N, K, "
+            "the group and perhaps max_num_imprecise_acc, as in BM,BN,BK,GROUP,PROMOTE"
         )
     return Naming(*names)
 
 
-def shortlist(result: Result) -> list[Mapped]:
-    """The leaders as Triton has them, the best first. Of those that become one config, the best stays."""
-    problem, target = result.problem, result.target
-    if reason := refusal(problem, target.arch):
-        raise NoAnswerError(f"Triton cannot express {problem}: {reason}")
-    distinct: dict[object, Mapped] = {}
-    for ours in (result.config, *(leader.config for leader in result.leaders[1:])):
-        mapped = nearest(
-            problem, target.arch, _shared_limit(target), ours, is_exact=result.consumer == "triton"
-        )
-        distinct.setdefault(mapped.config._replace(imprecise_acc=None), mapped)
-    return list(distinct.values())
+class _Shape(NamedTuple):
+    budget: ErrorBudget
+    configs: list[Mapped]
+    naming: Naming
 
+    @property
+    def problem(self) -> Problem:
+        return self.budget.result.problem
 
-def _shared_limit(target: Target) -> int:
-    """The architecture decides it. One that is not in the table is given the least of any."""
-    limits = {gpu.arch: gpu.smem_per_block for gpu in GPUS.values()}
-    return limits.get(target.arch, min(limits.values()))
+    def summation(self, mapped: Mapped) -> Summation:
+        return summation(self.problem, self.budget.gpu, mapped.config)
 
 
 def triton_files(
-    results: Sequence[Result], naming: Naming = _LONG_NAMES, left_out: Sequence[str] = ()
+    budgets: Sequence[ErrorBudget], naming: Naming = _LONG_NAMES, left_out: Sequence[str] = ()
 ) -> Export:
-    """One pair of files for all of `results`, which are of different problems. `left_out` tells of any others."""
-    lists = [(result, [_as_named(mapped, naming) for mapped in shortlist(result)]) for result in results]
+    """One pair of files for winners of different problems. `left_out` tells of any others."""
+    lists = [shortlist(budget) for budget in budgets]
+    listed = [mapped.config for each in lists for mapped in each]
+    shared = for_every_shape(budgets, listed)
+    # The fp8 shapes of a file are all named alike, so that one kernel takes them.
+    fp8_naming, shared_naming = _carrying(naming, listed), _carrying(naming, [*listed, *shared])
+    shapes = [
+        _Shape(budget, each, fp8_naming if _can_promote(budget.result) else naming)
+        for budget, each in zip(budgets, lists, strict=True)
+    ]
     dropped = tuple(
-        f"{result.problem}, " * (len(results) > 1) + line for result, each in lists for line in _dropped(each)
+        f"{shape.problem}, " * (len(shapes) > 1) + line
+        for shape in shapes
+        for line in _dropped(shape.configs)
     )
-    notes = (NO_PROMISE, *dict.fromkeys(note for result in results for note in _notes(result, naming)))
+    notes = (
+        NO_PROMISE,
+        *_promotion_note(shared_naming, [*listed, *shared]),
+        *dict.fromkeys(note for budget in budgets for note in _notes(budget.result)),
+        *(_error_note(shape, is_named=len(shapes) > 1) for shape in shapes),
+        *[_SHARED_NOTE] * (shared != list(dict.fromkeys(listed))),
+    )
     document = {
         "format": 1,
         "triton": TRITON_VERSION,
@@ -89,28 +106,44 @@ def triton_files(
         "left_out": left_out,
         "shapes": [
             {
-                "problem": result.problem,
-                "target": result.target,
-                "ranked_by": _ranked_by(result),
-                "configs": [_entry(result.problem, mapped, naming) for mapped in each],
+                "problem": shape.problem,
+                "target": shape.budget.result.target,
+                "ranked_by": _ranked_by(shape.budget.result),
+                "max_error": shape.budget.result.max_error,
+                "configs": [_entry(shape, mapped) for mapped in shape.configs],
             }
-            for result, each in lists
+            for shape in shapes
         ],
+        "all_configs": [{"kwargs": _kwargs(config, shared_naming), **_options(config)} for config in shared],
     }
-    module = "\n".join(_module(lists, naming, (*notes, *left_out))) + "\n"
-    return Export({JSON_FILE: to_json(document), PYTHON_FILE: module.encode()}, (*left_out, *dropped), notes)
+    lines = *_module(shapes, (*notes, *left_out)), *_shared_lines(shared, shared_naming), ""
+    files = {JSON_FILE: to_json(document), PYTHON_FILE: "\n".join(lines).encode()}
+    return Export(files, (*left_out, *dropped), notes)
 
 
-def _as_named(mapped: Mapped, naming: Naming) -> Mapped:
-    """A triton.Config carries the promotion only under a fifth name."""
-    if naming.imprecise_acc or not mapped.config.imprecise_acc:
-        return mapped
-    loss = (
-        f"max_num_imprecise_acc={mapped.config.imprecise_acc} is dropped: the triton.Config does not carry it, and "
-        "without it the error budget does not hold. Pass it to tl.dot yourself, or give --naming a fifth name, "
-        f"as in {','.join(naming[:4])},PROMOTE, for a parameter that your kernel passes on"
-    )
-    return mapped._replace(changes=(*mapped.changes, loss))
+def _can_promote(result: Result) -> bool:
+    return promotes(result.problem, "wgmma") and result.target.arch == "sm_90a"
+
+
+def _carrying(naming: Naming, configs: Sequence[TritonConfig]) -> Naming:
+    """Triton refuses a config that has a name which the kernel lacks, so a promotion cannot be lost unseen."""
+    is_needed = any(config.imprecise_acc for config in configs)
+    return naming._replace(imprecise_acc=naming.imprecise_acc or PROMOTION) if is_needed else naming
+
+
+def _promotion_note(naming: Naming, configs: Sequence[TritonConfig]) -> Iterator[str]:
+    if any(config.imprecise_acc for config in configs):
+        name = naming.imprecise_acc
+        yield (
+            f"The kernel must take {name}: tl.constexpr, and call tl.dot(a, b, acc, max_num_imprecise_acc={name}). "
+            "The errors that are given hold only then. None means never promote."
+        )
+
+
+def _error_note(shape: _Shape, is_named: bool) -> str:
+    worst = max(map(shape.summation, shape.configs), key=shape.budget.error)
+    whose = "the least accurate config" if shape.configs[1:] else "the config"
+    return shape.budget.statement(whose + f" for {shape.problem}" * is_named, worst)
 
 
 def _dropped(configs: Sequence[Mapped]) -> Iterator[str]:
@@ -130,7 +163,7 @@ def _ranked_by(result: Result) -> str:
     return f"{times} times of mmatune's own kernels, {before}"
 
 
-def _notes(result: Result, naming: Naming) -> Iterator[str]:
+def _notes(result: Result) -> Iterator[str]:
     problem = result.problem
     yield f"The order is that of {_ranked_by(result)}."
     if result.consumer == "triton":
@@ -138,8 +171,8 @@ def _notes(result: Result, naming: Naming) -> Iterator[str]:
             yield f"The search {result.notes['consumer']}."
     else:
         yield "A search --for triton keeps to Triton's configs, and so needs no change."
-    if promotes(problem, "wgmma") and result.target.arch == "sm_90a" and not naming.imprecise_acc:
-        yield "max_num_imprecise_acc is an argument of tl.dot, not of triton.Config; None means never promote."
+    if problem.scales == "block":
+        yield "The kernel must start each step's tl.dot from zero, and add it, scaled, into an f32 total."
     if problem.a == "tf32":
         yield 'tl.dot must keep input_precision="tf32", its default.'
     if problem.acc == "f16":
@@ -153,23 +186,23 @@ def _notes(result: Result, naming: Naming) -> Iterator[str]:
         )
 
 
-def _kwargs(mapped: Mapped, naming: Naming) -> dict[str, int | None]:
-    config = mapped.config
+def _kwargs(config: TritonConfig, naming: Naming) -> dict[str, int | None]:
     values = config.m, config.n, config.k, config.group, config.imprecise_acc
     return {name: value for name, value in zip(naming, values, strict=True) if name}
 
 
-def _options(mapped: Mapped) -> dict[str, int]:
-    return dict(zip(_OPTIONS, (mapped.config.warps, mapped.config.stages, mapped.config.ctas), strict=True))
+def _options(config: TritonConfig) -> dict[str, int]:
+    return dict(zip(_OPTIONS, (config.warps, config.stages, config.ctas), strict=True))
 
 
-def _entry(problem: Problem, mapped: Mapped, naming: Naming) -> dict[str, Any]:
+def _entry(shape: _Shape, mapped: Mapped) -> dict[str, Any]:
     derived = mapped.derived
     promotion = {"max_num_imprecise_acc": mapped.config.imprecise_acc}
     return {
-        "kwargs": _kwargs(mapped, naming),
-        **_options(mapped),
-        **(promotion if promotes(problem, derived.family) else {}),
+        "kwargs": _kwargs(mapped.config, shape.naming),
+        **_options(mapped.config),
+        **(promotion if promotes(shape.problem, derived.family) else {}),
+        "rel_error": shape.budget.error(shape.summation(mapped)),
         "derived": {
             "family": derived.family,
             "instr": derived.instr,
@@ -193,26 +226,26 @@ def commented(text: str, start: str) -> list[str]:
     return textwrap.wrap(plain, 110, initial_indent=start, subsequent_indent=f"{start}  ")
 
 
-def _module(
-    lists: Sequence[tuple[Result, list[Mapped]]], naming: Naming, notes: Sequence[str]
-) -> Iterator[str]:
+def _module(shapes: Sequence[_Shape], notes: Sequence[str]) -> Iterator[str]:
     yield f'"""Configs for triton.autotune, from mmatune. What Triton derives is given for Triton {TRITON_VERSION}."""'
     yield from ("", "import triton", "")
     for note in notes:
         yield from commented(note, "# ")
-    shapes = Counter(result.problem.shape for result, _ in lists)
-    keys = [_key(result.problem, shapes[result.problem.shape] > 1) for result, _ in lists]
+    counts = Counter(shape.problem.shape for shape in shapes)
+    keys = [_key(shape.problem, counts[shape.problem.shape] > 1) for shape in shapes]
 
     yield from (
         "",
         "# By (M, N, K), the best first. Problems that share a shape add their descriptions to the key.",
     )
     yield "CONFIGS = {"
-    for key, (result, each) in zip(keys, lists, strict=True):
-        yield from commented(f"{result.problem} on {result.target.gpu} ({result.target.arch})", "    # ")
+    for key, shape in zip(keys, shapes, strict=True):
+        target = shape.budget.result.target
+        yield from commented(f"{shape.problem} on {target.gpu} ({target.arch})", "    # ")
         yield f"    {key!r}: ["
-        for mapped in each:
-            yield from _config_lines(mapped, naming)
+        for mapped in shape.configs:
+            yield from _about(shape, mapped)
+            yield from _config_lines(mapped.config, shape.naming, " " * 8)
         yield "    ],"
     yield from (
         "}",
@@ -220,25 +253,36 @@ def _module(
         "# For tl.dot: one value for each of the configs above.",
         "MAX_NUM_IMPRECISE_ACC = {",
     )
-    for key, (_, each) in zip(keys, lists, strict=True):
-        yield f"    {key!r}: {[mapped.config.imprecise_acc for mapped in each]!r},"
-    yield from ("}", "", "# Every config once, for a kernel that serves all of the shapes.")
-    yield "ALL_CONFIGS = list({str(config): config for each in CONFIGS.values() for config in each}.values())"
+    for key, shape in zip(keys, shapes, strict=True):
+        yield f"    {key!r}: {[mapped.config.imprecise_acc for mapped in shape.configs]!r},"
+    yield "}"
+
+
+def _shared_lines(configs: Sequence[TritonConfig], naming: Naming) -> Iterator[str]:
+    yield from ("", "# For a kernel that serves all of the shapes. Each keeps the error budget of every one.")
+    yield "ALL_CONFIGS = ["
+    for config in configs:
+        yield from _config_lines(config, naming, " " * 4)
+    yield "]"
 
 
 def _key(problem: Problem, is_shared: bool) -> tuple[object, ...]:
     return problem.m, problem.n, problem.k, *[str(problem).removeprefix(f"{problem.shape} ")] * is_shared
 
 
-def _config_lines(mapped: Mapped, naming: Naming) -> Iterator[str]:
-    derived, indent = mapped.derived, " " * 8
-    yield (
-        f"{indent}# {instruction_name(derived)} on {derived.operands}, warps {derived.warps[0]}x{derived.warps[1]}, "
-        f"swizzles of {derived.a.swizzle} B for A and {derived.b.swizzle} B for B"
+def _about(shape: _Shape, mapped: Mapped) -> Iterator[str]:
+    derived = mapped.derived
+    summary = (
+        f"{instruction_name(derived)} on {derived.operands}, warps {derived.warps[0]}x{derived.warps[1]}, "
+        f"swizzles of {derived.a.swizzle} B for A and {derived.b.swizzle} B for B; "
+        f"the error is {shape.budget.figure(shape.summation(mapped))}"
     )
-    for change in mapped.changes:
-        yield from commented(change, f"{indent}# ")
+    for text in (summary, *mapped.changes):
+        yield from commented(text, f"{' ' * 8}# ")
+
+
+def _config_lines(config: TritonConfig, naming: Naming, indent: str) -> Iterator[str]:
     yield f"{indent}triton.Config("
-    yield f"{indent}    {_kwargs(mapped, naming)!r},"
-    yield f"{indent}    {', '.join(f'{name}={value}' for name, value in _options(mapped).items())},"
+    yield f"{indent}    {_kwargs(config, naming)!r},"
+    yield f"{indent}    {', '.join(f'{name}={value}' for name, value in _options(config).items())},"
     yield f"{indent}),"

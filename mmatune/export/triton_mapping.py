@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 from itertools import product
-from math import log2
+from math import inf, log2
 from typing import Any, NamedTuple
 
 from mmatune.config import DEFAULTS, KNOBS, Config, format_pins
+from mmatune.export.accuracy import ErrorBudget
 from mmatune.export.triton_layouts import Derived, TritonConfig, derive, least_block
+from mmatune.export.triton_sums import promotes, promotion_rule, summation
 from mmatune.isa.gpus import MAX_REGISTERS, REGISTERS_PER_SM
-from mmatune.isa.instructions import WARP, WARPGROUP_WARPS, WGMMA_M
-from mmatune.isa.types import FP8, TYPES
+from mmatune.isa.instructions import WARP, WARPGROUP_WARPS, WGMMA_K_BYTES, WGMMA_M
+from mmatune.isa.types import TYPES
 from mmatune.problem import SCALE_BLOCK, Problem
+from mmatune.verify.accuracy import Summation
 
 _IN_THE_SOURCE = "that is written in a Triton kernel's source, not in its config"
 _CHOSEN = "Triton orders its own loads and main loop"
@@ -44,19 +47,6 @@ class Mapped(NamedTuple):
     changes: tuple[str, ...]
 
 
-def promotes(problem: Problem, family: str) -> bool:
-    """Whether `max_num_imprecise_acc` decides how K is summed."""
-    return family == "wgmma" and problem.a in FP8 and problem.acc == "f32" and problem.scales != "block"
-
-
-def promotion_rule(problem: Problem, family: str) -> str:
-    if problem.scales == "block":
-        return f"a Triton kernel applies block scales once in each K step, which must divide {SCALE_BLOCK}"
-    if promotes(problem, family):
-        return "Triton's max_num_imprecise_acc runs from one instruction's K to the block's"
-    return "Triton promotes only the f32 sums of fp8 in wgmma"
-
-
 def literal(problem: Problem, config: Config) -> TritonConfig:
     """The arguments that say `config` word for word, whether or not Triton takes them."""
     (m, n, k), (down, across) = config.tile, config.cluster
@@ -81,17 +71,53 @@ def knobs_of(problem: Problem, config: TritonConfig, derived: Derived) -> dict[s
 
 
 def nearest(
-    problem: Problem, arch: str, shared_limit: int, ours: Config, *, is_exact: bool = False
+    problem: Problem,
+    arch: str,
+    shared_limit: int,
+    ours: Config,
+    *,
+    is_exact: bool = False,
+    budget: ErrorBudget | None = None,
 ) -> Mapped:
-    """`is_exact` says that `ours` kept to Triton's rules. Any other loses its cluster, and moves until it fits."""
-    if is_exact:
-        config = literal(problem, ours)
-    else:
-        rows, columns = (ours.a_rows or ours.tile[0], ours.tile[1])[:: -1 if ours.swap else 1]
-        wanted = literal(problem, ours)._replace(m=rows, n=columns, ctas=1, imprecise_acc=ours.promote_k)
+    """`is_exact` says that `ours` kept to Triton's rules. Any other loses its cluster, and moves until it fits.
+
+    With a `budget` it moves on until it keeps that too, or raises NoAnswerError.
+    """
+    config = literal(problem, ours)
+    rows, columns = (ours.a_rows or ours.tile[0], ours.tile[1])[:: -1 if ours.swap else 1]
+    wanted = config._replace(m=rows, n=columns, ctas=1, imprecise_acc=ours.promote_k)
+    if not is_exact:
         config = min(_workable(problem, arch, shared_limit, wanted), key=lambda c: _distance(c, wanted))
+    moved = []
+    if budget and not budget.keeps(closest := summation(problem, budget.gpu, config)):
+        config = _within(budget, shared_limit, wanted)
+        moved = [f"K is summed in another way, since the nearest config would have {budget.excess(closest)}"]
     derived = derive(problem, arch, config)
-    return Mapped(config, derived, tuple(_changes(problem, ours, knobs_of(problem, config, derived))))
+    return Mapped(config, derived, (*_changes(problem, ours, knobs_of(problem, config, derived)), *moved))
+
+
+def tighter(config: TritonConfig) -> list[int]:
+    """The values of `max_num_imprecise_acc` that promote more often, the least often first."""
+    return [size for size in _SIZES[::-1] if WGMMA_K_BYTES <= size < (config.imprecise_acc or inf)]
+
+
+def _within(budget: ErrorBudget, shared_limit: int, wanted: TritonConfig) -> TritonConfig:
+    """The nearest that keeps the budget. Among equals, that which promotes least."""
+    problem, gpu = budget.result.problem, budget.gpu
+    intervals = wanted.imprecise_acc, *tighter(wanted) * promotes(problem, "wgmma")
+    configs = dict.fromkeys(
+        config
+        for interval in intervals
+        for config in _workable(problem, gpu.arch, shared_limit, wanted._replace(imprecise_acc=interval))
+    )
+    nearest_of: dict[Summation, TritonConfig] = {}
+    for config in sorted(configs, key=lambda config: _distance(config, wanted)):
+        nearest_of.setdefault(summation(problem, gpu, config), config)
+    if kept := next(filter(budget.keeps, nearest_of), None):
+        return nearest_of[kept]
+    family = "wgmma" if gpu.arch == "sm_90a" else "mma"
+    why = f"{promotion_rule(problem, family)}, no config splits K"
+    raise budget.refusal("Triton", min(nearest_of, key=budget.error), why)
 
 
 def _workable(problem: Problem, arch: str, shared_limit: int, wanted: TritonConfig) -> Iterator[TritonConfig]:
@@ -135,6 +161,4 @@ def _changes(problem: Problem, ours: Config, theirs: dict[str, Any]) -> Iterator
             continue
         fate = "is dropped" if name in DEFAULTS else f"becomes {knob.format(theirs[name])}"
         reason = promotion_rule(problem, theirs["family"]) if name == "promote_k" else _REASONS[name]
-        if name in ("family", "promote_k", "split_k") and problem.acc != "s32":
-            reason += ", so the error may not be the one reported"
         yield f"{format_pins({name: value})} {fate}: {reason}"

@@ -5,17 +5,51 @@ from pathlib import Path
 
 from rich.console import Console
 
+from mmatune.api.exports import Exported
+from mmatune.api.unfinished import UnfinishedError
+from mmatune.export.accuracy import ErrorBudget
 from mmatune.export.files import Export
-from mmatune.export.triton import instruction_name, shortlist
-from mmatune.export.triton_mapping import promotes
+from mmatune.export.triton import instruction_name
+from mmatune.export.triton_shortlist import shortlist
+from mmatune.export.triton_sums import promotes, summation
 from mmatune.records import Result
-from mmatune.report.console import print_whole_words, table
+from mmatune.report.console import error_figure, print_whole_words, table
+from mmatune.report.results import print_bundle
+from mmatune.report.sections import many
+from mmatune.report.unfinished import command, print_unfinished
 
 
-def print_shortlist(out: Console, result: Result) -> None:
-    configs = shortlist(result)
-    promoting = any(promotes(result.problem, mapped.derived.family) for mapped in configs)
-    headers = "#", "block", "warps", "stages", "group", *["promote"] * promoting, "Triton derives"
+def print_exported(out: Console, done: Exported, format_: str, folder: Path, *, of_workload: bool) -> None:
+    if format_ == "bundle" and not of_workload:
+        print_bundle(out, done.budgets[0].result, done.files)
+        print_notes(out, done.export)
+        return
+    for budget in done.budgets:
+        print_origin(out, budget.result, with_config=format_ != "triton")
+        if format_ == "triton":
+            print_shortlist(out, budget)
+        out.print()
+    print_losses(out, done.export)
+    print_notes(out, done.export)
+    print_written(out, folder, done.files)
+    print_unfinished(out, done.outstanding)
+
+
+def print_withheld(
+    out: Console, error: UnfinishedError, again: Sequence[object], *, of_workload: bool
+) -> None:
+    """`again` is the same command, with nothing that chooses a search."""
+    out.print("mmatune: nothing was exported.")
+    print_unfinished(out, error.outstanding, () if of_workload else again)
+    if error.finished:
+        out.print(f"To export the {many(error.finished, 'shape')} with a winner:")
+        out.print(f"  {command((*again, '--all', '--partial'))}", soft_wrap=True)
+
+
+def print_shortlist(out: Console, budget: ErrorBudget) -> None:
+    problem, configs = budget.result.problem, shortlist(budget)
+    promoting = any(promotes(problem, mapped.derived.family) for mapped in configs)
+    headers = "#", "block", "warps", "stages", "group", *["promote"] * promoting, "error", "Triton derives"
     rows = table(*headers, left=("Triton derives",))
     for rank, (config, derived, _) in enumerate(configs, 1):
         swizzles = "/".join(dict.fromkeys(str(operand.swizzle) for operand in (derived.a, derived.b)))
@@ -23,6 +57,7 @@ def print_shortlist(out: Console, result: Result) -> None:
         rows.add_row(
             *map(str, (rank, f"{config.m}x{config.n}x{config.k}", config.warps, config.stages, config.group)),
             *[str(config.imprecise_acc or "never")] * promoting,
+            error_figure(budget.error(summation(problem, budget.gpu, config))),
             f"{instruction_name(derived)}, {derived.warps[0]}x{derived.warps[1]}, swizzle {swizzles}{cluster}",
         )
     out.print(rows)

@@ -15,7 +15,7 @@ from mmatune.config import KNOBS, Config
 from mmatune.launch import Kernel, Launch
 from mmatune.problem import Problem
 from mmatune.records import Request, Result, Trial
-from mmatune.store import schema
+from mmatune.store import invocation, schema
 from mmatune.store.connection import Connection
 
 _Value = TypeVar("_Value")
@@ -30,6 +30,7 @@ class StoredSearch(msgspec.Struct, frozen=True):
     measured: bool
     result: Result | None
     gpu: str = ""
+    started_at: str = ""
 
 
 class Store:
@@ -67,7 +68,8 @@ class Store:
         row |= {"key": key, "context": _digest((request.problem, request.measured, alike))}
         with self.writing() as db:
             db.table("searches").insert(row, ignore=True)
-            db.execute("update searches set started_at = ? where key = ?", [_now(), key])
+            sql = "update searches set started_at = ?, command = ? where key = ?"
+            db.execute(sql, [_now(), invocation.current(), key])
             return int(db.execute("select id from searches where key = ?", [key]).fetchone()[0])
 
     def record(self, search_id: int, measured: bool, trial: Trial) -> None:
@@ -186,7 +188,9 @@ def _problem(row: dict[str, Any]) -> Problem:
 
 def _search(row: dict[str, Any]) -> StoredSearch:
     result = row["result"] and _decode(row["result"], Result)
-    return StoredSearch(row["id"], _problem(row), bool(row["measured"]), result, row["gpu"])
+    return StoredSearch(
+        row["id"], _problem(row), bool(row["measured"]), result, row["gpu"], row["started_at"]
+    )
 
 
 def _decode(cell: object, kind: type[_Value]) -> _Value:

@@ -12,6 +12,7 @@ from mmatune.config import Config
 from mmatune.problem import Problem
 from mmatune.records import Target
 from mmatune.store.database import Store, StoredSearch
+from mmatune.store.invocation import Invocation, decoded
 
 
 class Run(msgspec.Struct, frozen=True):
@@ -51,6 +52,14 @@ class History:
     configs: Sequence[Config]
 
 
+@dataclass(frozen=True)
+class Later:
+    """The trials that a search has had since it last finished."""
+
+    count: int
+    winner_failed: bool
+
+
 _COUNTED = "status in ('ok', 'failed')"
 # Beside min(), SQLite takes a bare column from the row that has the minimum.
 _TALLIES = f"""
@@ -62,6 +71,12 @@ _LARGE = "select 1 from trials where search_id = ? limit 1 offset 5000"
 _SETTINGS = """
     select id, gpu, arch, ptxas, device, driver, generator, pins, max_error, inputs, pdl, seed, started_at
     from searches
+"""
+_LATER = f"""
+    select s.id, count(*), max(t.status = 'failed' and t.config = f.config)
+    from searches s cross join trials t on t.search_id = s.id
+    left join finalists f on f.search_id = s.id and f.rank = 1
+    where s.started_at > s.finished_at and t.created_at > s.finished_at and {_COUNTED} group by s.id
 """
 _CONFIG = msgspec.json.Decoder(Config)
 
@@ -110,6 +125,17 @@ def runs(store: Store, searches: Sequence[StoredSearch]) -> list[Run]:
             )
 
         return [run(search) for search in searches]
+
+
+def later_trials(store: Store) -> dict[int, Later]:
+    """By id, for each search that finished, was run again, and has new trials that no final has followed."""
+    with store.reading() as db:
+        return {search_id: Later(count, bool(failed)) for search_id, count, failed in db.execute(_LATER)}
+
+
+def command_of(store: Store, search_id: int) -> Invocation | None:
+    with store.reading() as db:
+        return decoded(db.table("searches").get(search_id).get("command"))
 
 
 def history(store: Store, search_id: int) -> History:

@@ -19,7 +19,7 @@ _SEARCHES = {
     "lda": int, "ldb": int, "ldd": int, "batch": int, "scales": str,
     "gpu": str, "arch": str, "ptxas": str, "device": str, "driver": str, "measured": int, "generator": str,
     "pdl": int, "pins": str, "max_error": float, "inputs": str, "seed": int,
-    "started_at": str, "finished_at": str, "result": str,
+    "started_at": str, "finished_at": str, "result": str, "command": str,
 }  # fmt: skip
 _TRIALS = {
     "id": int, "search_id": int, "status": str, "reason": str, "detail": str,
@@ -31,7 +31,7 @@ _FINALISTS = {
     "search_id": int, "rank": int, "measured": int, "time_us": float, "spread_us": float,
     "config": str, "ptx": str, "cubin": bytes, "launch": str,
 }  # fmt: skip
-_WORKLOADS = {"key": str, "source": str, "updated_at": str, "workload": str}
+_WORKLOADS = {"key": str, "source": str, "updated_at": str, "workload": str, "waiting": str, "command": str}
 
 
 def is_blank(db: Database) -> bool:
@@ -56,14 +56,16 @@ def upgrade(db: Database) -> None:
     """Bring an older file up to date, inside the caller's transaction. Old rows take the defaults."""
     if not db.table("workloads").exists():
         db.table("workloads").create(_WORKLOADS, pk="key")
-    if _pragma(db, "user_version") == VERSION:
-        return
-    for name, columns, defaults in (("searches", _SEARCHES, PROBLEM_DEFAULTS), ("trials", _TRIALS, DEFAULTS)):
+    # A column that may be null needs no new version: a release that lacks it reads and writes on.
+    defaults = PROBLEM_DEFAULTS | DEFAULTS
+    for name, columns in (("searches", _SEARCHES), ("trials", _TRIALS), ("workloads", _WORKLOADS)):
         present = db.table(name).columns_dict
         for column, kind in columns.items():
             if column not in present:
                 db.table(name).add_column(column, kind)
-                db.execute(f'update {name} set "{column}" = ?', [defaults[column]])
+                db.execute(f'update {name} set "{column}" = ?', [defaults.get(column)])
+    if _pragma(db, "user_version") == VERSION:
+        return
     # A trial is found by its config's text, which spells out every knob.
     for name in ("trials", "finalists"):
         for rowid, text in db.execute(f"select rowid, config from {name}").fetchall():

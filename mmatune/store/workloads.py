@@ -1,26 +1,60 @@
 """The table of workloads. Each row is one `search --shapes`, as far as it has got."""
 
+from collections.abc import Collection
 from datetime import UTC, datetime
+from typing import Any
 
 import msgspec
 
+from mmatune.problem import Problem
 from mmatune.records import Workload
+from mmatune.store import invocation
 from mmatune.store.database import Store
+from mmatune.store.invocation import Invocation
 
 
-def save_workload(store: Store, key: str, workload: Workload) -> None:
+class StoredWorkload(msgspec.Struct, frozen=True):
+    """`waiting` are the shapes that its last run had yet to search, though they may have an earlier run's winner."""
+
+    workload: Workload
+    updated_at: str
+    waiting: frozenset[Problem]
+    command: Invocation | None
+
+
+def save_workload(store: Store, key: str, workload: Workload, waiting: Collection[Problem] = ()) -> None:
     """Add a workload, or replace the one that has the same key."""
-    now = datetime.now(UTC).isoformat(timespec="microseconds")
-    row = [key, workload.source, now, msgspec.json.encode(workload).decode()]
+    row = {
+        "key": key,
+        "source": workload.source,
+        "updated_at": datetime.now(UTC).isoformat(timespec="microseconds"),
+        "workload": msgspec.json.encode(workload).decode(),
+        "waiting": msgspec.json.encode(list(waiting)).decode(),
+        "command": invocation.current(),
+    }
     with store.writing() as db:
-        db.execute(
-            "insert or replace into workloads (key, source, updated_at, workload) values (?,?,?,?)", row
-        )
+        db.table("workloads").insert(row, replace=True)
 
 
-def load_workload(store: Store, key: str | None = None) -> Workload | None:
-    """The one with that key, or else the last to be saved. A file of schema 1 has none."""
-    sql = "select workload from workloads where key = coalesce(?, key) order by updated_at desc limit 1"
+def load_workload(store: Store, key: str) -> Workload | None:
+    return next((each.workload for each in _rows(store, "key = ?", [key])), None)
+
+
+def stored_workloads(store: Store) -> list[StoredWorkload]:
+    """All of them, the last to be saved at the end."""
+    return _rows(store, None, [])
+
+
+def _rows(store: Store, where: str | None, values: list[str]) -> list[StoredWorkload]:
+    """A file of schema 1 has no such table, and so no rows."""
     with store.reading() as db:
-        row = db.execute(sql, [key]).fetchone() if db.table("workloads").exists() else None
-        return msgspec.json.decode(row[0], type=Workload) if row else None
+        return list(map(_stored, db.table("workloads").rows_where(where, values, order_by="updated_at")))
+
+
+def _stored(row: dict[str, Any]) -> StoredWorkload:
+    return StoredWorkload(
+        msgspec.json.decode(row["workload"], type=Workload),
+        row["updated_at"],
+        msgspec.json.decode(row.get("waiting") or "[]", type=frozenset[Problem]),
+        invocation.decoded(row.get("command")),
+    )

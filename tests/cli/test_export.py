@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 
-from mmatune.store import Store
 from tests.cli import TINY, mmatune, result_of, spawn, words
 
 SMALL = ["--set", "tile=64x32x64 warps=4x1"]
@@ -83,19 +82,16 @@ def test_all_gives_any_other_format_a_folder_each(db):
     assert Path("out/left-out.txt").read_text() == ""
 
 
-def test_the_folder_of_a_shape_that_is_now_left_out_stays_and_is_said_to_be_old(db, monkeypatch):
-    mmatune("export", "--all", "--db", db, "--out", "out")
-    before, winner = written(), Store.winner
-
-    def but_u8(store, search):
-        found = winner(store, search)
-        return None if found[0].problem.a == "u8" else found
-
-    monkeypatch.setattr(Store, "winner", but_u8)
-    said = words(mmatune("export", "--all", "--db", db, "--out", "out", status=1))
+def test_the_folder_of_a_shape_that_is_now_left_out_stays_and_is_said_to_be_old(db):
+    mmatune("export", "--all", "--format", "cutlass", "--db", db, "--out", "out")
+    before = written()
+    exact = "--format", "cutlass", "--max-error", 0
+    said = words(mmatune("export", "--all", *exact, "--db", db, "--out", "out", status=1))
     assert written() == before
     for text in (said, Path("out/left-out.txt").read_text()):
-        assert "64x16x256-u8 is left out" in text and "from an earlier export" in text
+        assert "64x48x128-bf16 is left out" in text and "from an earlier export" in text
+    mmatune("export", "--all", "--format", "cutlass", "--db", db, "--out", "out")
+    assert Path("out/left-out.txt").read_text() == ""
 
 
 @pytest.mark.parametrize(
@@ -111,6 +107,10 @@ def test_the_folder_of_a_shape_that_is_now_left_out_stays_and_is_said_to_be_old(
             "52 characters, and may have 47 here: --all adds",
         ),
         (["--all", "--search", 1], 2, "--all takes every shape"),
+        (["--partial"], 2, "--all"),
+        (["--max-error", 1], 2, "--max-error is for --format triton"),
+        (["--format", "mlir", "--max-error", "nan"], 2, "nan"),
+        (["--search", 1, "--format", "triton", "--max-error", 0], 1, "Triton cannot keep the error budget"),
         (["--dtype", "u8", "--format", "triton"], 1, "no integers but s8"),
     ],
 )
@@ -119,6 +119,17 @@ def test_refusals_write_nothing(db, options, status, said):
         mmatune("export", *options, "--db", db, "--out", "out", status=status).stderr.split()
     )
     assert not Path("out").exists()
+
+
+def test_max_error_accepts_a_triton_kernel_that_the_searchs_budget_rules_out():
+    pins = "--set", "tile=64x16x64 warps=4x1 stages=3 family=wgmma promote_k=64", *TINY[2:]
+    mmatune(
+        "search", "64x16x2048", *pins, "--inputs", "normal", "--max-error", 1e-6, "--trials", 1, "--predict"
+    )
+    assert "1.0e-06" in mmatune("export", "--format", "triton", "--out", "out", status=1).stderr
+    mmatune("export", "--format", "triton", "--out", "out", "--max-error", 4e-6)
+    (shape,) = json.loads(Path("out/triton.json").read_text())["shapes"]
+    assert 1e-6 < shape["configs"][0]["rel_error"] < shape["max_error"] == 4e-6
 
 
 def test_on_a_card_the_times_are_said_to_be_our_kernels(stub):

@@ -24,7 +24,10 @@ def report(*arguments, db="a.db", **options):
     done = mmatune("report", "--db", db, *arguments, **options)
     lines = done.stdout.splitlines()
     assert [line for line in lines if line != line.rstrip()] == []
-    assert "--json" in arguments or max((len(x) for x in lines if not x.startswith("Next")), default=0) <= 80
+    assert (
+        "--json" in arguments
+        or max((len(x) for x in lines if not x.startswith(("Next", "  mmatune"))), default=0) <= 80
+    )
     return done
 
 
@@ -117,7 +120,8 @@ def test_the_json_keeps_to_its_schema():
     done = report("--json", "--html", "page.html")
     jsonschema.validate(document := json.loads(done.stdout), json.loads(mmatune("schema", "best").stdout))
     assert (len(document["results"]), document["workload"]["source"]) == (1, "model.csv")
-    assert "no winner yet" in done.stderr
+    assert [(each["problem"]["m"], each["trials"]) for each in document["unfinished"]] == [(64, 4)]
+    assert "Search 2 of 64x64x64" in done.stderr
 
 
 def test_the_list_has_every_search_and_marks_predictions():
@@ -207,7 +211,8 @@ def test_two_databases_problem_by_problem():
         (["--compare", "missing.db"], "no database at"),
         (["--compare", "b.db"], "no problem in common"),
         (["--compare", 1, "--list"], "only one of"),
-        (["--html", "a.db"], "is a database"),
+        (["--html", "a.db"], "is not a page"),
+        (["--html", "a.db", "--force"], "is the database"),
         (["--html", "."], "not a plain file"),
         (["--html", "no/page.html"], "no folder"),
     ],

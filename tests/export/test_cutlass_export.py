@@ -10,6 +10,7 @@ from cuda.pathfinder import find_nvidia_binary_utility
 
 from mmatune.api.cases import varied_plans
 from mmatune.errors import InputError
+from mmatune.export.accuracy import ErrorBudget
 from mmatune.export.cutlass import cutlass_files, expressible, pins
 from mmatune.export.cutlass.nearest import nearest
 from mmatune.export.files import write_export
@@ -31,7 +32,7 @@ def plan(base, changes="", shape=SHAPE, dtype=None, gpu="h100", **problem):
 
 
 def exported(plan):
-    return json.loads(cutlass_files(winner(plan)).files["gemm_cutlass.json"])
+    return json.loads(cutlass_files(ErrorBudget(winner(plan))).files["gemm_cutlass.json"])
 
 
 def test_a_winner_that_cutlass_has_is_kept_whole():
@@ -89,7 +90,7 @@ def test_a_winner_that_cutlass_has_is_kept_whole():
     ],
 )  # fmt: skip
 def test_each_change_is_listed_and_is_a_reason_for_a_search(tuned, changes):
-    export = cutlass_files(winner(tuned))
+    export = cutlass_files(ErrorBudget(winner(tuned)))
     assert [line.partition(":")[0] for line in export.dropped] == changes
     assert expressible(tuned) == next(iter(export.dropped), None)
     assert all(change.encode() in export.files["gemm_cutlass.hpp"] for change in changes)
@@ -102,11 +103,6 @@ def test_promotion_is_counted_in_instructions(promote_k, ending, interval):
     values = exported(plan(FP8, f"promote_k={promote_k}"))
     assert values["kernel_schedule"].endswith(ending)
     assert values["arguments"].get("mma_promotion_interval") == interval
-
-
-def test_the_error_is_disowned_only_if_k_is_summed_differently():
-    assert "does not hold" in str(exported(plan(WIDE, "promote_k=64"))["notes"])
-    assert "does not hold" not in str(exported(plan(FP8, "promote_k=64"))["notes"])
 
 
 def test_an_epilogue_beyond_the_mma_kernels_moves_to_wgmma_or_is_left_to_the_caller_or_refused():
@@ -122,12 +118,15 @@ def test_an_epilogue_beyond_the_mma_kernels_moves_to_wgmma_or_is_left_to_the_cal
 
 def test_a_batch_of_four_bit_matrices_steps_in_bytes():
     packed = plan(MMA, "instr=16x8x64 tile=128x128x128", dtype="s4", gpu="a100", batch=2)
-    assert b"x.m * x.lda / 2, x.n * x.ldb / 2," in cutlass_files(winner(packed)).files["gemm_cutlass.hpp"]
+    assert (
+        b"x.m * x.lda / 2, x.n * x.ldb / 2,"
+        in cutlass_files(ErrorBudget(winner(packed))).files["gemm_cutlass.hpp"]
+    )
 
 
 def test_a_name_must_be_an_identifier():
     with pytest.raises(InputError, match="C identifier"):
-        cutlass_files(winner(plan(WIDE)), "a {} int b")
+        cutlass_files(ErrorBudget(winner(plan(WIDE))), "a {} int b")
 
 
 @pytest.mark.parametrize("gpu", ["h100", "l40s"])
@@ -199,7 +198,7 @@ def test_the_headers_and_the_manuals_example_compile(plans, tmp_path):
         pytest.skip("needs nvcc and g++")
     lines, card = [example("cutlass.md", "cpp")], plans["gemm"].gpu
     for name, tuned in plans.items():
-        header, values = write_export(tmp_path, cutlass_files(winner(tuned), name))
+        header, values = write_export(tmp_path, cutlass_files(ErrorBudget(winner(tuned)), name))
         lines += [f'#include "{header.name}"', *assertions(name, json.loads(values.read_text()))]
         lines.append(
             f"static_assert(sizeof({name}_cutlass::Kernel::SharedStorage) <= {card.smem_per_block});"

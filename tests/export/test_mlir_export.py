@@ -6,6 +6,7 @@ import pytest
 
 from mmatune.config import Config
 from mmatune.errors import NoAnswerError
+from mmatune.export.accuracy import ErrorBudget
 from mmatune.export.mlir import mlir_files
 from mmatune.isa.instructions import instructions
 from mmatune.problem import parse_problem
@@ -13,7 +14,7 @@ from tests.export.winners import LAYOUTS, pinned, result_for
 
 
 def texts(dtype, gpu, settings, **options):
-    export = mlir_files(pinned(parse_problem("512x768x1024", dtype, **options), gpu, settings))
+    export = mlir_files(ErrorBudget(pinned(parse_problem("512x768x1024", dtype, **options), gpu, settings)))
     return export.files["layouts.ttgir"].decode(), export.files["instruction.mlir"].decode(), export.dropped
 
 
@@ -71,7 +72,7 @@ def test_mlir_opt_accepts_every_operation_and_lowers_it_to_the_winners_instructi
     cases = []
     for problem, config in every_instruction():
         try:
-            export = mlir_files(result_for(problem, "h100", [config]))
+            export = mlir_files(ErrorBudget(result_for(problem, "h100", [config])))
         except NoAnswerError:
             assert problem.a != problem.b or problem.a in ("e4m3", "e5m2")
         else:

@@ -9,9 +9,11 @@ from msgspec.structs import replace
 
 from mmatune.errors import InputError, NoAnswerError
 from mmatune.export import write_export
+from mmatune.export.accuracy import ErrorBudget
 from mmatune.export.mlir import mlir_files
-from mmatune.export.triton import NAMINGS, parse_naming, shortlist, triton_files
+from mmatune.export.triton import NAMINGS, PROMOTION, parse_naming, triton_files
 from mmatune.export.triton_layouts import TRITON_VERSION, TritonConfig, derive, refusal
+from mmatune.export.triton_shortlist import shortlist
 from mmatune.isa.gpus import GPUS
 from mmatune.isa.types import TYPES
 from mmatune.problem import parse_problem
@@ -19,7 +21,14 @@ from tests.export.winners import pinned, result_for, sampled
 
 CUBE = parse_problem("4096x4096x4096")
 FP8 = parse_problem("4096x4096x4096", "e4m3")
-FIVE_NAMES = parse_naming("BM,BN,BK,GROUP,PROMOTE")
+
+
+def exported(results, *naming):
+    return triton_files(list(map(ErrorBudget, results)), *naming)
+
+
+def listed(result):
+    return shortlist(ErrorBudget(result))
 
 
 def entries(export):
@@ -101,7 +110,7 @@ def test_what_hopper_derives(config, instr, warps, swizzle):
             "h100",
             "tile=64x64x64 warps=4x1 a_rows=16 split_k=4 stages=4",
             (16, 64, 64, 4, 4),
-            ["family=wgmma becomes mma", "split_k=4 is dropped", "the error may not be"],
+            ["family=wgmma becomes mma", "split_k=4 is dropped"],
         ),
     ],
 )
@@ -109,8 +118,8 @@ def test_a_leader_goes_to_the_nearest_config_and_both_files_say_what_changed(
     problem, gpu, settings, expected, said
 ):
     result = pinned(problem, gpu, settings)
-    assert shortlist(result)[0].config[:5] == expected
-    export = triton_files([result])
+    assert listed(result)[0].config[:5] == expected
+    export = exported([result])
     module = " ".join(export.files["triton_configs.py"].decode().replace("#", "").split())
     for text in (" ".join(export.dropped), " ".join(entries(export)[0][0]["changed"]), module):
         assert all(words in text for words in said), text
@@ -120,23 +129,13 @@ def test_a_leader_goes_to_the_nearest_config_and_both_files_say_what_changed(
 
 @pytest.mark.parametrize(("promote_k", "expected"), [("never", None), (64, 64), (128, 128), (512, 128)])
 def test_fp8_promotion_becomes_an_argument_of_the_dot(promote_k, expected):
-    export = triton_files([pinned(FP8, "h100", f"tile=128x128x128 promote_k={promote_k}")])
+    export = exported([pinned(FP8, "h100", f"tile=128x128x128 promote_k={promote_k}")])
     assert entries(export)[0][0]["max_num_imprecise_acc"] == expected
     assert any("promote_k" in line for line in export.dropped) == (promote_k == 512)
 
 
-def test_a_promotion_that_no_config_carries_is_listed_as_dropped():
-    result = pinned(FP8, "h100", "tile=128x128x128 promote_k=128")
-    export = triton_files([result])
-    for text in (*export.dropped, *entries(export)[0][0]["changed"]):
-        assert "max_num_imprecise_acc=128 is dropped" in text and "--naming" in text
-    assert len(export.dropped) == 1 and b"=128 is dropped" in export.files["triton_configs.py"]
-    assert not triton_files([result], FIVE_NAMES).dropped
-    assert not triton_files([pinned(FP8, "h100", "tile=128x128x128 promote_k=never")]).dropped
-
-
 def test_only_hopper_promotes():
-    export = triton_files([pinned(FP8, "l40s", "tile=64x64x128 promote_k=128")])
+    export = exported([pinned(FP8, "l40s", "tile=64x64x128 promote_k=128")])
     assert "max_num_imprecise_acc" not in entries(export)[0][0]
     assert any("promote_k=128 becomes never" in line for line in export.dropped)
 
@@ -148,34 +147,45 @@ def test_leaders_that_become_one_config_are_listed_once_in_their_order():
         "128x256x64 stages=4 l2_hint=a",
         "128x240x64 stages=4",
     )
-    configs = [mapped.config[:3] for mapped in shortlist(pinned(CUBE, "h100", *(f"tile={t}" for t in tiles)))]
+    configs = [mapped.config[:3] for mapped in listed(pinned(CUBE, "h100", *(f"tile={t}" for t in tiles)))]
     assert configs == [(128, 256, 64), (128, 128, 64)]
 
 
 def test_any_leader_maps_to_powers_of_two_that_fit_and_one_of_tritons_own_to_itself():
     for result in sampled(0, None, leaders=2):
-        for config, derived, _ in shortlist(result):
+        for config, derived, _ in listed(result):
             assert all(size.bit_count() == 1 for size in config[:4])
             assert derived.ring_bytes <= GPUS[result.target.gpu].smem_per_block
     for result in sampled(1, "triton", leaders=3):
-        assert not triton_files([result], FIVE_NAMES).dropped
+        assert not exported([result]).dropped
 
 
 @pytest.mark.parametrize(
     ("naming", "keys"),
     [
-        ("vLLM", "BLOCK_SIZE_M BLOCK_SIZE_N BLOCK_SIZE_K GROUP_SIZE_M"),
-        ("inductor", "BLOCK_M BLOCK_N BLOCK_K GROUP_M"),
+        ("vLLM", "BLOCK_SIZE_M BLOCK_SIZE_N BLOCK_SIZE_K GROUP_SIZE_M MAX_NUM_IMPRECISE_ACC"),
+        ("inductor", "BLOCK_M BLOCK_N BLOCK_K GROUP_M MAX_NUM_IMPRECISE_ACC"),
+        ("BM,BN,BK,G", "BM BN BK G MAX_NUM_IMPRECISE_ACC"),
         ("BM, BN,BK,G,P", "BM BN BK G P"),
     ],
 )
 def test_namings(naming, keys):
-    export = triton_files([pinned(FP8, "h100", "tile=128x64x128 promote_k=32 group=4")], parse_naming(naming))
-    assert entries(export)[0][0]["kwargs"] == dict(zip(keys.split(), (128, 64, 128, 4, 32), strict=False))
+    export = exported([pinned(FP8, "h100", "tile=128x64x128 promote_k=32 group=4")], parse_naming(naming))
+    assert entries(export)[0][0]["kwargs"] == dict(zip(keys.split(), (128, 64, 128, 4, 32), strict=True))
 
 
 @pytest.mark.parametrize(
-    "naming", ["", "torch", "A,B,C", "A,A,B,C", "A,B,C,x-y", "A,B,C,num_warps", "A,B,C,if"]
+    "naming",
+    [
+        "",
+        "torch",
+        "A,B,C",
+        "A,A,B,C",
+        "A,B,C,x-y",
+        "A,B,C,num_warps",
+        "A,B,C,if",
+        "A,B,C,MAX_NUM_IMPRECISE_ACC",
+    ],
 )
 def test_bad_namings(naming):
     with pytest.raises(InputError, match="unknown naming"):
@@ -189,7 +199,7 @@ def test_the_module_is_keyed_by_shape_and_its_comments_stay_comments(tmp_path, m
     skinny = pinned(parse_problem("16x1280x1024"), "h100", "tile=128x128x64 stages=3")
     skinny = replace(skinny, target=replace(skinny.target, gpu="card\nraise SystemExit\r\0"))
     results = [skinny, *(pinned(problem, "h100", "tile=128x128x64 stages=3") for problem in (CUBE, FP8))]
-    module = imported(triton_files(results), tmp_path)
+    module = imported(exported(results), tmp_path)
     cubes = [(4096, 4096, 4096, f"{dtype} -> bf16") for dtype in ("bf16", "e4m3")]
     assert list(module["CONFIGS"]) == list(module["MAX_NUM_IMPRECISE_ACC"]) == [(16, 1280, 1024), *cubes]
     assert module["ALL_CONFIGS"] == module["CONFIGS"][16, 1280, 1024]
@@ -200,24 +210,12 @@ def test_the_module_is_keyed_by_shape_and_its_comments_stay_comments(tmp_path, m
 )
 def test_a_problem_that_triton_lacks_is_refused(dtype, gpu, reason):
     with pytest.raises(NoAnswerError, match=reason):
-        triton_files([pinned(parse_problem("256x256x256", dtype), gpu, "stages=3")])
+        exported([pinned(parse_problem("256x256x256", dtype), gpu, "stages=3")])
 
 
 def test_a_card_whose_instructions_are_not_described_is_refused():
     assert "tcgen05" in refusal(CUBE, "sm_100")
     assert refusal(CUBE, "sm_120") is None
-
-
-@pytest.fixture
-def real(tmp_path, monkeypatch):
-    triton = pytest.importorskip("triton")
-    if not triton.__version__.startswith(f"{TRITON_VERSION}."):
-        pytest.skip(f"the derivations are those of Triton {TRITON_VERSION}, and this is {triton.__version__}")
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")
-    from tests.export import triton_matmul
-
-    return triton_matmul
 
 
 def swizzle_of(attribute, dtype):
@@ -231,13 +229,14 @@ def swizzle_of(attribute, dtype):
 def check_against_triton(real, result, folder):
     """Imports the exported module, compiles its first config, and holds both exports to what comes out."""
     problem, arch = result.problem, result.target.arch
-    export = triton_files([result], NAMINGS["inductor"])
+    export = exported([result], NAMINGS["inductor"])
     module, entry, key = imported(export, folder), entries(export)[0][0], (problem.m, problem.n, problem.k)
     config, promote = module["CONFIGS"][key][0], module["MAX_NUM_IMPRECISE_ACC"][key][0]
     arguments = {name: entry[name] for name in ("kwargs", "num_warps", "num_stages", "num_ctas")}
     assert (config, promote) == (type(config)(**arguments), entry.get("max_num_imprecise_acc"))
+    assert config.kwargs.get(PROMOTION) == promote
 
-    kernel, derived = real.compiled(problem, arch, config, promote), entry["derived"]
+    kernel, derived = real.compiled(problem, arch, config), entry["derived"]
     accumulator, a, b = real.emitted_layouts(kernel.asm["ttgir"])
     product = r"\b(wgmma|mma)\.(?:mma_async\.)?sync\.aligned\.m(\d+)n(\d+)k(\d+)\S*?\.[fs]\d+\.(\w+)"
     ((family, *instr, operands),) = set(re.findall(product, kernel.asm["ptx"]))
@@ -251,14 +250,17 @@ def check_against_triton(real, result, folder):
     assert kernel.metadata.shared <= GPUS[result.target.gpu].smem_per_block
     assert promote is None or f"maxNumImpreciseAcc = {promote} " in kernel.asm["ttgir"]
 
-    layouts = mlir_files(result).files["layouts.ttgir"].decode()
+    layouts = mlir_files(ErrorBudget(result)).files["layouts.ttgir"].decode()
     assert re.findall(r"^#(?:mma|shared_[ab]) = (.*)", layouts, re.MULTILINE) == [accumulator, a, b]
     assert f"Triton {TRITON_VERSION}" in layouts
     (folder / "layouts.ttgir").write_text(layouts)
     ir = sys.modules["triton"]._C.libtriton.ir
     context = ir.context()
     ir.load_dialects(context)
-    assert accumulator in str(ir.parse_mlir_module(str(folder / "layouts.ttgir"), context))
+    sys.modules["triton"]._C.libtriton.nvidia.load_dialects(context)
+    parsed = str(ir.parse_mlir_module(str(folder / "layouts.ttgir"), context))
+    assert accumulator in parsed
+    assert re.findall(r"maxNumImpreciseAcc = (\d+)", parsed) == [str(promote)] * bool(promote)
     return family, promote
 
 
@@ -294,7 +296,7 @@ def test_triton_agrees_on_clusters_promotion_and_its_special_cases(
     real, tmp_path, problem, settings, expected
 ):
     result = result_for(problem, "h100", [pinned(problem, "h100", settings).config], "triton")
-    assert not triton_files([result], FIVE_NAMES).dropped
+    assert not exported([result]).dropped
     assert check_against_triton(real, result, tmp_path) == expected
 
 

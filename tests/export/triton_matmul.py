@@ -5,7 +5,9 @@ import re
 import triton
 import triton.language as tl
 
+from mmatune.arithmetic import ceil_div
 from mmatune.isa.instructions import arch_version
+from mmatune.launch import Launch, Param
 
 _TYPES = {
     "f16": "fp16", "bf16": "bf16", "tf32": "fp32", "f32": "fp32", "f64": "fp64",
@@ -18,7 +20,7 @@ _SIZES = ("m", "n", "k", "lda", "ldb", "ldd")
 def matmul(
     a, b, d, m, n, k, lda, ldb, ldd,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
-    A_ROW: tl.constexpr, B_ROW: tl.constexpr, ACC: tl.constexpr, PROMOTE: tl.constexpr,
+    A_ROW: tl.constexpr, B_ROW: tl.constexpr, ACC: tl.constexpr, MAX_NUM_IMPRECISE_ACC: tl.constexpr = None,
 ):  # fmt: skip
     across = tl.cdiv(n, BLOCK_N)
     top = tl.program_id(0) // (GROUP_M * across) * GROUP_M
@@ -32,7 +34,7 @@ def matmul(
     for step in range(tl.cdiv(k, BLOCK_K)):
         x = tl.load(a, (rows < m) & (ka < k - step * BLOCK_K), other=0.0)
         y = tl.load(b, (columns < n) & (kb < k - step * BLOCK_K), other=0.0)
-        total = tl.dot(x, y, total, max_num_imprecise_acc=PROMOTE, out_dtype=ACC)
+        total = tl.dot(x, y, total, max_num_imprecise_acc=MAX_NUM_IMPRECISE_ACC, out_dtype=ACC)
         a += BLOCK_K if A_ROW else BLOCK_K * lda
         b += BLOCK_K * ldb if B_ROW else BLOCK_K
     tl.store(d + rows * ldd + columns, total.to(d.dtype.element_ty), (rows < m) & (columns < n))
@@ -42,12 +44,13 @@ def target(arch):
     return triton.backends.compiler.GPUTarget("cuda", arch_version(arch), 32)
 
 
-def source(problem, config, promote):
-    constants = config.kwargs | {
+def source(problem, config):
+    constants = {
+        "MAX_NUM_IMPRECISE_ACC": None,
+        **config.kwargs,
         "A_ROW": problem.a_layout == "row",
         "B_ROW": problem.b_layout == "row",
         "ACC": {"f16": tl.float16, "f32": tl.float32, "f64": tl.float64, "s32": tl.int32}[problem.acc],
-        "PROMOTE": promote,
     }
     pointers = {name: f"*{_TYPES[problem.dtype(tensor)]}" for name, tensor in zip("abd", "abc", strict=True)}
     signature = pointers | dict.fromkeys(_SIZES, "i32") | dict.fromkeys(constants, "constexpr")
@@ -59,9 +62,35 @@ def options(config):
     return {"num_warps": config.num_warps, "num_stages": config.num_stages, "num_ctas": config.num_ctas}
 
 
-def compiled(problem, arch, config, promote=None):
+def compiled(problem, arch, config):
     """`config` is a `triton.Config` with Inductor's names."""
-    return triton.compile(source(problem, config, promote), target=target(arch), options=options(config))
+    return triton.compile(source(problem, config), target=target(arch), options=options(config))
+
+
+def launch(problem, arch, config, kernel):
+    """For the emulator. Triton adds two pointers of its own."""
+    blocks = ceil_div(problem.m, config.kwargs["BLOCK_M"]) * ceil_div(problem.n, config.kwargs["BLOCK_N"])
+    sizes = problem.m, problem.n, problem.k, *map(problem.leading, "abc")
+    params = (
+        *(Param(pointer=name) for name in "abc"),
+        *(Param(u32=size) for size in sizes),
+        *[Param(pointer=None)] * 2,
+    )
+    block = (32 * config.num_warps, 1, 1)
+    return Launch("matmul", arch, (blocks, 1, 1), block, (1, 1, 1), kernel.metadata.shared, problem, params)
+
+
+@triton.jit
+def unpromoted(d, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr):
+    tl.store(d, 0)
+
+
+def bind(kernel, arch, config, *arguments):
+    """What a call of `kernel` does with a config before it needs a card."""
+    backend = triton.compiler.make_backend(target(arch))
+    binder = triton.runtime.jit.create_function_from_signature(kernel.signature, kernel.params, backend)
+    bound, specialization, rest = binder(*arguments, **config.all_kwargs())
+    return kernel._pack_args(backend, config.all_kwargs(), bound, specialization, rest)
 
 
 def emitted_layouts(ttgir):

@@ -4,7 +4,7 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from mmatune.api.stored import latest_searches, latest_winner
+from mmatune.api.stored import Selection, latest_searches
 from mmatune.errors import InputError
 from mmatune.store import Store, schema
 from tests.store.test_database import REQUEST, TRIAL, execute
@@ -30,7 +30,7 @@ def test_reading_leaves_an_old_file_as_it_is(old):
     before = old.read_bytes()
     old.chmod(0o444)
     ((search, _),) = latest_searches(old)
-    assert latest_winner(old)[0] == search.result
+    assert Selection(old).winner().result == replace(search.result, max_error=0.01)
     assert search.problem == search.result.problem
     assert old.read_bytes() == before
 

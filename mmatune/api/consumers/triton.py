@@ -4,7 +4,8 @@ from itertools import product
 
 from mmatune.config import DEFAULTS, KNOBS, format_pins
 from mmatune.export.triton_layouts import derive, least_block, refusal
-from mmatune.export.triton_mapping import LACKING, knobs_of, literal, promotes, promotion_rule
+from mmatune.export.triton_mapping import LACKING, knobs_of, literal
+from mmatune.export.triton_sums import promotes, promotion_rule
 from mmatune.isa.gpus import Gpu
 from mmatune.isa.types import TYPES
 from mmatune.plan import Plan

@@ -19,7 +19,11 @@ def _has_wgmma(problem: Problem, arch: str) -> bool:
 
 def nearest(problem: Problem, config: Config, arch: str, shared_limit: int) -> Draft:
     """Raises `InputError` for a problem that no exported kernel computes."""
-    draft = Draft(problem, config, arch, shared_limit)
+    return adapted(Draft(problem, config, arch, shared_limit))
+
+
+def adapted(draft: Draft) -> Draft:
+    problem, config, arch = draft.problem, draft.config, draft.arch
     beyond_sm80 = problem.scales != "none" or bool(problem.bias and problem.beta)
     if config.family == "wgmma" or (beyond_sm80 and _has_wgmma(problem, arch)):
         sm90.nearest(draft)

@@ -8,6 +8,7 @@ from xml.etree.ElementTree import Element, tostring
 from mmatune import __version__
 from mmatune.api.comparison import Comparison
 from mmatune.api.insight import Insight
+from mmatune.api.unfinished import Outstanding
 from mmatune.records import Workload
 from mmatune.report.comparison import comparison, ratio_of, shown_pairs
 from mmatune.report.listing import brief_problem, searches
@@ -16,6 +17,7 @@ from mmatune.report.page.plots import Bar, bars
 from mmatune.report.page.search import search_part
 from mmatune.report.page.workload import workload_part
 from mmatune.report.sections import Section
+from mmatune.report.unfinished import unfinished_lines
 from mmatune.store.queries import Run
 
 __all__ = ["DETAILED", "page"]
@@ -31,6 +33,7 @@ def page(
     insights: Sequence[Insight],
     workload: Workload | None = None,
     compared: Comparison | None = None,
+    outstanding: Sequence[Outstanding] = (),
 ) -> bytes:
     """`runs` are listed, if there are several, and `insights` shown in full."""
     head = tag(
@@ -43,6 +46,13 @@ def page(
         tag("style", files(__name__).joinpath("page.css").read_text("utf-8")),
     )
     body = tag("body", tag("h1", name), tag("p", f"A report by mmatune {__version__}"))
+    if outstanding:
+        lines = unfinished_lines(outstanding)
+        said = (
+            tag("p", tag("code", text)) if is_command else tag("p", text, class_="warn")
+            for text, is_command in lines
+        )
+        body.append(tag("section", tag("h2", "Unfinished"), *said))
     if workload:
         body.append(workload_part(workload))
     if compared:
