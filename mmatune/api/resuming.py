@@ -7,9 +7,9 @@ from pathlib import Path
 
 from mmatune.isa.gpus import GPUS
 from mmatune.problem import Problem, parse_problem
-from mmatune.store import Store
+from mmatune.store.database import StoredSearch
 from mmatune.store.invocation import Invocation
-from mmatune.store.queries import Run, command_of
+from mmatune.store.queries import Run
 from mmatune.store.workloads import StoredWorkload
 from mmatune.verify.samples import INPUTS
 
@@ -30,10 +30,10 @@ class Resume:
         )
 
 
-def of_search(store: Store, db: Path, run: Run) -> Resume:
+def of_search(search: StoredSearch, run: Run, db: Path) -> Resume:
     """As it was typed. A search from Python or from `bench` has its settings spelt out."""
-    if typed := command_of(store, run.id):
-        return _as_typed(typed, db)
+    if search.command:
+        return as_typed(search.command, db)
     has_files = run.inputs not in (None, *INPUTS)
     options = {
         "--gpu": run.target.gpu in GPUS and run.target.gpu,
@@ -52,7 +52,7 @@ def of_search(store: Store, db: Path, run: Run) -> Resume:
 
 def of_workload(stored: StoredWorkload, db: Path) -> Resume:
     if stored.command:
-        return _as_typed(stored.command, db)
+        return as_typed(stored.command, db)
     words = "search", "--shapes", stored.workload.source, "--db", str(db)
     return Resume(words, lacks="the other options that it had")
 
@@ -71,7 +71,7 @@ def _words(options: dict[str, object]) -> Iterator[str]:
         yield from (option,) if value is True else (option, str(value))
 
 
-def _as_typed(typed: Invocation, db: Path) -> Resume:
+def as_typed(typed: Invocation, db: Path) -> Resume:
     """It is pointed at `db`, which may have been moved or copied since."""
     words, given = [], iter(typed.words)
     for word in given:

@@ -74,25 +74,20 @@ class Selection:
             is_good = ledger.is_finished if self.search_id is None else ledger.has_winner
             if last and is_good(last) and not ahead:
                 return winner_of(store, last)
-            if (
-                last
-                and not is_good(last)
-                and (not ahead or last.problem in [a.record.problem for a in ahead])
-            ):
+            if last and not is_good(last) and _speaks_for(last, ahead):
                 outstanding = ledger.of_search(last, *runs(store, [last]))
             else:
                 outstanding = ahead[-1]
             won = [
                 Earlier(each.id, each.result) for each in matching if each.result and ledger.has_winner(each)
             ]
-        raise UnfinishedError(
-            [changed(outstanding, earlier=outstanding.earlier or next(reversed(won), None))]
-        )
+        earlier = outstanding.earlier or next(reversed(won), None)
+        raise UnfinishedError([changed(outstanding, earlier=earlier)])
 
     def _read(self, store: Store) -> tuple[Ledger, list[StoredSearch], list[Outstanding]]:
         searches = store.searches()
         ledger, matching = Ledger(store, self.db, searches), self._matching(searches)
-        owed = ledger.of_workloads() if self.search_id is None else []
+        owed = ledger.owed() if self.search_id is None else []
         owed = [each for each in owed if self._takes(each.record.problem, each.gpu)]
         if not matching and not owed:
             raise self._absent(searches)
@@ -115,9 +110,15 @@ class Selection:
 
 
 def _overtakes(shape: Outstanding, search: StoredSearch) -> bool:
-    """A shape that failed is no reason to withhold the winner of another that the workload went on to."""
+    """A shape that failed is no reason to withhold the winner of another that the run went on to."""
     is_other = shape.record.state == "failed" and shape.record.problem != search.problem
-    return shape.since > search.started_at and not is_other
+    return shape.since >= search.started_at and not is_other
+
+
+def _speaks_for(search: StoredSearch, ahead: Sequence[Outstanding]) -> bool:
+    """Whether an unfinished search is the one at which the run of those shapes stopped, if there are any."""
+    is_latest = all(shape.since <= search.started_at for shape in ahead)
+    return is_latest or any(shape.record.problem == search.problem for shape in ahead)
 
 
 def _last_of_each(found: Found) -> Found:

@@ -1,16 +1,20 @@
 """What was asked for and has no winner yet. An earlier search's winner never stands in for it unasked."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from mmatune.api import resuming
 from mmatune.api.resuming import Resume
-from mmatune.errors import MmatuneError
+from mmatune.errors import InputError, MmatuneError
 from mmatune.problem import Problem
 from mmatune.records import Result, Unfinished, WorkloadShape
 from mmatune.store import Store
 from mmatune.store.database import StoredSearch
+from mmatune.store.invocation import Invocation
 from mmatune.store.queries import Run, later_trials
 from mmatune.store.workloads import StoredWorkload, stored_workloads
 
@@ -25,7 +29,7 @@ class Earlier:
 
 @dataclass(frozen=True)
 class Outstanding:
-    """A search that is unfinished, or a shape that a workload has not reached, which has no `search_id`.
+    """A search that is unfinished, or a shape that a run has not reached, which has no `search_id`.
 
     `since` is when it was last run, and `record.detail` says how it stands.
     """
@@ -55,6 +59,7 @@ class Ledger:
 
     def __init__(self, store: Store, db: Path, searches: Sequence[StoredSearch]) -> None:
         self._store, self._db, self._later = store, db, later_trials(store)
+        self._searches = searches
         self._by_problem: dict[Problem, list[StoredSearch]] = {}
         for search in searches:
             self._by_problem.setdefault(search.problem, []).append(search)
@@ -70,7 +75,7 @@ class Ledger:
 
     def of_search(self, search: StoredSearch, run: Run) -> Outstanding:
         """For one that is not finished."""
-        resume, later = resuming.of_search(self._store, self._db, run), self._later.get(run.id)
+        resume, later = resuming.of_search(search, run, self._db), self._later.get(run.id)
         trials = run.trials + (later.count if later else 0)
         has_failed = bool(trials and not run.time_us)
         if has_failed:
@@ -101,17 +106,35 @@ class Ledger:
             record = Unfinished(shape.problem, "waiting", detail)
         return Outstanding(record, gpu, None, stored.updated_at, resume, self._earlier(shape.problem, gpu))
 
-    def of_workloads(self) -> list[Outstanding]:
-        """Their shapes with no winner that have not been searched since, the latest workload's at the end."""
+    def owed(self) -> list[Outstanding]:
+        """The shapes that a run of several left with no winner, unless searched since. The latest are at the end."""
+        shapes = (
+            self.of_shape(stored, shape)
+            for stored in stored_workloads(self._store)
+            for shape in stored.workload.shapes
+        )
         found: dict[tuple[Problem, str], Outstanding] = {}
-        for stored in stored_workloads(self._store):
-            for shape in stored.workload.shapes:
-                found.pop(key := (shape.problem, str(stored.workload.gpu)), None)
-                searches = (s for s in self._by_problem.get(shape.problem, ()) if s.gpu == key[1])
-                is_stale = any(search.started_at > stored.updated_at for search in searches)
-                if not is_stale and (outstanding := self.of_shape(stored, shape)):
-                    found[key] = outstanding
+        for each in sorted((*filter(None, shapes), *self._not_begun()), key=lambda each: each.since):
+            searches = self._by_problem.get(each.record.problem, ())
+            if not any(search.gpu == each.gpu and search.started_at > each.since for search in searches):
+                found.pop(key := (each.record.problem, each.gpu), None)
+                found[key] = each
         return list(found.values())
+
+    def _not_begun(self) -> Iterator[Outstanding]:
+        """The shapes of a command line that have no search of that command."""
+        by_command: dict[Invocation, list[StoredSearch]] = {}
+        for search in self._searches:
+            if search.command:
+                by_command.setdefault(search.command, []).append(search)
+        for command, searches in by_command.items():
+            last, begun = searches[-1], {(s.problem.m, s.problem.n, s.problem.k) for s in searches}
+            for m, n, k in (shape for shape in command.shapes if shape not in begun):
+                with suppress(InputError):  # the row was edited
+                    problem = replace(last.problem, m=m, n=n, k=k)
+                    record = Unfinished(problem, "waiting", "its command has given it no winner yet")
+                    resume, earlier = resuming.as_typed(command, self._db), self._earlier(problem, last.gpu)
+                    yield Outstanding(record, last.gpu, None, last.started_at, resume, earlier)
 
     def _earlier(self, problem: Problem, gpu: str) -> Earlier | None:
         """The last winner for the problem, on that card if there is one."""

@@ -17,6 +17,7 @@ from mmatune.problem import Problem
 from mmatune.records import Request, Result, Trial
 from mmatune.store import invocation, schema
 from mmatune.store.connection import Connection
+from mmatune.store.invocation import Invocation
 
 _Value = TypeVar("_Value")
 _ASKED = ("context", "pdl", "pins", "max_error", "inputs", "seed")
@@ -31,6 +32,7 @@ class StoredSearch(msgspec.Struct, frozen=True):
     result: Result | None
     gpu: str = ""
     started_at: str = ""
+    command: Invocation | None = None
 
 
 class Store:
@@ -188,9 +190,8 @@ def _problem(row: dict[str, Any]) -> Problem:
 
 def _search(row: dict[str, Any]) -> StoredSearch:
     result = row["result"] and _decode(row["result"], Result)
-    return StoredSearch(
-        row["id"], _problem(row), bool(row["measured"]), result, row["gpu"], row["started_at"]
-    )
+    run = row["started_at"], invocation.decoded(row.get("command"))
+    return StoredSearch(row["id"], _problem(row), bool(row["measured"]), result, row["gpu"], *run)
 
 
 def _decode(cell: object, kind: type[_Value]) -> _Value:

@@ -12,7 +12,6 @@ from mmatune.config import Config
 from mmatune.problem import Problem
 from mmatune.records import Target
 from mmatune.store.database import Store, StoredSearch
-from mmatune.store.invocation import Invocation, decoded
 
 
 class Run(msgspec.Struct, frozen=True):
@@ -131,11 +130,6 @@ def later_trials(store: Store) -> dict[int, Later]:
     """By id, for each search that finished, was run again, and has new trials that no final has followed."""
     with store.reading() as db:
         return {search_id: Later(count, bool(failed)) for search_id, count, failed in db.execute(_LATER)}
-
-
-def command_of(store: Store, search_id: int) -> Invocation | None:
-    with store.reading() as db:
-        return decoded(db.table("searches").get(search_id).get("command"))
 
 
 def history(store: Store, search_id: int) -> History:

@@ -116,7 +116,7 @@ def test_export_offers_the_command_that_resumes_and_the_id_of_the_other(stop):
         assert other[-2:] == ["--search", "1"]
     mmatune(*other)
     assert budget_in("out") == 0.01
-    assert ("--retry-failed" in resume, resume[-2:]) == (stop is failed, ["--db", str(DB)])
+    assert ("--retry-failed" in resume, resume.count("--db")) == (stop is failed, 1)
     mmatune(*resume)
     assert (budget_of(), execute(DB, "select count(*) from searches")) == (0.001, [(2,)])
 
@@ -194,6 +194,18 @@ def test_a_shape_that_a_stricter_workload_never_began():
     mmatune(*resume)
     mmatune("export", "--all", "--out", "out")
     assert [budget_in(folder) for folder in Path("out").glob("*-bf16")] == [0.001, 0.001]
+
+
+def test_a_shape_that_a_stricter_command_of_several_never_began():
+    search(HEAVY, LIGHT, *LOOSE)
+    killed(HEAVY, LIGHT, *STRICT, "--trials", 6)
+    assert [withheld(*filters)[1][-1] for filters in ([], [LIGHT])] == ["1", "2"]
+    assert "Winner" not in mmatune("report", LIGHT).stdout
+    search(*withheld(LIGHT)[0][1:])
+    assert budget_of(LIGHT) == budget_of() == 0.001
+    search(HEAVY, *STRICT, "--db", LIGHT)
+    search(HEAVY, *STRICT)
+    assert budget_of() == budget_of("--db", LIGHT) == 0.001
 
 
 def test_a_workload_that_was_stopped_before_its_first_search():
