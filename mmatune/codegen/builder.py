@@ -144,9 +144,14 @@ def spell(operand: "Operand | Address") -> str:
 
 
 class Builder:
-    """Collects the body of one kernel."""
+    """Collects the body of one kernel. `read_only` is the state space in which it loads its inputs.
 
-    def __init__(self) -> None:
+    `.nc` promises that memory does not change while the kernel lives, which lets ptxas move the load above
+    `griddepcontrol.wait`. After a `programmatic` launch the kernel's life overlaps its predecessor's stores.
+    """
+
+    def __init__(self, *, programmatic: bool) -> None:
+        self.read_only = "global" if programmatic else "global.nc"
         self._lines: list[str] = []
         self._counts: Counter[str] = Counter()
         self._depth = 1

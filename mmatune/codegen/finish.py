@@ -30,7 +30,9 @@ class _Vector:
         first = index - index % self._together
         if first not in self._loaded:
             address, inside = Address(self._pointer, first * self._size), self._left.exceeds(first)
-            self._loaded[first] = load(self._ptx, "global.nc", address, self._dtype, self._together, inside)
+            self._loaded[first] = load(
+                self._ptx, self._ptx.read_only, address, self._dtype, self._together, inside
+            )
         return self._loaded[first][index - first]
 
 
@@ -49,7 +51,7 @@ class Finish:
         if problem.scales == "tensor":
             for name in ("scale_a", "scale_b"):
                 address = ptx.pointer(name).advanced(tile.batch, 4) if tile.batch else ptx.pointer(name)
-                (scale,) = load(ptx, "global.nc", Address(address), "f32", 1)
+                (scale,) = load(ptx, ptx.read_only, Address(address), "f32", 1)
                 self._factor = multiply_add(scale, self._factor, None)
         if not (problem.beta or problem.bias or problem.scales == "row"):
             return

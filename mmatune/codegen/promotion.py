@@ -4,7 +4,7 @@ from math import gcd
 
 from mmatune.codegen.builder import Address, Builder, Reg
 from mmatune.codegen.matrices import row_address
-from mmatune.codegen.numbers import add_into, clear, multiply_add, zero
+from mmatune.codegen.numbers import add_into, clear, load_into, multiply_add, zero
 from mmatune.codegen.scheduler import Tile
 from mmatune.codegen.sums import Cell, Sums, cells
 from mmatune.codegen.threads import Consumer
@@ -75,11 +75,11 @@ class _BlockScales:
         first = row_address(ptx, "scale_a", batch, blocks, block * _SCALE_SIZE, m)
         first, left = first.advanced(self._m, _SCALE_SIZE), m - self._m
         for offset, register in self._a.items():
-            ptx.emit(
-                "ld.global.nc.f32", register, Address(first, offset * _SCALE_SIZE), when=left.exceeds(offset)
+            load_into(
+                ptx, ptx.read_only, Address(first, offset * _SCALE_SIZE), [register], left.exceeds(offset)
             )
         rows = n.ceil_div(SCALE_BLOCK)
         for offset, register in self._b.items():
             row = ((self._n + offset) // SCALE_BLOCK).at_most(rows - 1)
             address = row_address(ptx, "scale_b", self._batch, rows, row, blocks * _SCALE_SIZE)
-            ptx.emit("ld.global.nc.f32", register, Address(address.advanced(block, _SCALE_SIZE)))
+            load_into(ptx, ptx.read_only, Address(address.advanced(block, _SCALE_SIZE)), [register])

@@ -46,7 +46,7 @@ def entry_for(jobs: tuple[Job, ...], programmatic: bool) -> str:
 
 
 def _body(jobs: Sequence[Job], programmatic: bool) -> str:
-    ptx = Builder()
+    ptx = Builder(programmatic=programmatic)
     if tiles := [shared_bytes(job) for job in jobs if not isinstance(job, Copy)]:
         ptx.emit(f".shared .align 128 .b8 {SHARED}[{max(tiles)}]")
     if programmatic:

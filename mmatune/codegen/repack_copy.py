@@ -102,7 +102,7 @@ def _copy_tail(frame: JobFrame) -> None:
         )
         value = ptx.variable(0)
         ptx.emit(
-            "ld.global.nc.u8",
+            f"ld.{ptx.read_only}.u8",
             value,
             Address(plus(place.given(), byte)),
             when=inside & (bits > byte * 8),

@@ -23,7 +23,7 @@ _Plan = TypeVar("_Plan", bound=Plan)
 
 class Skeleton(ABC, Generic[_Plan]):
     def __init__(self, plan: _Plan) -> None:
-        self._plan, self._ptx = plan, (ptx := Builder())
+        self._plan, self._ptx = plan, (ptx := Builder(programmatic=plan.programmatic))
         m, n, k = map(ptx.parameter, "mnk")
         self._rows, columns = (n, m) if plan.config.swap else (m, n)
         self._cta = Cta(ptx, plan)
