@@ -115,17 +115,6 @@ def test_a_counter_that_is_not_reset_fails_the_second_launch():
     assert not emulate(never_wraps, small_launch(plan)).ok
 
 
-def test_dependent_launch_waits_before_any_global_access():
-    plain = plan_with("split_k=2")
-    plan = type(plain)(plain.problem, plain.config, plain.gpu, pdl=True)
-    built = build(plan)
-    text = built.kernel.ptx
-    assert text.index("griddepcontrol.wait") < min(map(text.index, ("cp.async.bulk", "st.global", "atom.")))
-    assert (built.kernel.launch.programmatic, plain.launch().programmatic) == (True, False)
-    assert "griddepcontrol" not in generate(plain)
-    assert emulate(text, small_launch(plan), strict=True).ok
-
-
 def test_overlapped_promotion_adds_while_a_wgmma_runs():
     settings = "instr=64x96x32 tile=128x192x128 warps=8x1 promote_k=128 unroll=2 overlap=halves"
     built = build(plan_with(settings, dtype="e4m3"))

@@ -196,6 +196,7 @@ class _Stream:
             arch=launch.arch,
             ctas=self.ctas,
             count_bank_conflicts=self.count_conflicts,
+            programmatic=launch.programmatic,
             budget=self.budget,
         )
 

@@ -67,11 +67,12 @@ def run(
     arch: str | None = None,
     ctas: Sequence[Dim3] | None = None,
     count_bank_conflicts: bool = False,
+    programmatic: bool = False,
     budget: Budget = DEFAULT_BUDGET,
 ) -> Findings:
     """Run one launch on `memory`, or with `ctas` only the clusters of those CTAs.
 
-    `arch` is the card's, by default the PTX's target.
+    `arch` is the card's, by default the PTX's target. A `programmatic` launch may overlap the one before.
     A launch that the driver would refuse raises InputError. What the kernel does wrong is returned.
     """
     function = find_entry(module, entry)
@@ -86,12 +87,13 @@ def run(
     variables = {v: memory.allocate(max(v.size, 1), v.name) for v in program.globals}
     device = Device(
         program, memory, packed, constants, variables, grid, block, cluster, shared_bytes, registers,
-        strict, count_bank_conflicts,
+        strict, count_bank_conflicts, programmatic,
     )  # fmt: skip
     # How many CTAs the card can hold at once decides whether those that wait on each other ever meet.
     per_sm = min((largest + SHARED_START) // (shared + SHARED_START), 2048 // math.prod(block), 32)
     try:
         for variable, address in variables.items():
+            memory.allocation(address).is_table = variable.initial is not None
             memory.write(address, program.globals[variable])
         with np.errstate(all="ignore"):
             run_clusters(device, positions, sms * per_sm // math.prod(cluster), budget)

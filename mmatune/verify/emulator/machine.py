@@ -11,6 +11,7 @@ from mmatune.verify.emulator.clocks import STRONG, Agents, Clocks, Plane, Timeli
 from mmatune.verify.emulator.findings import Finding, Findings
 from mmatune.verify.emulator.lanes import WARP, WIDTH, lanes_of
 from mmatune.verify.emulator.memory import Array, GlobalMemory
+from mmatune.verify.emulator.predecessor import Predecessor
 from mmatune.verify.emulator.program import SHARED_START, Operation, Program
 from mmatune.verify.emulator.regions import ConstantMemory, GlobalBuffer, LocalMemory, SharedMemory
 from mmatune.verify.emulator.shadow import Access
@@ -40,6 +41,7 @@ class Device:
     entry_registers: int
     strict: bool
     count_bank_conflicts: bool
+    programmatic: bool
     findings: Findings = field(default_factory=Findings)
     timeline: Timeline = field(default_factory=Timeline)
     buffers: dict[int, GlobalBuffer] = field(default_factory=dict)
@@ -62,6 +64,7 @@ class Cluster:
         size, warpgroups = math.prod(device.cluster), ceil_div(math.prod(device.block), WIDTH)
         self.agents = Agents(device.timeline, number, size, warpgroups * WIDTH)
         self.barrier = Barrier(self.agents)
+        self.predecessor = Predecessor(self.agents.threads) if device.programmatic else None
         self.ctas = [Cta(self, rank, warpgroups) for rank in range(size)]
         self.warpgroups = [warpgroup for cta in self.ctas for warpgroup in cta.warpgroups]
 

@@ -40,6 +40,7 @@ class Allocation:
         padded = round_up(nbytes, 128)
         self.data = sparse_zeros(padded, np.uint8)
         self.defined = sparse_zeros(padded, np.uint8)
+        self.is_table = False  # a module's variable with an initial value: constant, unless it is written
         self.pages_written: set[int] = set()  # by kernels
         self.padded_rows: tuple[int, int] | None = None  # the bytes that a kernel may write, and the stride
         # For a read-only buffer with no stored bytes: gives a row of bytes for each offset.

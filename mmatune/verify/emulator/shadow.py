@@ -42,6 +42,7 @@ class Access:
     async_proxy: bool = False
     jointly: bool = False
     past_l1: bool = False
+    non_coherent: bool = False
     phases: Array | None = None
 
     def only(self, chosen: Array) -> "Access":
@@ -73,6 +74,9 @@ class Shadow:
                 self._check_writes(access, events[None], offsets[first // cells][None])
             else:
                 self._check_writes(access, writes, offsets[:, None])
+            if access.non_coherent:
+                pair = self._pair(access, "follows", *_first(writes != 0, writes, offsets[:, None]))
+                raise KernelFaultError("non-coherent", f"{pair}, and a non-coherent read may not see it")
         if self._rivals is not None and not access.jointly:
             self._check(access, self._rivals.reshape(-1, cells)[rows], offsets[:, None])
         agents = access.events & AGENT_MASK

@@ -1,5 +1,6 @@
 """Branches, ends, and the register pool."""
 
+from mmatune.verify.emulator.clocks import Plane
 from mmatune.verify.emulator.decoder import Decoder, full_warpgroup, handles
 from mmatune.verify.emulator.findings import KernelFaultError
 from mmatune.verify.emulator.lanes import Lanes
@@ -61,10 +62,16 @@ def sleep(d: Decoder) -> Step:
 
 @handles("griddepcontrol")
 def grid_dependency(d: Decoder) -> Step:
-    """Launches run one after another, so the grid before this one is always complete."""
+    """Letting the next grid start is always safe: it is for that grid to wait."""
     d.needs("sm_90")
-    d.choice("launch_dependents", "wait")
-    return lambda warpgroup, lanes: None
+    waits = d.choice("launch_dependents", "wait") == "wait"
+
+    def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
+        if waits and (predecessor := warpgroup.cluster.predecessor):
+            events = warpgroup.access(lanes.index, Plane.EXECUTED, "wait").events
+            predecessor.wait(warpgroup.clocks.thread[lanes.index], events)
+
+    return step
 
 
 @handles("setmaxnreg")

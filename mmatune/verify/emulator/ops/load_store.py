@@ -49,8 +49,7 @@ def load(d: Decoder) -> Step:
     space, order = d.space(*_WRITABLE, "const"), _order(d, "acquire")
     past_l1 = d.option("ca", "cg", "cs", "lu", "cv") in ("cg", "cv")
     d.option(*PREFETCH_SIZES)
-    if space == "global":
-        d.flag("nc")
+    non_coherent = (space == "global" and d.flag("nc")) or d.name == "ldu"
     dtype, count, width = vector_type(d, *_TYPES)
     destinations, address, kind = (
         d.destination_vector(dtype, count, wider=True),
@@ -63,6 +62,7 @@ def load(d: Decoder) -> Step:
         addresses = address.of(warpgroup, lanes)
         access = warpgroup.access(lanes.index, Plane.EXECUTED, "read", strong=order is not None)
         access.past_l1 |= past_l1
+        access.non_coherent = non_coherent
         data, junk = spaces.load(warpgroup, access, address.space, addresses, width)
         write_bytes(warpgroup, lanes, destinations, kind, data, junk)
         if order is None:
