@@ -7,10 +7,11 @@ of that code is shared with the generator, so that one misreading cannot cancel 
 
 from mmatune.verify.emulator.findings import Finding, Findings
 from mmatune.verify.emulator.gemm import Emulation, emulate
+from mmatune.verify.emulator.grid import Budget
 from mmatune.verify.emulator.launcher import run
 from mmatune.verify.emulator.memory import GlobalMemory
 from mmatune.verify.emulator.parser import parse
-from mmatune.verify.emulator.scheduler import Budget
+from mmatune.verify.emulator.schedules import Schedule
 from mmatune.verify.emulator.syntax import Module
 from mmatune.verify.emulator.tensor_map import encode_tensor_map
 
@@ -21,6 +22,7 @@ __all__ = [
     "Findings",
     "GlobalMemory",
     "Module",
+    "Schedule",
     "emulate",
     "encode_tensor_map",
     "parse",

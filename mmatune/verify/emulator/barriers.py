@@ -1,12 +1,13 @@
 """The state of barriers and mbarriers, and the clocks that they hand on."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from mmatune.verify.emulator.clocks import Agents, Clocks, Plane
 from mmatune.verify.emulator.findings import KernelFaultError
-from mmatune.verify.emulator.lanes import Lanes
+from mmatune.verify.emulator.lanes import WARP, Lanes
 from mmatune.verify.emulator.memory import Array
 
 MAX_COUNT = 2**20 - 1
@@ -20,7 +21,7 @@ class Round:
     arrivals: Array
     expected: int | None = None
     votes: list[bool] = field(default_factory=list)
-    done: bool = False
+    opens: float = math.inf  # the scheduler's round from which it lets threads go
 
 
 class Barrier:
@@ -40,8 +41,8 @@ class Barrier:
         np.maximum(this.clock, clocks.release(lanes, relaxed=relaxed), out=this.clock)
         return this
 
-    def complete(self) -> None:
-        self.current.done = True
+    def complete(self, opens: int) -> None:
+        self.current.opens = opens
         self.completed += 1
         self.previous, self.current = self.current, self._round()
 
@@ -59,6 +60,10 @@ class Mbarrier:
         # What peers released to the cluster, gathered and published. Only a wait at that scope gets it.
         self._from_peers = np.zeros((2, agents.threads), np.int32)
         self.informed: dict[object, int] = {}  # each warpgroup's lanes that are ordered after the init
+        # The events that count towards this phase and that ended the last. None stands for a copy.
+        self._causes: list[Array | None] = []
+        self._last_causes: list[Array | None] = []
+        self._saw_last = np.zeros(agents.threads, np.int32)  # when each thread last saw the last phase over
         self.last_use = np.zeros(agents.threads, np.int64)
 
     def __str__(self) -> str:
@@ -83,8 +88,11 @@ class Mbarrier:
         np.maximum(self._from_peers[0], wide, out=self._from_peers[0])
         wide[:] = 0
 
-    def update(self, clock: Array | None, arrivals: int = 0, nbytes: int = 0) -> None:
-        """Count arrivals, add `nbytes` to the bytes outstanding, and end the phase if nothing is left."""
+    def update(self, clock: Array, events: Array | None, arrivals: int = 0, nbytes: int = 0) -> None:
+        """Count arrivals, add `nbytes` to the bytes outstanding, and end the phase if nothing is left.
+
+        `events` are those of the threads that do it, or None if it happens when a copy ends.
+        """
         if arrivals > self.pending:
             raise KernelFaultError("mbarrier", f"{arrivals} more arrivals overrun {self}")
         self.pending -= arrivals
@@ -93,15 +101,38 @@ class Mbarrier:
             raise KernelFaultError(
                 "mbarrier", f"the byte count of {self.name} is {self.bytes}, past 2^20 - 1"
             )
-        if clock is not None:
-            np.maximum(self.gathered, clock, out=self.gathered)
+        np.maximum(self.gathered, clock, out=self.gathered)
+        self._causes.append(events)
         if self.pending == 0 and self.bytes == 0:
+            self._check_waiters()
+            self._causes, self._last_causes = [], self._causes
             self.ticks = (self.ticks[1], self._agents.timeline.tick())
             self.gathered[self.agent] = self.ticks[1]
             self.published = self.gathered.copy()
             self._from_peers[1] = self._from_peers[0]
             self.phase += 1
             self.pending = self.expected
+
+    def _check_waiters(self) -> None:
+        """A wait that comes after this phase's end finds its parity gone. One thread speaks for its warp."""
+        saw = self._saw_last.reshape(-1, WARP)
+        ordered = (saw > 0) & (self.gathered[: saw.size].reshape(-1, WARP) >= saw)
+        if (missed := saw.any(axis=1) & ~ordered.any(axis=1)).any():
+            timeline = self._agents.timeline
+            raise KernelFaultError(
+                "mbarrier",
+                f"nothing orders this wait before the end of phase {self.phase} of {self.name}, at line "
+                f"{timeline.line}, so with other timing it would find its parity gone and never pass",
+                timeline.lines[saw[missed].max()],
+            )
+        saw[:] = 0
+
+    def surely_over(self, clocks: Clocks, lanes: Lanes) -> bool:
+        """Whether `lanes` are ordered after the end of the last phase, so that a test cannot fail."""
+        return clocks.all_know(lanes, self.agent, self.ticks[1]) or all(
+            events is not None and clocks.knows(lanes.index, events[None]).all()
+            for events in self._last_causes
+        )
 
     def observe(self, clocks: Clocks, lanes: Lanes, *, cluster_wide: bool) -> None:
         """A wait has succeeded. It must not have been able to succeed two phases earlier."""
@@ -111,6 +142,7 @@ class Mbarrier:
                 f"this wait saw phase {self.phase - 1} of {self.name} end, but nothing orders it after phase "
                 f"{self.phase - 2}, so with other timing the same parity would let it pass too early",
             )
+        self._saw_last[clocks.thread[lanes.index]] = self._agents.timeline.now
         clocks.acquire(lanes, self.published)
         for row in clocks.rows(lanes) if cluster_wide else ():
             wide = self._agents.plane(row, Plane.CLUSTER)

@@ -13,9 +13,9 @@ from mmatune.verify.emulator.floats import literal_bits
 from mmatune.verify.emulator.lanes import WARP_BITS, WIDTH, Lanes
 from mmatune.verify.emulator.machine import Warpgroup
 from mmatune.verify.emulator.operands import Address, Destination, Source, numpy_type, unsigned
-from mmatune.verify.emulator.program import Quorum, Step, Target
+from mmatune.verify.emulator.program import Effect, Look, Quorum, Step, Target
 from mmatune.verify.emulator.spaces import WINDOWS
-from mmatune.verify.emulator.symbols import Place, Scope, Storage, special_register
+from mmatune.verify.emulator.symbols import PLACEMENT, Place, Scope, Storage, special_register
 from mmatune.verify.emulator.syntax import TYPE_BITS, Group, Instruction, Name, Operand, bad_ptx
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
@@ -30,18 +30,25 @@ class Handler(Protocol):
     def __call__(self, d: "Decoder", /) -> Step: ...
 
 
-HANDLERS: dict[str, list[tuple[Collection[str] | None, Handler]]] = {}
+HANDLERS: dict[str, list[tuple[Collection[str] | None, Effect, Handler]]] = {}
 
 
-def handles(*names: str, types: Collection[str] | None = None) -> Callable[[Handler], Handler]:
+def handles(
+    *names: str, types: Collection[str] | None = None, effect: Effect = Effect.PUBLIC
+) -> Callable[[Handler], Handler]:
     """Register a handler for opcodes, or only for those that end in one of `types`."""
 
     def register(handler: Handler) -> Handler:
         for name in names:
-            HANDLERS.setdefault(name, []).append((types, handler))
+            HANDLERS.setdefault(name, []).append((types, effect, handler))
         return handler
 
     return register
+
+
+def computes(*names: str, types: Collection[str] | None = None) -> Callable[[Handler], Handler]:
+    """The same, for instructions that work on registers alone."""
+    return handles(*names, types=types, effect=Effect.PRIVATE)
 
 
 def whole_warps(warpgroup: Warpgroup, lanes: Lanes) -> int:
@@ -80,13 +87,20 @@ class Decoder:
         self.operands = list(instruction.operands)
         self.quorum: Quorum | None = None
         self.registers: set[int] = set()
+        self.pc = len(self.program.operations)
+        self.effect = Effect.PUBLIC
+        self.look: Look | None = None
+        self.reads: list[int] = []
+        self.writes: list[int] = []
+        self.targets: list[Target] = []
 
     def decode(self) -> Step:
         words = self.instruction.opcode.split(".")
         for cut in range(min(len(words), 5), 0, -1):
             self.name, self.modifiers = ".".join(words[:cut]), words[cut:]
-            for types, handler in HANDLERS.get(self.name, ()):
+            for types, effect, handler in HANDLERS.get(self.name, ()):
                 if types is None or words[-1] in types:
+                    self.effect = effect
                     step = handler(self)
                     if self.modifiers:
                         raise self.error(f"unknown or misplaced modifier .{self.modifiers[0]}")
@@ -181,7 +195,7 @@ class Decoder:
         if not isinstance(operand, Name):
             if (value := literal_bits(operand, dtype)) is None:
                 raise self.error(f"a floating-point constant cannot be .{dtype}")
-            slot = storage.constant(value, bits)
+            self.reads.append(slot := storage.constant(value, bits))
             return Source(slot, str(value), storage.dtype(slot), numpy_type(dtype))
         if (slot := self._register(operand, dtype, wider)) is None:
             if place := self.place(operand):
@@ -189,8 +203,11 @@ class Decoder:
                 slot = storage.preset((place, offset), operand.text, bits, lambda w: address(w) + offset)
             elif special := special_register(operand.text):
                 slot = storage.preset(operand.text, operand.text, bits, special)
+                if operand.text in PLACEMENT:
+                    self.program.placement_line = self.instruction.line
             else:
                 raise self.error(f"{operand.text} is not declared")
+        self.reads.append(slot)
         return Source(slot, operand.text, storage.dtype(slot), numpy_type(dtype), operand.negated)
 
     def sources(self, *dtypes: str) -> list[Source]:
@@ -208,6 +225,7 @@ class Decoder:
         if slot is None:
             name = operand.text if isinstance(operand, Name) else "the destination"
             raise self.error(f"{name} is not a declared register")
+        self.writes.append(slot)
         return Destination(slot, self.storage.dtype(slot))
 
     def pair(self, dtype: str) -> tuple[Destination, Destination | None]:
@@ -262,5 +280,6 @@ class Decoder:
     def target(self, operand: Operand | None = None) -> Target:
         operand = self.take() if operand is None else operand
         if isinstance(operand, Name) and (target := self.scope.label(operand.text)):
+            self.targets.append(target)
             return target
         raise self.error(f"there is no label {operand.text if isinstance(operand, Name) else operand}")

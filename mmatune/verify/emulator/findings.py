@@ -1,6 +1,10 @@
 """What a run reports."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mmatune.verify.emulator.schedules import Schedule
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Findings:
 
     `finished` is false if a fault stopped it. `instructions` counts one for each instruction that a
     warpgroup issues. `bank_conflicts` maps a PTX line to its extra passes over shared memory.
+    `suspects` has the schedules under which the launch might go otherwise, each with the first line to blame.
     """
 
     faults: list[Finding] = field(default_factory=list)
@@ -28,6 +33,7 @@ class Findings:
     finished: bool = False
     instructions: int = 0
     bank_conflicts: dict[int, int] = field(default_factory=dict)
+    suspects: dict["Schedule", int] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -41,6 +47,7 @@ class Findings:
             later.finished,
             self.instructions + later.instructions,
             self.bank_conflicts | later.bank_conflicts,
+            later.suspects | self.suspects,
         )
 
 

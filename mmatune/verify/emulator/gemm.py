@@ -26,6 +26,7 @@ from mmatune.verify.emulator.machine import Dim3
 from mmatune.verify.emulator.memory import Array, GlobalMemory
 from mmatune.verify.emulator.output import compare_all, compare_written, read_output
 from mmatune.verify.emulator.parser import parse
+from mmatune.verify.emulator.schedules import Exploration, Schedule
 from mmatune.verify.emulator.syntax import Module
 from mmatune.verify.operands import as_operands, random_operands, row_bytes, to_memory
 from mmatune.verify.pattern import pattern_of
@@ -76,8 +77,9 @@ def emulate(
     `inputs` is A (MxK) and B (KxN), or any of the problem's inputs by name, shaped as in
     `mmatune.verify.operands`. The rest are random. With `ctas`, only their clusters run, and only what they
     wrote is compared. PTX or a launch that cannot be run raises InputError. Without `ctas`, the kernel is
-    launched `launches` times in a row: by default once, or twice if it has a workspace. Given inputs,
-    and random ones on a long K, could hide a lost step of K, so it must then pass on small integers as well.
+    launched `launches` times in a row: by default once, or twice if it has a workspace, and again under
+    each other schedule that could matter to it. Given inputs, and random ones on a long K, could hide a
+    lost step of K, so it must then pass on small integers as well.
     """
     problem, module = launch.problem, parse(ptx)
     check_size(launch, ctas)
@@ -91,6 +93,10 @@ def emulate(
             return _in_launch(emulation, number)
     made = {} if len(given) == len(problem.inputs) else _made_inputs(problem, seed)
     emulation = _in_launch(stream.launch_on({**made, **given}), count)
+    for schedule in stream.exploration.untried() if launches is None else ():
+        if emulation.ok:
+            other = _Stream(module, launch, ctas, strict, False, schedule).launch_on({**made, **given})
+            emulation = stream.exploration.join(emulation, schedule, other)
     if emulation.ok and (given or not normal_shows_a_step(problem)):
         for probe in _probes(problem, seed):
             if not (again := _Stream(module, launch, ctas, strict, False).launch_on(probe)).ok:
@@ -105,8 +111,15 @@ class _Stream:
     """The buffers of a GEMM, and launches on them."""
 
     def __init__(
-        self, module: Module, launch: Launch, ctas: Sequence[Dim3] | None, strict: bool, count_conflicts: bool
+        self,
+        module: Module,
+        launch: Launch,
+        ctas: Sequence[Dim3] | None,
+        strict: bool,
+        count_conflicts: bool,
+        schedule: Schedule = Schedule.FORWARD,
     ) -> None:
+        self.exploration = Exploration(schedule, strict)
         self.module, self.launch, self.ctas = module, launch, ctas
         self.strict, self.count_conflicts = strict, count_conflicts
         self.memory, problem = GlobalMemory(), launch.problem
@@ -146,7 +159,7 @@ class _Stream:
                 )
             comparison, written = (compare_all if self.ctas is None else compare_written)(c, problem, inputs)
             output = read_output(c, problem)[0 if problem.batch == 1 else slice(None)]
-        return Emulation(
+        emulation = Emulation(
             findings.ok and comparison is not None and comparison.ok,
             tuple(findings.faults),
             tuple(findings.warnings),
@@ -156,6 +169,7 @@ class _Stream:
             written,
             findings.bank_conflicts,
         )
+        return self.exploration.record(emulation, findings.suspects)
 
     def _repack(self, repack: Repack) -> Findings:
         """The packed buffers start as junk, and afterwards the kernel may only read them."""
@@ -175,6 +189,7 @@ class _Stream:
             strict=self.strict,
             arch=self.launch.arch,
             count_bank_conflicts=self.count_conflicts,
+            schedule=self.exploration.next,
             budget=repack_budget(repack),
         )
         for buffer in packed:
@@ -197,6 +212,7 @@ class _Stream:
             ctas=self.ctas,
             count_bank_conflicts=self.count_conflicts,
             programmatic=launch.programmatic,
+            schedule=self.exploration.next,
             budget=self.budget,
         )
 

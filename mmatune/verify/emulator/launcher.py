@@ -9,13 +9,14 @@ import numpy as np
 from mmatune.arithmetic import ceil_div, round_up
 from mmatune.errors import InputError
 from mmatune.verify.emulator.findings import Finding, Findings, KernelFaultError
-from mmatune.verify.emulator.lanes import WIDTH
+from mmatune.verify.emulator.grid import Budget, Capacity, run_clusters
+from mmatune.verify.emulator.lanes import WARP, WIDTH
 from mmatune.verify.emulator.linker import link
 from mmatune.verify.emulator.machine import Device, Dim3, unravel
 from mmatune.verify.emulator.memory import GlobalMemory
 from mmatune.verify.emulator.program import SHARED_START, Program
 from mmatune.verify.emulator.regions import ConstantMemory
-from mmatune.verify.emulator.scheduler import Budget, run_clusters
+from mmatune.verify.emulator.schedules import Schedule
 from mmatune.verify.emulator.syntax import Function, Module, bad_ptx
 
 MAX_WARPGROUPS = 2**14  # that one launch runs
@@ -24,6 +25,7 @@ DEFAULT_BUDGET = Budget(effort=10**8, products=2**36)
 _REGISTER_FILE = 65536
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_CLUSTER = 16
+_SMS_FOR_LARGE_CLUSTERS = 120  # a cluster lies in one GPC, and their sizes differ from chip to chip
 # For each target: the shared memory that one CTA may have, and the SMs of its best-known card.
 _TARGETS = {
     "sm_80": (166912, 108), "sm_86": (101376, 84), "sm_87": (166912, 16), "sm_89": (101376, 128),
@@ -68,6 +70,7 @@ def run(
     ctas: Sequence[Dim3] | None = None,
     count_bank_conflicts: bool = False,
     programmatic: bool = False,
+    schedule: Schedule = Schedule.FORWARD,
     budget: Budget = DEFAULT_BUDGET,
 ) -> Findings:
     """Run one launch on `memory`, or with `ctas` only the clusters of those CTAs.
@@ -87,16 +90,17 @@ def run(
     variables = {v: memory.allocate(max(v.size, 1), v.name) for v in program.globals}
     device = Device(
         program, memory, packed, constants, variables, grid, block, cluster, shared_bytes, registers,
-        strict, count_bank_conflicts, programmatic,
+        strict, count_bank_conflicts, programmatic, schedule,
     )  # fmt: skip
-    # How many CTAs the card can hold at once decides whether those that wait on each other ever meet.
+    if program.placement_line:
+        device.findings.suspects[Schedule.REVERSE] = program.placement_line
     per_sm = min((largest + SHARED_START) // (shared + SHARED_START), 2048 // math.prod(block), 32)
     try:
         for variable, address in variables.items():
             memory.allocation(address).is_table = variable.initial is not None
             memory.write(address, program.globals[variable])
         with np.errstate(all="ignore"):
-            run_clusters(device, positions, sms * per_sm // math.prod(cluster), budget)
+            run_clusters(device, positions, _capacity(device, sms, per_sm), budget)
         device.findings.finished = True
     except KernelFaultError as fault:
         device.findings.faults.append(Finding(fault.kind, fault.line or device.timeline.line, fault.message))
@@ -104,6 +108,18 @@ def run(
         for address in variables.values():
             memory.free(address)
     return device.findings
+
+
+def _capacity(device: Device, sms: int, per_sm: int) -> Capacity:
+    """It decides whether CTAs that wait on each other ever meet. `per_sm` takes no account of registers.
+
+    ptxas may use all the registers that the bounds allow, and does in a kernel with setmaxnreg.
+    """
+    size, threads = math.prod(device.cluster), round_up(math.prod(device.block), WARP)
+    sure = min(per_sm, max(_REGISTER_FILE // (threads * device.entry_registers), 1))
+    most = sure if device.program.largest_register_request else per_sm
+    usable = sms if size <= 2 else _SMS_FOR_LARGE_CLUSTERS
+    return Capacity(max(usable * sure // size, 1), max(sms * most // size, 1))
 
 
 def _check_shape(entry: Function, target: str, grid: Dim3, block: Dim3, cluster: Dim3) -> None:

@@ -7,8 +7,8 @@ from mmatune.arithmetic import round_up
 from mmatune.errors import InputError
 from mmatune.launch import Launch, Repack
 from mmatune.problem import Problem
+from mmatune.verify.emulator.grid import Budget
 from mmatune.verify.emulator.machine import Dim3
-from mmatune.verify.emulator.scheduler import Budget
 
 MAX_PRODUCTS = 2**33  # M * N * K of the whole batch, or the chosen CTAs' share of it
 MAX_OUTPUT_ELEMENTS = 2**24  # of a whole launch

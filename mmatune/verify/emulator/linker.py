@@ -12,7 +12,7 @@ from mmatune.verify.emulator.joining import join_products
 from mmatune.verify.emulator.lanes import Lanes
 from mmatune.verify.emulator.machine import Warpgroup
 from mmatune.verify.emulator.operands import elementwise
-from mmatune.verify.emulator.program import Operation, Program, Target
+from mmatune.verify.emulator.program import Effect, Operation, Program, Target
 from mmatune.verify.emulator.symbols import Place, Scope, Storage
 from mmatune.verify.emulator.syntax import (
     Block,
@@ -99,14 +99,15 @@ class _Linker:
 
     def instruction(self, instruction: Instruction, scope: Scope, end: Target | None) -> None:
         decoder = Decoder(instruction, scope, self.storage, end)
-        self._append(
-            decoder, Operation(instruction.line, instruction.opcode, decoder.decode(), quorum=decoder.quorum)
-        )
+        self._append(decoder, Operation(instruction.line, instruction.opcode, decoder.decode()))
 
     def _append(self, decoder: Decoder, operation: Operation) -> None:
         if guard := decoder.instruction.guard:
             operation.guard, operation.guard_negated = decoder.source("pred", guard).slot, guard.negated
+        operation.quorum, operation.effect, operation.look = decoder.quorum, decoder.effect, decoder.look
+        operation.reads, operation.writes, operation.targets = decoder.reads, decoder.writes, decoder.targets
         operation.touches = frozenset(decoder.registers)
+        self.program.may_abort |= operation.effect is Effect.ABORT
         self.program.operations.append(operation)
         if len(self.program.operations) > MAX_OPERATIONS:
             raise bad_ptx(
@@ -126,7 +127,9 @@ class _Linker:
         if (len(results), len(arguments)) != (len(function.results), len(function.params)):
             raise bad_ptx(call.line, f"this call does not match the parameters of {function.name}")
         if function.body is None:
-            self._append(Decoder(call, scope, self.storage, None), _external_call(call, function.name))
+            decoder = Decoder(call, scope, self.storage, None)
+            decoder.effect = Effect.ABORT
+            self._append(decoder, _external_call(call, function.name))
             return
         end, inner = Target(), Scope(self.file_scope)
         if call.guard:
@@ -150,8 +153,16 @@ class _Linker:
                 inner.registers[formal.name] = caller.destination(formal.type, actual).slot
             elif formal.space == "reg":
                 copy = callee.destination(formal.type, Name(formal.name))
-                step = elementwise(copy, [caller.source(formal.type, actual)], lambda value: value)
-                yield Operation(call.line, call.opcode, step)
+                source = caller.source(formal.type, actual)
+                step = elementwise(copy, [source], lambda value: value)
+                yield Operation(
+                    call.line,
+                    call.opcode,
+                    step,
+                    effect=Effect.PRIVATE,
+                    reads=[source.slot],
+                    writes=[copy.slot],
+                )
             else:
                 raise caller.error(f"{formal.name} needs a .param variable as its argument")
 

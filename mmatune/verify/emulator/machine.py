@@ -9,11 +9,13 @@ from mmatune.arithmetic import ceil_div
 from mmatune.verify.emulator.barriers import Barrier, Mbarrier
 from mmatune.verify.emulator.clocks import STRONG, Agents, Clocks, Plane, Timeline
 from mmatune.verify.emulator.findings import Finding, Findings
+from mmatune.verify.emulator.flags import Flag, Write
 from mmatune.verify.emulator.lanes import WARP, WIDTH, lanes_of
 from mmatune.verify.emulator.memory import Array, GlobalMemory
 from mmatune.verify.emulator.predecessor import Predecessor
 from mmatune.verify.emulator.program import SHARED_START, Operation, Program
 from mmatune.verify.emulator.regions import ConstantMemory, GlobalBuffer, LocalMemory, SharedMemory
+from mmatune.verify.emulator.schedules import Schedule
 from mmatune.verify.emulator.shadow import Access
 from mmatune.verify.emulator.syntax import Variable
 
@@ -42,12 +44,14 @@ class Device:
     strict: bool
     count_bank_conflicts: bool
     programmatic: bool
+    schedule: Schedule
     findings: Findings = field(default_factory=Findings)
     timeline: Timeline = field(default_factory=Timeline)
     buffers: dict[int, GlobalBuffer] = field(default_factory=dict)
     effort: int = 0
     products: int = 0
     changes: int = 0  # counts whatever could end another thread's wait
+    rounds: int = 0  # in each, a cluster's warpgroups have a turn
     _warned: set[tuple[str, int]] = field(default_factory=set)
 
     def warn(self, kind: str, message: str, line: int | None = None) -> None:
@@ -57,6 +61,15 @@ class Device:
             self._warned.add((kind, finding.line))
             (self.findings.faults if self.strict else self.findings.warnings).append(finding)
 
+    @property
+    def way(self) -> int:
+        """The step of a slice that puts CTAs, warps or lanes in the schedule's order."""
+        return -1 if self.schedule is Schedule.REVERSE else 1
+
+    def suspect(self, schedule: Schedule) -> None:
+        """The current instruction could have gone otherwise under that schedule."""
+        self.findings.suspects.setdefault(schedule, self.timeline.line)
+
 
 class Cluster:
     def __init__(self, device: Device, number: int, position: Dim3) -> None:
@@ -65,6 +78,10 @@ class Cluster:
         self.agents = Agents(device.timeline, number, size, warpgroups * WIDTH)
         self.barrier = Barrier(self.agents)
         self.predecessor = Predecessor(self.agents.threads) if device.programmatic else None
+        self.polls = 0  # of global memory
+        self.watched: dict[Flag, int] = {}  # the flags polled there, and the version of each when it last ran
+        self.unfenced: list[Write] = []  # its writes to flags since its last fence.sc
+        self.fenced = 0  # the tick of that fence
         self.ctas = [Cta(self, rank, warpgroups) for rank in range(size)]
         self.warpgroups = [warpgroup for cta in self.ctas for warpgroup in cta.warpgroups]
 
@@ -136,7 +153,10 @@ class Warpgroup:
         }
         self.warp_syncs: dict[int, Barrier] = {}
         self.cluster_arrivals = np.zeros(WIDTH, np.int64)  # the round that each thread is due to wait for
-        self.last_polled: dict[tuple[int, int], bytes] = {}
+        self.last_polled: dict[tuple[int, int], tuple[bytes, int]] = {}
+        self.time = 0  # what its timers read. It stands still while others run, so no timeout is their doing
+        self.doubted = False  # whether a test of its has been made to fail
+        self.speculative = False  # true of a copy, whose instructions must leave no trace
         self.values, self.junk = list(program.values), list(program.junk)
         for slot, preset in program.presets:
             self.values[slot] = np.broadcast_to(preset(self), WIDTH).astype(self.values[slot].dtype)

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from mmatune.verify.emulator.findings import KernelFaultError
-from mmatune.verify.emulator.lanes import WIDTH, Lanes
+from mmatune.verify.emulator.lanes import WIDTH, Lanes, bits_of, lanes_of
 from mmatune.verify.emulator.machine import Warpgroup
 from mmatune.verify.emulator.memory import Array
-from mmatune.verify.emulator.program import Step
+from mmatune.verify.emulator.program import Operation, Step
 from mmatune.verify.emulator.regions import or_none
 from mmatune.verify.emulator.syntax import TYPE_BITS
 
@@ -94,6 +94,18 @@ class Destination:
                 junk = np.where(lanes.mask, clean if junk is None else junk, clean if old is None else old)
         warpgroup.values[slot] = value
         warpgroup.junk[slot] = None if junk is None else or_none(junk)
+
+
+def guarded(warpgroup: Warpgroup, operation: Operation, lanes: Lanes) -> Lanes:
+    """Those of `lanes` that pass the operation's guard."""
+    if operation.guard is None:
+        return lanes
+    junk = warpgroup.junk[operation.guard]
+    if junk is not None and bits_of(junk) & lanes.bits:
+        name = warpgroup.device.program.names[operation.guard]
+        raise KernelFaultError("uninitialised", f"the guard {name} of {operation.opcode} is uninitialised")
+    passing = bits_of(warpgroup.values[operation.guard])
+    return lanes_of(lanes.bits & (~passing if operation.guard_negated else passing))
 
 
 def spread(lanes: Lanes, rows: Array) -> Array:

@@ -1,7 +1,8 @@
 """An entry point, decoded and ready to run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import TYPE_CHECKING, TypeAlias
 
 from mmatune.arithmetic import round_up
@@ -47,13 +48,48 @@ class Poll:
     reason: Callable[[], str]
 
 
+Ages: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A test that is yet to be given its outcome, since with other timing that would be an earlier one.
+
+    It has a part for each address. A part's age counts the writes or phases that it misses, and `ages` has
+    the most that each may. `outcome` has no effect, and gives a row for each lane. `finish` ends the test.
+    """
+
+    ages: Ages
+    outcome: Callable[[Ages], Array]
+    finish: Callable[[Ages], Poll | None]
+
+
 class Exit:
     """The lanes end."""
 
 
 Flow: TypeAlias = Jump | list[Wait] | Poll | Exit | None
-Step: TypeAlias = Callable[["Warpgroup", Lanes], Flow]
+Step: TypeAlias = Callable[["Warpgroup", Lanes], Flow | Doubt]
 Quorum: TypeAlias = Callable[["Warpgroup", Lanes], int]
+
+
+class Effect(Enum):
+    """The most that an instruction may do."""
+
+    PRIVATE = auto()  # to its own warp's registers and local memory
+    ORDER = auto()  # a fence, which is no different for being repeated
+    JUMP = auto()
+    EXIT = auto()
+    ABORT = auto()  # a trap, or a call that only a failing kernel makes
+    PUBLIC = auto()
+
+
+@dataclass
+class Look:
+    """The halves of a test: `subject` says what the lanes look at, and `show` gives them an outcome."""
+
+    subject: Callable[["Warpgroup", Lanes], bytes]
+    show: Callable[["Warpgroup", Lanes, Array], None]
 
 
 @dataclass(slots=True)
@@ -67,6 +103,11 @@ class Operation:
     guard_negated: bool = False
     quorum: Quorum | None = None
     touches: frozenset[int] = frozenset()  # registers that some wgmma also uses
+    effect: Effect = Effect.PUBLIC
+    reads: Sequence[int] = ()  # slots, in the order of the operands
+    writes: Sequence[int] = ()
+    targets: Sequence[Target] = ()
+    look: Look | None = None
 
 
 @dataclass
@@ -89,6 +130,10 @@ class Program:
     local_bytes: int = 0
     largest_register_request: int = 0
     uses_tensor_cores: bool = False
+    uses_atomics: bool = False
+    may_abort: bool = False
+    doomed: dict[int, bool] = field(default_factory=dict)  # what `must_abort` has found, by pc
+    placement_line: int = 0  # of an instruction that asks where on the card it runs
 
     @property
     def dynamic_start(self) -> int:

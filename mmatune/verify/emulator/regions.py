@@ -11,17 +11,15 @@ import numpy as np
 from mmatune.arithmetic import round_up
 from mmatune.verify.emulator.clocks import AGENT_MASK, STRONG, TICK_SHIFT, Agents, Clocks, Plane
 from mmatune.verify.emulator.findings import KernelFaultError
+from mmatune.verify.emulator.flags import Flag
 from mmatune.verify.emulator.lanes import WIDTH
 from mmatune.verify.emulator.memory import PAGE, Allocation, Array
 from mmatune.verify.emulator.shadow import Access, Shadow, Warn
 
 Loaded = tuple[Array, Array | None]
-Message = dict[int, Array]  # a clock for each of some clusters
 
 
 class Region(Protocol):
-    messages: dict[int, Message]  # what a release left at an offset, for a later acquire
-
     def read(self, access: Access, offsets: Array, width: int) -> Loaded: ...
 
     def write(self, access: Access, offsets: Array, data: Array, junk: Array | None) -> bool:
@@ -71,7 +69,7 @@ class SharedMemory:
         self.junk = np.full(size, 0xFF, np.uint8)
         self.is_mbarrier = np.zeros(size // 8, np.bool_)
         self.shadow = Shadow(size, lambda offset: f"shared memory at {offset:#x}", warn, shared=True)
-        self.messages: dict[int, Message] = {}
+        self.flags: dict[int, Flag] = {}
         self.in_use = agents.blank()  # the accesses that must be over before the CTA exits
         self.exited_at: int | None = None
 
@@ -94,6 +92,11 @@ class SharedMemory:
                 f"this {verb} reaches cluster rank {self.rank}, which may not have started; "
                 "pass a cluster barrier first",
             )
+
+    def peek(self, offset: int, width: int) -> bytes:
+        """With no check. It is empty unless all the bytes are there and initialised."""
+        span = slice(offset, offset + width)
+        return b"" if self.junk[span].any() else self.data[span].tobytes()
 
     def visit(self, access: Access) -> None:
         """Note an access that can outlive the CTA: a peer's, or a bulk copy's."""
@@ -130,7 +133,11 @@ class GlobalBuffer:
         self.shadow = Shadow(
             allocation.data.size, lambda offset: f"byte {offset} of {allocation.name}", warn, shared=False
         )
-        self.messages: dict[int, Message] = {}
+        self.flags: dict[int, Flag] = {}
+
+    def peek(self, offset: int, width: int) -> bytes:
+        span = slice(offset, offset + width)
+        return self.allocation.data[span].tobytes() if self.allocation.defined[span].all() else b""
 
     def read(self, access: Access, offsets: Array, width: int) -> Loaded:
         buffer, rows = self.allocation, offsets // width
@@ -172,7 +179,6 @@ class LocalMemory:
         self.nbytes = nbytes
         self.data = np.zeros((WIDTH, round_up(nbytes, 32)), np.uint8)
         self.junk = np.full_like(self.data, 0xFF)
-        self.messages: dict[int, Message] = {}
 
     def read(self, access: Access, offsets: Array, width: int) -> Loaded:
         _check_range(access.verb, "local memory", offsets, width, 0, self.nbytes)
@@ -194,7 +200,6 @@ class ConstantMemory:
     def __init__(self, name: str, content: bytes) -> None:
         self.name, self.nbytes = name, len(content)
         self.data = np.frombuffer(content + bytes(-len(content) % 128), np.uint8)
-        self.messages: dict[int, Message] = {}
 
     def read(self, access: Access, offsets: Array, width: int) -> Loaded:
         _check_range(access.verb, self.name, offsets, width, 0, self.nbytes)

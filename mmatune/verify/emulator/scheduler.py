@@ -4,32 +4,24 @@ A strand is a set of a warpgroup's lanes at one place in the code. The strand fu
 first, so lanes that a branch split meet again where their paths join.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from mmatune.verify.emulator.clocks import MAX_TICKS, Plane
+from mmatune.verify.emulator.clocks import Plane
+from mmatune.verify.emulator.doubts import Doubts
 from mmatune.verify.emulator.findings import KernelFaultError
-from mmatune.verify.emulator.lanes import Lanes, bits_of, lanes_of
-from mmatune.verify.emulator.machine import Cluster, Cta, Device, Dim3, Warpgroup
+from mmatune.verify.emulator.lanes import Lanes, lanes_of
+from mmatune.verify.emulator.lookahead import Try
+from mmatune.verify.emulator.machine import Cta, Warpgroup
+from mmatune.verify.emulator.operands import guarded
 from mmatune.verify.emulator.ops.barrier import release_barriers
 from mmatune.verify.emulator.ops.wgmma import touch_registers
-from mmatune.verify.emulator.program import Exit, Flow, Jump, Operation, Poll, Wait
+from mmatune.verify.emulator.program import Doubt, Exit, Flow, Jump, Poll, Wait
 
 _TURN = 2000  # instructions
-_PATIENCE = 300  # rounds of polling in which nothing changes
-_BARREN_EFFORT = 400_000  # with no memory access and no synchronisation
 _WAITERS_NAMED = 8
-
-
-@dataclass(frozen=True)
-class Budget:
-    """The work after which a kernel counts as endless. Tensor-core products earn more `effort`."""
-
-    effort: int
-    products: int
 
 
 @dataclass(slots=True)
@@ -41,11 +33,11 @@ class _Strand:
     gathering: bool = False
 
 
-class _Runner:
+class Runner:
     """The strands of one warpgroup."""
 
-    def __init__(self, warpgroup: Warpgroup) -> None:
-        self.warpgroup = warpgroup
+    def __init__(self, warpgroup: Warpgroup, doubts: Doubts) -> None:
+        self.warpgroup, self._doubts = warpgroup, doubts
         self.operations = warpgroup.device.program.operations
         self.strands = [_Strand(0, warpgroup.live)]
 
@@ -86,7 +78,7 @@ class _Runner:
         for count in range(1, end - device.findings.instructions + 1):  # noqa: B007
             operation = operations[pc]
             timeline.line = operation.line
-            lanes = everyone if operation.guard is None else self._guarded(operation, everyone)
+            lanes = everyone if operation.guard is None else guarded(warpgroup, operation, everyone)
             pc += 1
             late = operation.quorum(warpgroup, lanes) if lanes.bits and operation.quorum else 0
             if late:
@@ -96,7 +88,11 @@ class _Runner:
                 if operation.touches:
                     touch_registers(warpgroup, operation)
                 if (flow := operation.step(warpgroup, lanes)) is not None:
-                    everyone = lanes_of(everyone.bits & ~self._divert(flow, lanes, pc))
+                    if isinstance(flow, Doubt):
+                        self._resolve(flow, pc - 1, everyone, lanes)
+                        everyone = lanes_of(0)
+                    else:
+                        everyone = lanes_of(everyone.bits & ~self._divert(flow, lanes, pc))
                     break
             if late or pc in others:
                 break
@@ -104,17 +100,24 @@ class _Runner:
             self.strands.append(_Strand(pc, everyone.bits))
         device.findings.instructions += count
         device.effort += count + 3
+        warpgroup.time += count + 3
 
-    def _guarded(self, operation: Operation, lanes: Lanes) -> Lanes:
-        assert operation.guard is not None
-        junk = self.warpgroup.junk[operation.guard]
-        if junk is not None and bits_of(junk) & lanes.bits:
-            name = self.warpgroup.device.program.names[operation.guard]
-            raise KernelFaultError(
-                "uninitialised", f"the guard {name} of {operation.opcode} is uninitialised"
-            )
-        passing = bits_of(self.warpgroup.values[operation.guard])
-        return lanes_of(lanes.bits & (~passing if operation.guard_negated else passing))
+    def _resolve(self, doubt: Doubt, pc: int, everyone: Lanes, lanes: Lanes) -> None:
+        """Make strands for `everyone`, of whom `lanes` have begun the test at `pc`."""
+        warpgroup, others = self.warpgroup, dict[int, int]()
+        for strand in self.strands:
+            if not strand.wait:
+                others[strand.pc] = others.get(strand.pc, 0) | strand.bits
+        now = Try(warpgroup.values, warpgroup.junk, warpgroup.local, warpgroup.time, {pc: everyone.bits})
+        result = self._doubts.resolve(doubt, warpgroup, now, pc, lanes, others)
+        if isinstance(result, Try):
+            warpgroup.values, warpgroup.junk = result.values, result.junk
+            warpgroup.local, warpgroup.time = result.local, result.time
+            moved = sum(result.places.values())
+            self.strands = [strand for strand in self.strands if not strand.bits & moved]
+            self.strands += [_Strand(place, bits) for place, bits in result.places.items()]
+        elif rest := everyone.bits & ~self._divert(result, lanes, pc + 1):
+            self.strands.append(_Strand(pc + 1, rest))
 
     def _divert(self, flow: Flow, lanes: Lanes, pc: int) -> int:
         """Make strands for the lanes that do not simply go on to `pc`, and return those lanes."""
@@ -174,53 +177,11 @@ def _retire(cta: Cta) -> None:
         device.warn("unfinished-load", message)
 
 
-def _deadlock(runners: list[_Runner]) -> KernelFaultError:
+def deadlock(runners: list[Runner], remark: str) -> KernelFaultError:
     waiters = sorted((w for runner in runners for w in runner.waiters()), key=lambda w: w[0])
     words = [w[3] for w in waiters[:_WAITERS_NAMED]]
     if len(waiters) > _WAITERS_NAMED:
         words.append(f"and {len(waiters) - _WAITERS_NAMED} more")
-    return KernelFaultError(waiters[0][1], "no thread can go on. Waiting: " + "; ".join(words), waiters[0][2])
-
-
-def _watchdog(device: Device, budget: Budget) -> Callable[[], None]:
-    last_tick = last_effort = 0
-
-    def check() -> None:
-        nonlocal last_tick, last_effort
-        if (tick := device.timeline.now + device.products) != last_tick:
-            last_tick, last_effort = tick, device.effort
-        if device.effort - last_effort > _BARREN_EFFORT:
-            why = "it loops here without touching memory"
-        elif device.products > budget.products:
-            why = f"it has made {device.products} products, far more than its problem has"
-        elif device.effort > budget.effort + device.products // 2 or device.timeline.now > MAX_TICKS:
-            why = f"it is still running after {device.findings.instructions} warpgroup instructions"
-        else:
-            return
-        raise KernelFaultError("endless-loop", f"the kernel does not seem to end: {why}")
-
-    return check
-
-
-def run_clusters(device: Device, positions: Iterable[Dim3], capacity: int, budget: Budget) -> None:
-    """Run one cluster at a time. Double their number, up to `capacity`, when they all wait on memory."""
-    queue = deque(enumerate(positions))
-    resident: list[list[_Runner]] = []
-    check_budget, idle = _watchdog(device, budget), 0
-    while queue or resident:
-        stalled = idle > 1 and any(runner.warpgroup.last_polled for cluster in resident for runner in cluster)
-        if queue and (not resident or (stalled and len(resident) < capacity)):
-            for _ in range(max(min(len(resident), capacity - len(resident), len(queue)), 1)):
-                resident.append([_Runner(w) for w in Cluster(device, *queue.popleft()).warpgroups])
-        changes, instructions = device.changes, device.findings.instructions
-        runners = [runner for cluster in resident for runner in cluster if runner.strands]
-        for runner in runners:
-            runner.take_turn()
-            check_budget()
-        for cluster in [c for c in resident if not any(runner.strands for runner in c)]:
-            resident.remove(cluster)
-            cluster[0].warpgroup.cluster.dispose()
-        polling = any(strand.poll for runner in runners for strand in runner.strands)
-        idle = 0 if device.changes != changes else idle + polling
-        if idle > _PATIENCE or device.findings.instructions == instructions:
-            raise _deadlock(runners)
+    return KernelFaultError(
+        waiters[0][1], f"no thread can go on. Waiting: {'; '.join(words)}{remark}", waiters[0][2]
+    )

@@ -13,6 +13,7 @@ from mmatune.verify.emulator.memory import Array, sparse_zeros
 Warn = Callable[[str, str], None]  # takes a kind and a message
 
 _COARSEST = 16
+_WHICH_WARP = STRONG - WARP  # the bits of an event that give the cluster, the plane and the warp
 _TOO_LARGE_TO_REFINE = 2**22
 
 # For each plane: what an event on it is, and what would have ordered it.
@@ -55,7 +56,7 @@ class Access:
 class Shadow:
     """Events for cells of a memory. A cell shrinks from 16 bytes when a narrower access comes.
 
-    Shared memory keeps the last read of every warp. Global memory keeps the last read of all.
+    Shared memory keeps the last read of every warp. Global memory keeps those of the last two.
     """
 
     def __init__(self, nbytes: int, place: Callable[[int], str], warn: Warn, *, shared: bool) -> None:
@@ -81,9 +82,16 @@ class Shadow:
             self._check(access, self._rivals.reshape(-1, cells)[rows], offsets[:, None])
         agents = access.events & AGENT_MASK
         key, warps = (int(agents[0]) // WIDTH, WIDTH // WARP) if self._is_shared else (0, 1)
+        reads = self._table(key, warps).reshape(warps, -1, cells)
+        if not self._is_shared and (last := reads[0, rows]).any():
+            at, cell = np.nonzero((last != 0) & ((last ^ access.events[:, None]) & _WHICH_WARP != 0))
+            self._table(1, 1).reshape(-1, cells)[rows[at], cell] = last[at, cell]
+        reads[agents // WARP % warps, rows] = access.events[:, None]
+
+    def _table(self, key: int, warps: int) -> Array:
         if key not in self._reads:
             self._reads[key] = sparse_zeros(warps * self._writes.size, np.int64).reshape(warps, -1)
-        self._reads[key].reshape(warps, -1, cells)[agents // WARP % warps, rows] = access.events[:, None]
+        return self._reads[key]
 
     def write(self, access: Access, offsets: Array, width: int, unchanged: Array | None) -> None:
         """`unchanged` marks stores of what was there. Compilers let several threads store one value."""

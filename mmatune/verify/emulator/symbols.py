@@ -14,10 +14,13 @@ from mmatune.verify.emulator.machine import Warpgroup, unravel
 from mmatune.verify.emulator.memory import Array
 from mmatune.verify.emulator.operands import Dtype, all_junk, unsigned
 from mmatune.verify.emulator.program import SHARED_START, Program, Target
+from mmatune.verify.emulator.schedules import Schedule
 from mmatune.verify.emulator.spaces import RANK_SHIFT
 from mmatune.verify.emulator.syntax import TYPE_BITS, Group, Name, Operand, Variable, bad_ptx
 
 Preset = Callable[[Warpgroup], Array | int]
+
+PLACEMENT = ("%smid", "%warpid")  # the card's to choose
 
 _MAX_BYTES = {"local": 2**19, "const": 2**16, "global": 2**28, "shared": 2**18}
 _ELEMENTS = {"x": 0, "y": 1, "z": 2, "w": 3, "r": 0, "g": 1, "b": 2, "a": 3}
@@ -28,6 +31,10 @@ _LANE_BIT = np.left_shift(1, LANE % WARP)
 def _thread_position(w: Warpgroup) -> list[Array]:
     (x, y, _), thread = w.device.block, w.number * WIDTH + LANE
     return [thread % x, thread // x % y, thread // (x * y)]
+
+
+def _placed(w: Warpgroup, number: Array | int, places: int) -> Array | int:
+    return (~number if w.device.schedule is Schedule.REVERSE else number) % places
 
 
 _VECTORS: dict[str, Callable[[Warpgroup, int], Array | int]] = {
@@ -42,9 +49,9 @@ _VECTORS: dict[str, Callable[[Warpgroup, int], Array | int]] = {
 }
 _SCALARS: dict[str, Preset] = {
     "%laneid": lambda w: LANE % WARP,
-    "%warpid": lambda w: (w.number * WIDTH + LANE) // WARP,
+    "%warpid": lambda w: _placed(w, (w.number * WIDTH + LANE) // WARP, 64),
     "%nwarpid": lambda w: 64,
-    "%smid": lambda w: (w.cluster.agents.cluster * math.prod(w.device.cluster) + w.cta.rank) % 132,
+    "%smid": lambda w: _placed(w, w.cluster.agents.cluster * math.prod(w.device.cluster) + w.cta.rank, 132),
     "%nsmid": lambda w: 132,
     "%gridid": lambda w: 1,
     "%cluster_ctarank": lambda w: w.cta.rank,

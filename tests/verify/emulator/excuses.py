@@ -44,6 +44,11 @@ def why_harmless(change, site):
         return "the loop has just waited for every group"
     if change == "deleted":
         return _why_unneeded(site)
+    if (
+        change == "only in thread 0"
+        and site.until(r"^(bar\.sync 0|.*\.global\.[^u])", 1, "")[1] == "bar.sync 0;"
+    ):
+        return "the CTA's barrier follows"
     if change == "the neighbouring rank" and site.launch.cluster == (2, 1, 1) and "multicast" not in site.ptx:
         return "both of two splits are visited either way, and the sum of two commutes"
     weakened = change in ("CTA scope", "no acquire") and site.opcode.startswith("mbarrier.try_wait")

@@ -3,6 +3,7 @@
 Mutants are found from the PTX text alone, so a new technique is covered without a change here.
 """
 
+import dataclasses
 import math
 import re
 from dataclasses import dataclass
@@ -50,15 +51,17 @@ KERNELS = {
     "mma, split-K": (f"family=mma instr=16x8x16 {_WARPS} stages=2 swizzle=32 split_k=2", "s8", {}),
     "wmma": (f"family=wmma instr=16x16x16 {_WARPS} stages=3 swizzle=0", "f16", {"bias": True}),
 }
+# These are launched programmatically.
+_DEPENDENT = ("split-K in a workspace", "wmma")
 
 _SYNCHRONISING = re.compile(
     r"(bar|barrier|fence|membar|mbarrier|setmaxnreg|atom|red|cp|st\.(async|release)|ld\.acquire)\b"
-    r"|wgmma\.(fence|commit_group|wait_group)"
+    r"|wgmma\.(fence|commit_group|wait_group)|griddepcontrol\.wait"
 )
 _INSTRUCTION = re.compile(r"\s*(?P<guard>@\S+\s+)?(?P<opcode>[a-z][\w.:]*)\s*(?P<operands>.*);")
 _NAME = re.compile(
     r"cp\.async\.bulk\.\w+|cp\.async(?=\.c[ag]\.)|bar\.warp\.sync|mbarrier\.arrive\.expect_tx|"
-    r"(mbarrier|wgmma|bar|setmaxnreg|fence|cp\.async|barrier\.cluster)\.\w+|\w+"
+    r"(mbarrier|wgmma|bar|setmaxnreg|fence|cp\.async|barrier\.cluster|griddepcontrol)\.\w+|\w+"
 )
 
 # For opcodes that match: which operand to change, and how.
@@ -91,6 +94,13 @@ _WEAKENINGS = [
     (".acquire.cluster.", "CTA scope", ".acquire.cta."),
     (".acquire.cluster.", "no acquire", ".relaxed.cluster."),
 ]
+_GIVING_UP = (
+    "{{ .reg .b32 %tries; .reg .pred %more; mov.u32 %tries, 0; again: {test} add.u32 %tries, %tries, 1;"
+    "setp.lt.and.u32 %more, %tries, 1000000, !{result}; @%more bra again; mov.pred {result}, 1; }}"
+)
+_BY_NUMBER = "{atom} {guard}mov.u32 {old}, %ctaid.x; {guard}min.u32 {old}, {old}, {last};"
+_LANE_0 = "{elect} setp.eq.and.u32 {elected}, %laneid, 0, {elected};"
+_THREAD_0 = "{{ .reg .pred %first; setp.eq.u32 %first, %tid.x, 0; @%first {} }}"
 _FIELDS = {"start": 1, "LBO": 1 << 16, "SBO": 1 << 32, "base offset": 1 << 49, "swizzle": 1 << 62}
 
 
@@ -116,7 +126,7 @@ class Mutant:
 
 def kernel(name):
     settings, dtype, options = KERNELS[name]
-    plan = plan_for(settings, dtype=dtype, **options)
+    plan = dataclasses.replace(plan_for(settings, dtype=dtype, **options), pdl=name in _DEPENDENT)
     assert check(plan) == []
     launch = small_launch(plan)
     if plan.config.family != "wgmma" and plan.config.stages > 2:
@@ -162,10 +172,23 @@ def _changes(match, launch):
 
     if re.match(r"mbarrier\.(try|test)_wait", opcode):
         yield "deleted", f"{guard}mov.pred {operands[0]}, 1;"
+        yield "result ignored", f"{match.string} mov.pred {operands[0]}, 1;"
+        yield "a million tries", _GIVING_UP.format(test=match.string, result=operands[0])
     elif opcode.startswith("bar.red"):
         yield "deleted", f"{guard}mov.pred {operands[0]}, {operands[-1]};"
     elif _SYNCHRONISING.match(opcode):
         yield "deleted", ""
+    if opcode.startswith("atom") and ".inc." in opcode:
+        yield (
+            "the highest CTA is last",
+            _BY_NUMBER.format(atom=match.string, guard=guard, old=operands[0], last=operands[2]),
+        )
+    if opcode.startswith("elect"):
+        yield "only if it is lane 0", _LANE_0.format(elect=match.string, elected=operands[0].split("|")[1])
+    if launch.programmatic and opcode.startswith("ld.global"):
+        yield "non-coherent", re.sub(r"ld\.global(\.cg)?", r"\g<0>.nc", match.string)
+    if opcode == "griddepcontrol.wait":
+        yield "only in thread 0", _THREAD_0.format(match.string)
     for pattern, index, change, recipe in _ALTERATIONS:
         if re.match(pattern, opcode) and index < len(operands):
             yield change, computed(index, recipe)

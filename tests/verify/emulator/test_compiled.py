@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 
 from mmatune.launch import Launch, Param, TensorMap, parse_launch
 from mmatune.problem import parse_problem
-from mmatune.verify.emulator import emulate
+from mmatune.verify.emulator import Schedule, emulate
 from tests.shared_data import SHARED, needs_shared
 
 TRITON = sorted((SHARED / "foreign-ptx" / "kernels").glob("*.ptx"))
@@ -66,6 +67,27 @@ def test_strict_makes_the_liberties_faults():
 def test_triton_kernels_fail_without_their_synchronisation(name, removed, kind):
     ptx, launch = triton(name)
     assert [fault.kind for fault in emulate(without(ptx, removed), launch).faults] == [kind]
+
+
+@needs_shared
+@pytest.mark.parametrize(("name", "waits"), [("sm90_tma_f16", 1), ("sm90_tma_mn_store_ragged", 2)])
+def test_triton_kernels_fail_without_the_branch_after_any_wait(name, waits):
+    ptx, launch = triton(name)
+    broken = without_each_retry(ptx, "try_wait")
+    assert len(broken) == waits
+    for text in broken:
+        assert [fault.kind for fault in emulate(text, launch).faults] == ["race"]
+
+
+def without_each_retry(ptx, test):
+    """For each such instruction, the text without the first branch back that follows it."""
+    texts = []
+    for found in re.finditer(re.escape(test), ptx):
+        branches = re.compile(r"(@\S+\s+)?bra(?:\.uni)?\s+(\S+);").finditer(ptx, found.end())
+        near = ptx[found.start() - 300 : found.start()]
+        if back := next((b for b in islice(branches, 2) if f"{b[2]}:" in near), None):
+            texts.append(ptx[: back.start()] + ptx[back.end() :])
+    return texts
 
 
 def without(ptx, start):
@@ -121,14 +143,14 @@ def test_the_wmma_api(entry, flags):
     assert run.ok, (run.faults, run.comparison)
 
 
-def split_k(entry, removed=None, flag="-O3"):
+def split_k(entry, removed=None, flag="-O3", strict=True):
     ptx, cluster = nvcc("split_k.cu", "-arch=sm_90a", flag), (1, 1, 4 if entry == "in_cluster" else 1)
     launch = launch_of(entry, parse_problem("8x16x29", "f32"), (1, 1, 4), cluster=cluster)
-    return emulate(without(ptx, removed) if removed else ptx, launch, strict=True)
+    return emulate(without(ptx, removed) if removed else ptx, launch, strict=strict)
 
 
 @pytest.mark.parametrize("flag", ["-O3", "-G"])
-@pytest.mark.parametrize("entry", ["in_turn", "last_one_out", "in_cluster"])
+@pytest.mark.parametrize("entry", ["in_turn", "patient", "last_one_out", "in_cluster"])
 def test_ctas_that_work_together(entry, flag):
     run = split_k(entry, flag=flag)
     assert run.ok, (run.faults, run.comparison)
@@ -140,6 +162,27 @@ def test_ctas_that_work_together(entry, flag):
 )
 def test_ctas_that_work_together_need_their_fences(entry, removed):
     assert [fault.kind for fault in split_k(entry, removed).faults] == ["race"]
+
+
+@pytest.mark.parametrize("flag", ["-O3", "-G"])
+def test_ctas_that_trust_their_timing_fail(flag):
+    impatient, presuming = (
+        split_k(name, flag=flag, strict=False) for name in ("impatient", "highest_is_last")
+    )
+    assert [fault.kind for fault in impatient.faults] == ["race"]
+    assert not presuming.ok and presuming.comparison.detail.startswith(Schedule.REVERSE.value)
+    [hasty] = without_each_retry(nvcc("split_k.cu", "-arch=sm_90a", "-O3"), "atom.global.add.u32")
+    assert not emulate(hasty, launch_of("in_turn", parse_problem("8x16x29", "f32"), (1, 1, 4))).ok
+
+
+@pytest.mark.heavy
+def test_the_barrier_of_libcudacxx():
+    launch = launch_of("staged", parse_problem("8x16x29", "f32"), (1, 1, 1), block=256)
+    ptx = nvcc("barrier.cu", "-arch=sm_90a", "-O3", *cccl())
+    run = emulate(ptx, launch, strict=True)
+    assert run.ok, (run.faults, run.comparison)
+    hasty = emulate(nvcc("barrier.cu", "-arch=sm_90a", "-O3", "-DGIVE_UP", *cccl()), launch)
+    assert [fault.kind for fault in hasty.faults] == ["race"]
 
 
 def cute_ptx():
@@ -173,5 +216,13 @@ def test_cute_with_multicast_and_wgmma():
         tensors=(*maps, POINTERS[2]),
     )
     run = emulate(cute_ptx(), launch)
-    assert run.ok and not run.warnings, (run.faults, run.warnings, run.comparison)
+    assert run.ok, (run.faults, run.comparison)
+    # The pipeline's leader is thread 0, and it expects its bytes only if it is the elected lane as well.
+    assert [warning.kind for warning in run.warnings] == ["elected-lane"]
+    broken = without_each_retry(cute_ptx(), "try_wait")
+    caught = [not emulate(text, launch, launches=1).ok for text in broken]
+    # Some of the unrolled waits are never reached, or are the first on a stage. The rest are needed.
+    waits = re.finditer(r"mbarrier\.try_wait\S* (\S+),[^;]*;(?=\s*@)", ptx := cute_ptx())
+    deleted = [f"{ptx[: wait.start()]}mov.pred {wait[1]}, 1;{ptx[wait.end() :]}" for wait in waits]
+    assert caught == [not emulate(text, launch, launches=1).ok for text in deleted] and sum(caught) > 4
     assert emulate(without(cute_ptx(), "fence.mbarrier_init"), launch).faults[0].kind == "race"

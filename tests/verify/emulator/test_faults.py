@@ -52,6 +52,15 @@ CASES = {
         f"{INIT} @!low bra late; setp.lt.u32 p1, t, 1; @p1 mbarrier.arrive.shared.b64 _, [bar]; {wait(0)}"
         "<<bar.sync 1, 256;>> bar.sync 2, 128; @p1 mbarrier.arrive.shared.b64 _, [bar]; ret;"
         f"late: <<bar.sync 1, 256;|||ld.volatile.global.u32 r0, [data];>>\n {wait(1)} // here", TWO),
+    "a wait that a later phase could overtake": (
+        "mbarrier",
+        f"{INIT} @low bra signal;\n {wait(0)} // here\n <<bar.arrive 1, 256;>> ret;"
+        f"signal: @first mbarrier.arrive.shared.b64 _, [bar]; {wait(0)}"
+        "<<bar.sync 1, 256;|||ld.volatile.global.u32 r0, [data];>> @first mbarrier.arrive.shared.b64 _, [bar];",
+        TWO),
+    "the source of a cp.async overwritten in flight": (
+        "race", "cp.async.ca.shared.global [slot], [mine], 4; <<cp.async.wait_all;>>\n"
+        "st.global.u32 [mine], 7; // here", {}),
     "an mbarrier used with no barrier after its init": (
         "race", f"@first mbarrier.init.shared.b64 [bar], 1; <<bar.sync 0;>>\n {wait(1)} // here", {}),
     "an mbarrier that was overwritten": (
@@ -90,6 +99,9 @@ CASES = {
     "a write over what others may still read": (
         "race", f"{WRITE} bar.sync 0; xor.b32 r1, slot, 256; ld.shared.u32 r0, [r1]; <<bar.sync 0;>>\n"
         "st.shared.u32 [slot], 7; // here", {}),
+    "a write over what an earlier warpgroup may still read": (
+        "race", "ld.global.u32 r0, [data]; <<bar.sync 0;>> @low ret; bar.sync 1, 128;\n"
+        "st.global.u32 [data], 7; // here", TWO),
     "threads that store different values at one address": (
         "race", "st.global.u32 [data], <<7|||t>>; // here", {}),
     "CTAs that store different values at one address": (

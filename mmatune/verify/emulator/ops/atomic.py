@@ -7,16 +7,19 @@ import numpy as np
 from mmatune.verify.emulator import floats, ordering, spaces
 from mmatune.verify.emulator.clocks import STRONG, Plane
 from mmatune.verify.emulator.decoder import SCOPES, Decoder, handles
+from mmatune.verify.emulator.flags import Write
 from mmatune.verify.emulator.lanes import Lanes
 from mmatune.verify.emulator.machine import Warpgroup
 from mmatune.verify.emulator.memory import Array
 from mmatune.verify.emulator.operands import numpy_type, read_bytes, write_bytes
 from mmatune.verify.emulator.ops.bits import BITS
 from mmatune.verify.emulator.ops.floating import FLOATS
-from mmatune.verify.emulator.ops.load_store import polled, vector_type
-from mmatune.verify.emulator.ordering import Order
-from mmatune.verify.emulator.program import Flow, Step
+from mmatune.verify.emulator.ops.load_store import vector_type
+from mmatune.verify.emulator.ordering import Order, Places
+from mmatune.verify.emulator.polling import doubt, look_at_flags, polled
+from mmatune.verify.emulator.program import Doubt, Effect, Flow, Poll, Step
 from mmatune.verify.emulator.regions import Loaded
+from mmatune.verify.emulator.schedules import Schedule
 from mmatune.verify.emulator.shadow import Access
 
 Reducer = Callable[..., Array]
@@ -65,7 +68,7 @@ def modify(
     """Apply `combine` at each address, those that repeat in turn, and return the old bytes."""
     access.events = access.events | STRONG
     old, old_junk = np.zeros((2, *operands[0].shape), np.uint8)
-    waiting = np.arange(len(addresses))
+    waiting = np.arange(len(addresses))[:: warpgroup.device.way]
     while len(waiting):
         first = np.unique(addresses[waiting], return_index=True)[1]
         turn, waiting = waiting[first], np.delete(waiting, first)
@@ -93,37 +96,68 @@ def atomic(d: Decoder) -> Step:
     sources = [source for _ in range(1 + (name == "cas")) for source in d.source_vector(dtype, count)]
     d.cache_policy()
     signals = dtype not in FLOATS or order.semantics != "relaxed"  # a plain sum of floats is data, not a flag
+    if destinations and signals:
+        d.look = look_at_flags(address, destinations, dtype, sources)
+    d.program.uses_atomics = True
 
-    def step(warpgroup: Warpgroup, lanes: Lanes) -> Flow:
+    def step(warpgroup: Warpgroup, lanes: Lanes) -> Flow | Doubt:
         addresses, (data, junk) = address.of(warpgroup, lanes), read_bytes(warpgroup, sources)
         operands = [data[lanes.index, start : start + width] for start in range(0, data.shape[1], width)]
         access = warpgroup.access(lanes.index, Plane.STORED, "atomic", strong=True)
         junk = None if junk is None else junk[lanes.index]
-        old, old_junk = modify(
-            warpgroup, access, space, addresses, combine, operands, junk, overwrites=name == "exch"
-        )
-        if signals and destinations and ordering.poll_is_news(warpgroup, lanes, addresses, old):
-            ordering.receive(warpgroup, lanes, space, addresses, order)
-        if signals:
-            ordering.publish(warpgroup, lanes, space, addresses, order)
-        if destinations is None:
+        warpgroup.device.suspect(Schedule.REVERSE)
+
+        def apply(chosen: Array) -> Loaded:
+            """In the lanes that `chosen` marks."""
+            parts, spoilt = [each[chosen] for each in operands], None if junk is None else junk[chosen]
+            return modify(
+                warpgroup, access.only(chosen), space, addresses[chosen], combine, parts, spoilt,
+                overwrites=name == "exch",
+            )  # fmt: skip
+
+        everyone = np.ones(len(addresses), np.bool_)
+        if not signals:
+            old, old_junk = apply(everyone)
+            if destinations:
+                write_bytes(warpgroup, lanes, destinations, numpy_type(dtype), old, old_junk)
+            return polled(lanes, addresses, old) if destinations else None
+        places = Places(warpgroup, lanes, space, addresses, width)
+        if not destinations:
+            apply(everyone)
+            places.publish(order)
             return None
-        write_bytes(warpgroup, lanes, destinations, numpy_type(dtype), old, old_junk)
-        return polled(warpgroup, lanes, addresses, old)
+        if order.releases and order.acquires:  # two of these cannot each miss the write before the other
+            ordering.join_total_order(warpgroup)
+
+        def finish(missed: list[Write | None]) -> Poll:
+            """Where it is early it changes nothing, so the values since stay as they are."""
+            old, on_time = places.outcome(missed), places.on_time(missed)
+            old_junk = np.zeros_like(old)
+            old[on_time], old_junk[on_time] = apply(on_time)
+            places.receive(order, old, missed)
+            places.pass_along(order)
+            places.publish(order, polls=True)
+            write_bytes(warpgroup, lanes, destinations, numpy_type(dtype), old, old_junk)
+            return polled(lanes, addresses, old)
+
+        def leaves_alone(rows: list[int], old: Array) -> Array:
+            return np.asarray((combine(old, *(each[rows] for each in operands)) == old).all(axis=1))
+
+        return doubt(places, places.missable(leaves_alone), finish)
 
     return step
 
 
-@handles("fence", "membar")
+@handles("fence", "membar", effect=Effect.ORDER)
 def fence(d: Decoder) -> Step:
     only = d.option("mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster")
-    semantics = d.option("sc", "acq_rel", "acquire", "release") or "acq_rel"
+    semantics = d.option("sc", "acq_rel", "acquire", "release") or ("sc" if d.name == "membar" else "acq_rel")
     scope = d.choice(*SCOPES) if d.name == "fence" else d.choice("cta", "gl", "sys").replace("gl", "gpu")
     order = Order(semantics, "cta" if only == "mbarrier_init" else scope)  # it releases no data to peers
     return lambda warpgroup, lanes: ordering.fence(warpgroup, lanes, order)
 
 
-@handles("fence.proxy", "membar.proxy")
+@handles("fence.proxy", "membar.proxy", effect=Effect.ORDER)
 def proxy_fence(d: Decoder) -> Step:
     kind = d.choice("async", "async::generic", "alias", "tensormap::generic")
     covers_shared = kind.startswith("async") and d.space("global", "shared", "shared::cluster") != "global"

@@ -13,7 +13,7 @@ from mmatune.verify.emulator.machine import Cluster, Cta, Warpgroup
 from mmatune.verify.emulator.memory import Array
 from mmatune.verify.emulator.operands import Destination
 from mmatune.verify.emulator.ops.warp import Members
-from mmatune.verify.emulator.program import Flow, Step, Wait
+from mmatune.verify.emulator.program import Effect, Flow, Step, Wait
 
 _TALLIES: dict[str, Callable[[list[bool]], int]] = {"popc": sum, "and": all, "or": any}
 
@@ -34,6 +34,14 @@ def _count(this: Round, cta: Cta) -> tuple[int, int]:
     return arrived, this.expected or running
 
 
+def _opening(cluster: Cluster) -> int:
+    """The round from which threads may leave a barrier that is now complete.
+
+    Where atomics show their order, all leave in the next. The last to come would otherwise lead both ways.
+    """
+    return cluster.device.rounds + cluster.device.program.uses_atomics
+
+
 def _settle(barrier: Barrier, cta: Cta, number: int) -> None:
     arrived, needed = _count(barrier.current, cta)
     if arrived > needed:
@@ -43,20 +51,20 @@ def _settle(barrier: Barrier, cta: Cta, number: int) -> None:
     if 0 < arrived == needed:
         if barrier.current.expected is None:  # threads that have exited count as arrived
             np.maximum(barrier.current.clock, cta.exit_clock, out=barrier.current.clock)
-        barrier.complete()
+        barrier.complete(_opening(cta.cluster))
 
 
 def _settle_cluster(cluster: Cluster) -> None:
     this = cluster.barrier.current
     if this.arrivals.any() and not any(_absent(this, warpgroup).any() for warpgroup in cluster.warpgroups):
-        cluster.barrier.complete()
+        cluster.barrier.complete(_opening(cluster))
 
 
 def _settle_warp(warpgroup: Warpgroup, team: int) -> None:
     barrier = warpgroup.warp_syncs[team]
     if not _absent(barrier.current, warpgroup)[lanes_of(team).index].any():
         del warpgroup.warp_syncs[team]
-        barrier.current.done = True
+        barrier.complete(warpgroup.device.rounds)
 
 
 def release_barriers(warpgroup: Warpgroup) -> None:
@@ -77,13 +85,13 @@ def _wait(
     tally: tuple[Destination, str] | None = None,
 ) -> list[Wait]:
     def ready() -> bool:
-        if this.done:
+        if done := this.opens <= warpgroup.device.rounds:
             warpgroup.clocks.meet(lanes, this.clock)
             if tally:
                 tally[0].write(
                     warpgroup, lanes, np.full(WIDTH, _TALLIES[tally[1]](this.votes), tally[0].stored)
                 )
-        return this.done
+        return done
 
     return [] if ready() else [Wait(lanes.bits, ready, reason)]
 
@@ -151,7 +159,7 @@ def named_barrier(d: Decoder) -> Step:
     return step
 
 
-@handles("bar.warp")
+@handles("bar.warp", effect=Effect.ORDER)
 def warp_barrier(d: Decoder) -> Step:
     d.choice("sync")
     members = Members(d.source("b32"))
@@ -205,9 +213,9 @@ def cluster_barrier(d: Decoder) -> Step:
         warpgroup.cluster_arrivals[lanes.index] = 0
 
         def ready() -> bool:
-            if this.done:
+            if done := this.opens <= warpgroup.device.rounds:
                 warpgroup.clocks.acquire(lanes, this.clock)
-            return this.done
+            return done
 
         def reason() -> str:
             absent = sum(int(_absent(this, other).sum()) for other in cluster.warpgroups)

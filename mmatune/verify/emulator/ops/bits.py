@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mmatune.verify.emulator.decoder import Decoder, handles
+from mmatune.verify.emulator.decoder import Decoder, computes
 from mmatune.verify.emulator.lanes import WIDTH
 from mmatune.verify.emulator.memory import Array
 from mmatune.verify.emulator.operands import JunkRule, elementwise, moves_bits, unsigned
@@ -43,19 +43,19 @@ def _bit_length(values: Array) -> Array:
     return np.asarray(np.bitwise_count(values).astype(np.uint32))
 
 
-@handles(*_LOGIC)
+@computes(*_LOGIC)
 def logic(d: Decoder) -> Step:
     dtype, (compute, rule) = d.choice("pred", *BITS), _LOGIC[d.name]
     return elementwise(d.destination(dtype), d.sources(*[dtype] * compute.nin), compute, rule)
 
 
-@handles("cnot")
+@computes("cnot")
 def logical_not(d: Decoder) -> Step:
     dtype = d.choice(*BITS)
     return elementwise(d.destination(dtype), d.sources(dtype), lambda a: (a == 0).astype(a.dtype))
 
 
-@handles("lop3")
+@computes("lop3")
 def three_way_logic(d: Decoder) -> Step:
     dtype = d.choice("b32")
     destination, sources, table = (
@@ -81,7 +81,7 @@ def three_way_logic(d: Decoder) -> Step:
     )
 
 
-@handles("shl", "shr")
+@computes("shl", "shr")
 def shift(d: Decoder) -> Step:
     dtype = d.choice(*BITS) if d.name == "shl" else d.choice(*BITS, *INTEGERS)
     direction = np.left_shift if d.name == "shl" else np.right_shift
@@ -92,7 +92,7 @@ def shift(d: Decoder) -> Step:
     return elementwise(d.destination(dtype), d.sources(dtype, "u32"), compute, moves_bits(compute, 1))
 
 
-@handles("shf")
+@computes("shf")
 def funnel_shift(d: Decoder) -> Step:
     left, clamp, dtype = d.choice("l", "r") == "l", d.choice("clamp", "wrap") == "clamp", d.choice("b32")
 
@@ -110,7 +110,7 @@ def _extract(a: Array, start: Array, length: Array) -> Array:
     return np.asarray(field << spare >> spare)
 
 
-@handles("bfe")
+@computes("bfe")
 def extract_field(d: Decoder) -> Step:
     dtype = d.choice("u32", "u64", "s32", "s64")
     return elementwise(
@@ -118,7 +118,7 @@ def extract_field(d: Decoder) -> Step:
     )
 
 
-@handles("bfi")
+@computes("bfi")
 def insert_field(d: Decoder) -> Step:
     dtype = d.choice("b32", "b64")
 
@@ -131,7 +131,7 @@ def insert_field(d: Decoder) -> Step:
     return elementwise(destination, sources, compute, moves_bits(compute, 2))
 
 
-@handles("szext")
+@computes("szext")
 def extend(d: Decoder) -> Step:
     clamp, dtype = d.choice("clamp", "wrap") == "clamp", d.choice("u32", "s32")
 
@@ -141,7 +141,7 @@ def extend(d: Decoder) -> Step:
     return elementwise(d.destination(dtype), d.sources(dtype, "u32"), compute, moves_bits(compute, 1))
 
 
-@handles("bmsk")
+@computes("bmsk")
 def bit_mask(d: Decoder) -> Step:
     clamp, dtype = d.choice("clamp", "wrap") == "clamp", d.choice("b32")
 
@@ -153,7 +153,7 @@ def bit_mask(d: Decoder) -> Step:
     return elementwise(d.destination(dtype), d.sources(dtype, dtype), compute)
 
 
-@handles("popc", "clz")
+@computes("popc", "clz")
 def count_bits(d: Decoder) -> Step:
     dtype = d.choice("b32", "b64")
     destination, sources = d.destination("u32"), d.sources(dtype)
@@ -162,7 +162,7 @@ def count_bits(d: Decoder) -> Step:
     return elementwise(destination, sources, lambda a: TYPE_BITS[dtype] - _bit_length(a))
 
 
-@handles("bfind")
+@computes("bfind")
 def find_top_bit(d: Decoder) -> Step:
     as_shift, dtype = d.flag("shiftamt"), d.choice("u32", "u64", "s32", "s64")
 
@@ -173,7 +173,7 @@ def find_top_bit(d: Decoder) -> Step:
     return elementwise(d.destination("u32"), d.sources(dtype), compute)
 
 
-@handles("brev")
+@computes("brev")
 def reverse_bits(d: Decoder) -> Step:
     dtype = d.choice("b32", "b64")
 
@@ -183,7 +183,7 @@ def reverse_bits(d: Decoder) -> Step:
     return elementwise(d.destination(dtype), d.sources(dtype), compute, moves_bits(compute, 1))
 
 
-@handles("prmt")
+@computes("prmt")
 def permute(d: Decoder) -> Step:
     dtype, mode = d.choice("b32"), d.option(*_PERMUTATIONS)
 

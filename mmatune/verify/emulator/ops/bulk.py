@@ -155,7 +155,7 @@ def _deliver(
     else:
         cta.shared.write(access, offsets, data, junk)
     barrier.join_phase(warpgroup.clocks, lane, "copy")
-    barrier.update(warpgroup.clocks.release(lane, relaxed=True), nbytes=-data.size)
+    barrier.update(warpgroup.clocks.release(lane, relaxed=True), None, nbytes=-data.size)
 
 
 def _fetch(warpgroup: Warpgroup, access: Access, space: str, transfer: _Transfer) -> Loaded:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from mmatune.verify.emulator import floats
-from mmatune.verify.emulator.decoder import Decoder, handles
+from mmatune.verify.emulator.decoder import Decoder, computes
 from mmatune.verify.emulator.lanes import Lanes
 from mmatune.verify.emulator.machine import Warpgroup
 from mmatune.verify.emulator.memory import Array
@@ -59,7 +59,7 @@ def _operands(d: Decoder, dtype: str) -> tuple[list[Source], Callable[..., Array
     return d.sources(dtype, dtype), lambda result: result
 
 
-@handles("setp")
+@computes("setp")
 def set_predicate(d: Decoder) -> Step:
     dtype = d.choice(*_SCALARS, *FLOATS)
     test, (first, second), packed = _test(d, dtype), d.pair("pred"), dtype.endswith("x2")
@@ -80,7 +80,7 @@ def set_predicate(d: Decoder) -> Step:
     return step
 
 
-@handles("set")
+@computes("set")
 def set_value(d: Decoder) -> Step:
     result, dtype = d.choice(*_SCALARS, *FLOATS), d.choice(*_SCALARS, *FLOATS)
     test, destination, halves = _test(d, dtype), d.destination(result), 2 if dtype.endswith("x2") else 1
@@ -95,7 +95,7 @@ def set_value(d: Decoder) -> Step:
     return elementwise(destination, sources, compute)
 
 
-@handles("selp", "slct")
+@computes("selp", "slct")
 def select(d: Decoder) -> Step:
     dtype = d.choice(*_SCALARS)
     chooser = "pred" if d.name == "selp" else d.choice("s32", "f32")

@@ -1,22 +1,22 @@
 """Branches, ends, and the register pool."""
 
 from mmatune.verify.emulator.clocks import Plane
-from mmatune.verify.emulator.decoder import Decoder, full_warpgroup, handles
+from mmatune.verify.emulator.decoder import Decoder, computes, full_warpgroup, handles
 from mmatune.verify.emulator.findings import KernelFaultError
 from mmatune.verify.emulator.lanes import Lanes
 from mmatune.verify.emulator.machine import Warpgroup
-from mmatune.verify.emulator.program import Exit, Flow, Jump, Step, Wait
+from mmatune.verify.emulator.program import Effect, Exit, Flow, Jump, Step, Wait
 from mmatune.verify.emulator.syntax import Name
 
 
-@handles("bra")
+@handles("bra", effect=Effect.JUMP)
 def branch(d: Decoder) -> Step:
     d.flag("uni")
     target = d.target()
     return lambda warpgroup, lanes: Jump([(lanes.bits, target)])
 
 
-@handles("brx.idx")
+@handles("brx.idx", effect=Effect.JUMP)
 def branch_by_index(d: Decoder) -> Step:
     d.flag("uni")
     index, table = d.source("u32"), d.take()
@@ -36,16 +36,17 @@ def branch_by_index(d: Decoder) -> Step:
     return step
 
 
-@handles("ret", "exit")
+@handles("ret", "exit", effect=Effect.EXIT)
 def end(d: Decoder) -> Step:
     if d.name == "ret":
         d.flag("uni")
     if d.name == "ret" and (target := d.end):
+        d.effect, d.targets = Effect.JUMP, [target]
         return lambda warpgroup, lanes: Jump([(lanes.bits, target)])
     return lambda warpgroup, lanes: Exit()
 
 
-@handles("trap", "brkpt")
+@handles("trap", "brkpt", effect=Effect.ABORT)
 def trap(d: Decoder) -> Step:
     def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
         raise KernelFaultError("trap", f"it is reached by {warpgroup.describe(lanes.bits)}")
@@ -53,7 +54,7 @@ def trap(d: Decoder) -> Step:
     return step
 
 
-@handles("nanosleep")
+@computes("nanosleep")
 def sleep(d: Decoder) -> Step:
     """A sleep orders nothing, and the emulator has no time to pass."""
     d.source(d.choice("u32"))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from mmatune.verify.emulator import floats
-from mmatune.verify.emulator.decoder import Decoder, handles
+from mmatune.verify.emulator.decoder import Decoder, computes
 from mmatune.verify.emulator.memory import Array
 from mmatune.verify.emulator.operands import all_junk, elementwise, moves_bits, numpy_type, unsigned
 from mmatune.verify.emulator.ops.floating import FLOATS, MODES, clamp
@@ -18,7 +18,7 @@ _TYPES = (*_WHOLE, *FLOATS, "tf32", "e4m3x2", "e5m2x2")
 _TO_INTEGRAL = tuple(f"{mode}i" for mode in MODES)
 
 
-@handles("cvt")
+@computes("cvt")
 def convert(d: Decoder) -> Step:
     to, source = d.choice(*_TYPES), d.choice(*_TYPES)
     if to not in _WHOLE:
@@ -104,7 +104,7 @@ def _to_float(d: Decoder, to: str, source: str) -> Step:
     return elementwise(destination, sources, compute, each_half if to != element else None)
 
 
-@handles("cvt.pack")
+@computes("cvt.pack")
 def pack_integers(d: Decoder) -> Step:
     d.choice("sat")
     to = d.choice("u16", "s16", "u8", "s8", "u4", "s4", "u2", "s2")

@@ -41,7 +41,7 @@ def copy(d: Decoder) -> Step:
                     "misaligned", f"the source of this cp.async needs {width}-byte alignment"
                 )
             pieces = addresses[:, None] + np.arange(0, size, unit)
-            access = warpgroup.access(np.repeat(part.index, size // unit), Plane.EXECUTED, "cp.async")
+            access = warpgroup.access(np.repeat(part.index, size // unit), Plane.COPIED, "cp.async")
             access.past_l1 = level == "cg"
             got, spoilt = spaces.load(warpgroup, access, "global", pieces.reshape(-1), unit)
             data[sizes == size, :size] = got.reshape(-1, size)

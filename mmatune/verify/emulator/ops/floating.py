@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 
 from mmatune.verify.emulator import floats
-from mmatune.verify.emulator.decoder import Decoder, handles
+from mmatune.verify.emulator.decoder import Decoder, computes
 from mmatune.verify.emulator.memory import Array
 from mmatune.verify.emulator.operands import JunkRule, all_junk, elementwise, unsigned
 from mmatune.verify.emulator.program import Step
@@ -74,7 +74,7 @@ def _step(d: Decoder, dtype: str, count: int, compute: Callable[..., Array], mod
     return elementwise(d.destination(dtype), d.sources(*[dtype] * count), on_bits, rule)
 
 
-@handles(*_BASIC, types=FLOATS)
+@computes(*_BASIC, types=FLOATS)
 def arithmetic(d: Decoder) -> Step:
     dtype, name, (count, exact) = d.choice(*FLOATS), d.name, _BASIC[d.name]
     rounding = d.option(*MODES) or (name in ("div", "rcp") and d.option("approx", "full") and "rn")
@@ -103,7 +103,7 @@ def _canonical(values: object) -> Array:
     return bits
 
 
-@handles(*_FUNCTIONS, types=FLOATS)
+@computes(*_FUNCTIONS, types=FLOATS)
 def function(d: Decoder) -> Step:
     dtype, mode = d.choice(*FLOATS), "rn"
     if d.name == "sqrt":
@@ -113,7 +113,7 @@ def function(d: Decoder) -> Step:
     return _step(d, dtype, 1, _FUNCTIONS[d.name], mode)
 
 
-@handles("min", "max", types=FLOATS)
+@computes("min", "max", types=FLOATS)
 def extremum(d: Decoder) -> Step:
     dtype, keep_nan, is_min = d.choice(*FLOATS), d.flag("NaN"), d.name == "min"
     xor_sign = d.flag("xorsign") and d.choice("abs")
@@ -128,13 +128,13 @@ def extremum(d: Decoder) -> Step:
     return _step(d, dtype, 2, compute)
 
 
-@handles("copysign")
+@computes("copysign")
 def copy_sign(d: Decoder) -> Step:
     dtype = d.choice("f32", "f64")
     return elementwise(d.destination(dtype), d.sources(dtype, dtype), lambda a, b: np.copysign(b, a))
 
 
-@handles("testp")
+@computes("testp")
 def classify(d: Decoder) -> Step:
     test, dtype = _CLASSES[d.choice(*_CLASSES)], d.choice("f32", "f64")
     tiny = 2.0 ** (-126 if dtype == "f32" else -1022)

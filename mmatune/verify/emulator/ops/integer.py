@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mmatune.verify.emulator.decoder import Decoder, handles
+from mmatune.verify.emulator.decoder import Decoder, computes
 from mmatune.verify.emulator.lanes import Lanes
 from mmatune.verify.emulator.machine import Warpgroup
 from mmatune.verify.emulator.memory import Array
@@ -37,7 +37,7 @@ def _saturate(values: Array) -> Array:
     return np.asarray(np.clip(values, -(2**31), 2**31 - 1).astype(np.int32))
 
 
-@handles(*_BINARY, types=(*INTEGERS, *_PACKED))
+@computes(*_BINARY, types=(*INTEGERS, *_PACKED))
 def binary(d: Decoder) -> Step:
     dtype, base = d.choice(*INTEGERS, *_PACKED), _BINARY[d.name]
     if d.name in ("add", "sub") and d.flag("cc"):
@@ -56,7 +56,7 @@ def binary(d: Decoder) -> Step:
     return elementwise(d.destination(dtype), d.sources(dtype, dtype), compute)
 
 
-@handles("abs", "neg", types=("s16", "s32", "s64"))
+@computes("abs", "neg", types=("s16", "s32", "s64"))
 def unary(d: Decoder) -> Step:
     dtype = d.choice(*INTEGERS)
     return elementwise(d.destination(dtype), d.sources(dtype), np.abs if d.name == "abs" else np.negative)
@@ -74,7 +74,7 @@ def _product(dtype: str, mode: str) -> Callable[[Array, Array], Array]:
     return lambda a, b: (np.multiply(a, b, dtype=wide) >> bits).astype(a.dtype)
 
 
-@handles("mul", "mad", types=INTEGERS)
+@computes("mul", "mad", types=INTEGERS)
 def multiply(d: Decoder) -> Step:
     dtype = d.choice(*INTEGERS)
     mode = d.choice("lo", "hi") if dtype[1:] == "64" else d.choice("lo", "hi", "wide")
@@ -92,7 +92,7 @@ def multiply(d: Decoder) -> Step:
     return elementwise(destination, sources, lambda a, b, c: product(a, b) + c)
 
 
-@handles("mul24", "mad24")
+@computes("mul24", "mad24")
 def multiply24(d: Decoder) -> Step:
     dtype, shift = d.choice("u32", "s32"), 16 * (d.choice("lo", "hi") == "hi")
 
@@ -103,14 +103,14 @@ def multiply24(d: Decoder) -> Step:
     return elementwise(d.destination(dtype), d.sources(*[dtype] * (2 if d.name == "mul24" else 3)), compute)
 
 
-@handles("sad")
+@computes("sad")
 def sum_of_difference(d: Decoder) -> Step:
     dtype = d.choice(*INTEGERS)
     destination, sources = d.destination(dtype), d.sources(dtype, dtype, dtype)
     return elementwise(destination, sources, lambda a, b, c: c + np.where(a < b, b - a, a - b))
 
 
-@handles("dp4a", "dp2a")
+@computes("dp4a", "dp2a")
 def dot_product(d: Decoder) -> Step:
     count = int(d.name[2])
     first = 2 * (count == 2 and d.choice("lo", "hi") == "hi")
@@ -124,7 +124,7 @@ def dot_product(d: Decoder) -> Step:
     return elementwise(d.destination("b32"), d.sources("b32", "b32", "b32"), compute)
 
 
-@handles("addc", "subc", "madc")
+@computes("addc", "subc", "madc")
 def carrying(d: Decoder) -> Step:
     dtype = d.choice("u32", "s32", "u64", "s64")
     product = _product(dtype, d.choice("lo", "hi")) if d.name == "madc" else None

@@ -1,21 +1,30 @@
 """ld and st, and the hints that go with them."""
 
-from mmatune.verify.emulator import ordering, spaces
+import numpy as np
+
+from mmatune.verify.emulator import spaces
 from mmatune.verify.emulator.clocks import Plane
 from mmatune.verify.emulator.decoder import SCOPES, Decoder, handles
+from mmatune.verify.emulator.flags import Write
 from mmatune.verify.emulator.lanes import Lanes
 from mmatune.verify.emulator.machine import Warpgroup
-from mmatune.verify.emulator.memory import Array
-from mmatune.verify.emulator.operands import elementwise, numpy_type, read_bytes, write_bytes
+from mmatune.verify.emulator.operands import (
+    elementwise,
+    numpy_type,
+    read_bytes,
+    write_bytes,
+)
 from mmatune.verify.emulator.ops.bits import BITS
 from mmatune.verify.emulator.ops.integer import INTEGERS
-from mmatune.verify.emulator.ordering import Order
-from mmatune.verify.emulator.program import Flow, Poll, Step
+from mmatune.verify.emulator.ordering import Order, Places
+from mmatune.verify.emulator.polling import doubt, look_at_flags, polled
+from mmatune.verify.emulator.program import Doubt, Effect, Poll, Step
 from mmatune.verify.emulator.syntax import TYPE_BITS
 
 PREFETCH_SIZES = ("L2::64B", "L2::128B", "L2::256B")
 _TYPES = ("b8", "u8", "s8", *BITS, *INTEGERS, "f32", "f64")
 _WRITABLE = ("global", "shared", "shared::cluster", "local", "param")
+_PRIVATE = ("param", "const", "local")
 _EVICTIONS = ("evict_normal", "evict_unchanged", "evict_first", "evict_last")
 _L2_EVICTIONS = tuple(f"L2::{priority}" for priority in _EVICTIONS)
 
@@ -26,11 +35,6 @@ def vector_type(d: Decoder, *types: str) -> tuple[str, int, int]:
     if (width := count * TYPE_BITS[dtype] // 8) > 16:
         raise d.error("an access has at most 16 bytes on these targets")
     return dtype, count, width
-
-
-def polled(warpgroup: Warpgroup, lanes: Lanes, addresses: Array, data: Array) -> Poll:
-    value = int.from_bytes(data[0].tobytes(), "little")
-    return Poll(lanes.bits, lambda: f"a change to the value {value} at {int(addresses[0]):#x}")
 
 
 def _order(d: Decoder, strongest: str) -> Order | None:
@@ -57,19 +61,29 @@ def load(d: Decoder) -> Step:
         numpy_type(dtype),
     )
     d.cache_policy()
+    if order:
+        d.look = look_at_flags(address, destinations, dtype)
+    elif address.space in _PRIVATE:
+        d.effect = Effect.PRIVATE
 
-    def step(warpgroup: Warpgroup, lanes: Lanes) -> Flow:
+    def step(warpgroup: Warpgroup, lanes: Lanes) -> Doubt | None:
         addresses = address.of(warpgroup, lanes)
         access = warpgroup.access(lanes.index, Plane.EXECUTED, "read", strong=order is not None)
         access.past_l1 |= past_l1
         access.non_coherent = non_coherent
         data, junk = spaces.load(warpgroup, access, address.space, addresses, width)
-        write_bytes(warpgroup, lanes, destinations, kind, data, junk)
         if order is None:
+            write_bytes(warpgroup, lanes, destinations, kind, data, junk)
             return None
-        if ordering.poll_is_news(warpgroup, lanes, addresses, data):
-            ordering.receive(warpgroup, lanes, address.space, addresses, order)
-        return polled(warpgroup, lanes, addresses, data)
+        places = Places(warpgroup, lanes, address.space, addresses, width)
+
+        def finish(missed: list[Write | None]) -> Poll:
+            seen = np.where(places.on_time(missed)[:, None], data, places.outcome(missed))
+            write_bytes(warpgroup, lanes, destinations, kind, seen, junk)
+            places.receive(order, seen, missed)
+            return polled(lanes, addresses, seen)
+
+        return doubt(places, places.missable(), finish)
 
     return step
 
@@ -78,17 +92,22 @@ def load(d: Decoder) -> Step:
 def store(d: Decoder) -> Step:
     space, order = d.space(*_WRITABLE), _order(d, "release")
     d.option("wb", "cg", "cs", "wt")
-    dtype, count, _ = vector_type(d, *_TYPES)
+    dtype, count, width = vector_type(d, *_TYPES)
     address, sources = d.address(space), d.source_vector(dtype, count, wider=True)
     d.cache_policy()
+    if address.space in _PRIVATE and not order:
+        d.effect = Effect.PRIVATE
 
     def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
         addresses, (data, junk) = address.of(warpgroup, lanes), read_bytes(warpgroup, sources)
-        access = warpgroup.access(lanes.index, Plane.STORED, "write", strong=order is not None)
-        junk = None if junk is None else junk[lanes.index]
-        spaces.store(warpgroup, access, address.space, addresses, data[lanes.index], junk)
-        if order:
-            ordering.publish(warpgroup, lanes, address.space, addresses, order)
+        places = Places(warpgroup, lanes, address.space, addresses, width) if order else None
+        way = warpgroup.device.way if order else 1  # the last store stays
+        index = lanes.index[::way]
+        access = warpgroup.access(index, Plane.STORED, "write", strong=order is not None)
+        junk = None if junk is None else junk[index]
+        spaces.store(warpgroup, access, address.space, addresses[::way], data[index], junk)
+        if order and places:
+            places.publish(order)
 
     return step
 

@@ -1,6 +1,7 @@
 """mbarrier instructions."""
 
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 
@@ -8,11 +9,13 @@ from mmatune.verify.emulator.barriers import MAX_COUNT, Mbarrier
 from mmatune.verify.emulator.clocks import MAX_MBARRIERS, Plane
 from mmatune.verify.emulator.decoder import Decoder, handles
 from mmatune.verify.emulator.findings import KernelFaultError
-from mmatune.verify.emulator.lanes import WIDTH, Lanes
+from mmatune.verify.emulator.lanes import WIDTH, Lanes, lanes_of
 from mmatune.verify.emulator.machine import Cta, Warpgroup
 from mmatune.verify.emulator.memory import Array
-from mmatune.verify.emulator.operands import Address, elementwise
-from mmatune.verify.emulator.program import Flow, Poll, Step
+from mmatune.verify.emulator.operands import Address, elementwise, spread
+from mmatune.verify.emulator.paths import retries_at_once
+from mmatune.verify.emulator.program import Ages, Doubt, Flow, Look, Poll, Step
+from mmatune.verify.emulator.schedules import Schedule
 from mmatune.verify.emulator.spaces import find_shared
 
 _PHASE_SHIFT = 32  # a state is the phase above the pending count
@@ -56,6 +59,11 @@ def _each(
         if cta is not warpgroup.cta:
             cta.shared.in_use[threads] = tick
         yield barrier, lanes
+
+
+def _events(warpgroup: Warpgroup, lanes: Lanes) -> Array:
+    clocks = warpgroup.clocks
+    return clocks.agents.event(clocks.agent(Plane.EXECUTED, lanes.index), warpgroup.device.timeline.now)
 
 
 def _overwrite(
@@ -132,7 +140,7 @@ def arrive(d: Decoder) -> Step:
             clock = warpgroup.clocks.release(lanes, relaxed=relaxed)
             if barrier not in warpgroup.cta.mbarriers.values():
                 barrier.set_aside(clock)
-            barrier.update(clock, arrivals, nbytes)
+            barrier.update(clock, _events(warpgroup, lanes), arrivals, nbytes)
             if must_not_complete and barrier.phase != phase:
                 raise KernelFaultError(
                     "mbarrier", f"a .noComplete arrival completes a phase of {barrier.name}"
@@ -155,7 +163,9 @@ def count_bytes(d: Decoder) -> Step:
         for barrier, lanes in _each(warpgroup, everyone, address, remote=True):
             barrier.join_phase(warpgroup.clocks, lanes, "byte count")
             nbytes = sign * int(amounts.of(warpgroup, lanes, "byte count").sum())
-            barrier.update(warpgroup.clocks.release(lanes, relaxed=True), nbytes=nbytes)
+            barrier.update(
+                warpgroup.clocks.release(lanes, relaxed=True), _events(warpgroup, lanes), nbytes=nbytes
+            )
         warpgroup.device.changes += 1
 
     return step
@@ -172,7 +182,7 @@ def arrive_after_copies(d: Decoder) -> Step:
             barrier.join_phase(clocks, lanes, "arrival")
             clock = clocks.release(lanes, relaxed=True)
             clock[clocks.agent(Plane.COPIED, lanes.index)] = warpgroup.device.timeline.now
-            barrier.update(clock, len(lanes.index) * counts)
+            barrier.update(clock, None, len(lanes.index) * counts)
         warpgroup.device.changes += 1
 
     return step
@@ -188,25 +198,59 @@ def test_phase(d: Decoder) -> Step:
     address, phases = d.address(space), d.source("u32" if by_parity else "b64")
     if d.operands and d.name == "mbarrier.try_wait":
         d.source("u32")  # a time limit
+    program, pc, guarded = d.program, d.pc, d.instruction.guard is not None
 
-    def step(warpgroup: Warpgroup, everyone: Lanes) -> Flow:
-        passed, failed, awaited = np.zeros(WIDTH, np.bool_), 0, None
+    @cache
+    def spins() -> bool:
+        return not guarded and retries_at_once(program.operations, pc, outcome.slot)
+
+    def parities(warpgroup: Warpgroup, lanes: Lanes) -> Array:
+        return np.asarray(
+            phases.of(warpgroup, lanes, "phase") >> (0 if by_parity else _PHASE_SHIFT) & 1, np.uint8
+        )
+
+    def subject(warpgroup: Warpgroup, lanes: Lanes) -> bytes:
+        return address.of(warpgroup, lanes).tobytes() + parities(warpgroup, lanes).tobytes()
+
+    d.look = look = Look(subject, lambda w, lanes, passed: outcome.write(w, lanes, spread(lanes, passed)))
+
+    def step(warpgroup: Warpgroup, everyone: Lanes) -> Flow | Doubt:
+        clocks, over, pending = warpgroup.clocks, list[tuple[Mbarrier, Lanes]](), list[Mbarrier]()
         for barrier, users in _each(warpgroup, everyone, address):
-            wanted = phases.of(warpgroup, users, "phase") >> (0 if by_parity else _PHASE_SHIFT) & 1
-            for parity, lanes in users.by_value(wanted):
-                if barrier.phase % 2 != parity:
-                    barrier.observe(warpgroup.clocks, lanes, cluster_wide=cluster_wide)
-                    passed |= lanes.mask
+            for parity, lanes in users.by_value(parities(warpgroup, users)):
+                if barrier.phase % 2 == parity:
+                    pending.append(barrier)
                 else:
-                    failed, awaited = failed | lanes.bits, barrier
-        outcome.write(warpgroup, everyone, passed)
-        return Poll(failed, lambda: str(awaited)) if failed else None
+                    over.append((barrier, lanes))
+
+        def passing(ages: Ages) -> int:
+            return sum(lanes.bits for (_, lanes), age in zip(over, ages, strict=True) if not age)
+
+        def result(ages: Ages) -> Array:
+            return np.asarray(lanes_of(passing(ages)).mask[everyone.index])
+
+        def finish(ages: Ages) -> Poll | None:
+            for (barrier, lanes), age in zip(over, ages, strict=True):
+                if not age:
+                    barrier.observe(clocks, lanes, cluster_wide=cluster_wide)
+            look.show(warpgroup, everyone, result(ages))
+            failed = everyone.bits & ~passing(ages)
+            return Poll(failed, lambda: str(pending[-1] if pending else over[0][0])) if failed else None
+
+        ages = tuple(int(not (spins() or barrier.surely_over(clocks, lanes))) for barrier, lanes in over)
+        return Doubt(ages, result, finish) if any(ages) or warpgroup.doubted else finish(ages)
 
     return step
 
 
 @handles("mbarrier.pending_count")
 def pending_count(d: Decoder) -> Step:
-    return elementwise(
+    count = elementwise(
         d.destination("u32"), d.sources(d.choice("b64")), lambda state: state.astype(np.uint32)
     )
+
+    def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
+        warpgroup.device.suspect(Schedule.REVERSE)
+        count(warpgroup, lanes)
+
+    return step

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mmatune.verify.emulator.decoder import Decoder, handles
+from mmatune.verify.emulator.decoder import Decoder, computes
 from mmatune.verify.emulator.findings import KernelFaultError
 from mmatune.verify.emulator.lanes import WIDTH, Lanes
 from mmatune.verify.emulator.machine import Warpgroup
@@ -25,7 +25,7 @@ _TIMERS = {
 }
 
 
-@handles("mov")
+@computes("mov")
 def move(d: Decoder) -> Step:
     count = int((d.option("v2", "v4") or "v1")[1])
     dtype = d.choice("pred", *BITS, *INTEGERS, "f32", "f64")
@@ -34,7 +34,9 @@ def move(d: Decoder) -> Step:
         destination, origin = d.destination(dtype, targets[0]), origins[0]
         if isinstance(origin, Name) and origin.text in _TIMERS:
             shift = _TIMERS[origin.text]
-            return lambda w, lanes: destination.write(w, lanes, np.full(WIDTH, w.device.effort >> shift))
+            return lambda w, lanes: destination.write(
+                w, lanes, np.full(WIDTH, w.time % 2**64 >> shift, np.uint64)
+            )
         source = d.source(dtype, origin)
         if dtype == "pred" or d.register_bits(origin) is None:
             return elementwise(destination, [source], lambda a: a, lambda values, junks: junks[0])
@@ -58,7 +60,7 @@ def move(d: Decoder) -> Step:
     return step
 
 
-@handles("cvta")
+@computes("cvta")
 def convert_address(d: Decoder) -> Step:
     from_generic, space, dtype = d.flag("to"), d.space(*_SPACES), d.choice("u64")
     if space == "generic":
@@ -71,7 +73,7 @@ def convert_address(d: Decoder) -> Step:
     return elementwise(d.destination(dtype), d.sources(dtype), compute)
 
 
-@handles("isspacep")
+@computes("isspacep")
 def is_in_space(d: Decoder) -> Step:
     space, destination, source = d.space(*_SPACES), d.destination("pred"), d.source("u64")
     if space == "generic":
@@ -91,7 +93,7 @@ def is_in_space(d: Decoder) -> Step:
     return step
 
 
-@handles("mapa")
+@computes("mapa")
 def map_address(d: Decoder) -> Step:
     d.needs("sm_90")
     d.space("shared::cluster")
@@ -108,7 +110,7 @@ def map_address(d: Decoder) -> Step:
     return step
 
 
-@handles("getctarank")
+@computes("getctarank")
 def rank_of_address(d: Decoder) -> Step:
     d.needs("sm_90")
     d.space("shared::cluster")

@@ -9,13 +9,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmatune.verify.emulator.decoder import Decoder, handles
+from mmatune.verify.emulator.decoder import Decoder, computes, handles
+from mmatune.verify.emulator.election import Election
 from mmatune.verify.emulator.findings import KernelFaultError
 from mmatune.verify.emulator.lanes import LANE, WARP, WIDTH, Lanes, bits_of, lanes_of, lowest
 from mmatune.verify.emulator.machine import Warpgroup
 from mmatune.verify.emulator.memory import Array
 from mmatune.verify.emulator.operands import Source, all_junk, unsigned
 from mmatune.verify.emulator.program import Step
+from mmatune.verify.emulator.schedules import Schedule
 
 _VOTES: dict[str, Callable[[int, int], int]] = {
     "all": lambda yes, members: yes == members,
@@ -61,6 +63,8 @@ class Members:
 
     def meet(self, warpgroup: Warpgroup, lanes: Lanes) -> list[Lanes]:
         teams = [lanes_of(team & lanes.bits) for team in self.teams(warpgroup, lanes)]
+        if warpgroup.speculative:
+            return teams
         for part in [lanes] if len(teams) == len(lanes.warps()) else teams:
             warpgroup.clocks.sync_warps(part)
         return teams
@@ -73,7 +77,7 @@ def _members(d: Decoder) -> Members:
     return members
 
 
-@handles("shfl")
+@computes("shfl")
 def shuffle(d: Decoder) -> Step:
     mode, dtype = d.choice("up", "down", "bfly", "idx"), d.choice("b32")
     (destination, in_range), (source, *selectors), members = (
@@ -117,7 +121,7 @@ def _by_team(
     return result, all_junk(spoilt, dtype if dtype == np.bool_ else unsigned(32))
 
 
-@handles("vote")
+@computes("vote")
 def vote(d: Decoder) -> Step:
     mode = d.choice(*_VOTES)
     destination, source = d.destination(d.choice("b32" if mode == "ballot" else "pred")), d.source("pred")
@@ -131,7 +135,7 @@ def vote(d: Decoder) -> Step:
     )
 
 
-@handles("redux")
+@computes("redux")
 def reduce_warp(d: Decoder) -> Step:
     operation, dtype = _REDUCTIONS[d.choice(*_REDUCTIONS)], d.choice("u32", "s32", "b32")
     destination, source, members = d.destination(dtype), d.source(dtype), _members(d)
@@ -144,7 +148,7 @@ def reduce_warp(d: Decoder) -> Step:
     )
 
 
-@handles("match")
+@computes("match")
 def match(d: Decoder) -> Step:
     everyone, dtype = d.choice("any", "all") == "all", d.choice("b32", "b64")
     (destination, agreed), source, members = d.pair("b32"), d.source(dtype), _members(d)
@@ -168,18 +172,21 @@ def elect(d: Decoder) -> Step:
     (leader, elected), members = d.pair("b32"), _members(d)
     if elected is None:
         raise d.error("it needs a destination of the form d|p")
+    election = Election(d.program, d.pc, leader.slot)
 
     def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
-        first = np.zeros(WIDTH, np.uint32)
-        for team in members.meet(warpgroup, lanes):
-            first[team.index] = team.index[0]
-        leader.write(warpgroup, lanes, first % WARP)
-        elected.write(warpgroup, lanes, first == LANE)
+        device, teams, chosen = warpgroup.device, members.meet(warpgroup, lanes), np.zeros(WIDTH, np.uint32)
+        if Schedule.LAST_LANE not in device.findings.suspects and election.matters(warpgroup, teams):
+            device.suspect(Schedule.LAST_LANE)
+        for team in teams:
+            chosen[team.index] = team.index[-1 if device.schedule is Schedule.LAST_LANE else 0]
+        leader.write(warpgroup, lanes, chosen % WARP)
+        elected.write(warpgroup, lanes, chosen == LANE)
 
     return step
 
 
-@handles("activemask")
+@computes("activemask")
 def active_mask(d: Decoder) -> Step:
     destination = d.destination(d.choice("b32"))
 

@@ -8,11 +8,11 @@ __device__ __noinline__ float partial(const float *a, const float *b, int k) {
 
 // Each CTA waits for the one after it, so all of them must be resident.
 __device__ int turn;
-extern "C" __global__ void in_turn(const float *a, const float *b, float *c, int n, int k) {
+template <class Wait> __device__ void add_in_turn(const float *a, const float *b, float *c, int k, Wait wait) {
   float sum = partial(a, b, k);
   int place = gridDim.z - 1 - blockIdx.z;
   if (threadIdx.x == 0) {
-    while (atomicAdd(&turn, 0) != place) __nanosleep(20);
+    wait(place);
     __threadfence();
   }
   __syncthreads();
@@ -20,6 +20,29 @@ extern "C" __global__ void in_turn(const float *a, const float *b, float *c, int
   __threadfence();
   __syncthreads();
   if (threadIdx.x == 0) atomicAdd(&turn, 1);
+}
+
+extern "C" __global__ void in_turn(const float *a, const float *b, float *c, int n, int k) {
+  add_in_turn(a, b, c, k, [](int place) {
+    while (atomicAdd(&turn, 0) != place) __nanosleep(20);
+  });
+}
+
+__device__ bool comes_in_time(int place) {
+  for (int tries = 0; tries < 1000000; ++tries)
+    if (*static_cast<volatile int *>(&turn) == place) return true;
+  return false;
+}
+
+extern "C" __global__ void patient(const float *a, const float *b, float *c, int n, int k) {
+  add_in_turn(a, b, c, k, [](int place) {
+    if (!comes_in_time(place)) __trap();
+  });
+}
+
+// Wrong: it goes on when its time is up.
+extern "C" __global__ void impatient(const float *a, const float *b, float *c, int n, int k) {
+  add_in_turn(a, b, c, k, [](int place) { comes_in_time(place); });
 }
 
 __device__ float totals[128];
@@ -30,6 +53,16 @@ extern "C" __global__ void last_one_out(const float *a, const float *b, float *c
   __syncthreads();
   if (__syncthreads_or(threadIdx.x == 0 && atomicInc(&finished, ~0u) == gridDim.z - 1))
     c[threadIdx.x] = __ldcg(totals + threadIdx.x);
+}
+
+// Wrong: any CTA may be the last.
+extern "C" __global__ void highest_is_last(const float *a, const float *b, float *c, int n, int k) {
+  atomicAdd(totals + threadIdx.x, partial(a, b, k));
+  __threadfence();
+  __syncthreads();
+  if (threadIdx.x == 0) atomicInc(&finished, ~0u);
+  __syncthreads();
+  if (blockIdx.z == gridDim.z - 1) c[threadIdx.x] = __ldcg(totals + threadIdx.x);
 }
 
 __device__ void cluster_sync() {
