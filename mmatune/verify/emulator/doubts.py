@@ -40,7 +40,10 @@ class Doubts:
         assert operation.look
         key = warpgroup, lanes.bits, operation.look.subject(warpgroup, lanes)
         failures = self._open.pop(key, _Failures())
-        most = 1 if device.program.may_abort else _FAILURES  # more might be a timeout
+        if failures.count >= _FAILURES:
+            device.patient.add(pc)
+        # In a kernel that can trap, more than one might be a timeout.
+        most = 1 if device.program.may_abort or pc in device.patient else _FAILURES
         for ages in _earlier(doubt.ages) if device.schedule is not Schedule.PROMPT else ():
             outcome = doubt.outcome(ages)
             if failures.count >= most and (pc, outcome.tobytes()) in failures.given:

@@ -52,6 +52,9 @@ class Device:
     products: int = 0
     changes: int = 0  # counts whatever could end another thread's wait
     rounds: int = 0  # in each, a cluster's warpgroups have a turn
+    patient: set[int] = field(
+        default_factory=set
+    )  # the pc of each test whose loop has outlasted many failures
     _warned: set[tuple[str, int]] = field(default_factory=set)
 
     def warn(self, kind: str, message: str, line: int | None = None) -> None:

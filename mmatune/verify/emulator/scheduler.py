@@ -64,7 +64,7 @@ class Runner:
             strand.wait = None
             if (other := by_pc.setdefault(strand.pc, strand)) is not strand:
                 other.bits |= strand.bits
-                other.poll = other.poll and strand.poll
+                other.poll = other.poll or strand.poll  # or a guarded poll would never end a turn
                 other.gathering = False
         self.strands = [*waiting, *by_pc.values()]
         return [s for s in by_pc.values() if not s.poll and not s.gathering]

@@ -44,10 +44,7 @@ def why_harmless(change, site):
         return "the loop has just waited for every group"
     if change == "deleted":
         return _why_unneeded(site)
-    if (
-        change == "only in thread 0"
-        and site.until(r"^(bar\.sync 0|.*\.global\.[^u])", 1, "")[1] == "bar.sync 0;"
-    ):
+    if change == "only in thread 0" and _meets_before_any_access(site):
         return "the CTA's barrier follows"
     if change == "the neighbouring rank" and site.launch.cluster == (2, 1, 1) and "multicast" not in site.ptx:
         return "both of two splits are visited either way, and the sum of two commutes"
@@ -72,6 +69,10 @@ def _why_unneeded(site):
     if site.opcode == "bar.warp.sync" and (why := _why_the_warp_is_ordered(site)):
         return why
     return None
+
+
+def _meets_before_any_access(site):
+    return site.until(r"^bar\.sync 0;|\b(ld|st|atom|cp)\.\S*global", 1, r"\w+")[1] == "bar.sync 0;"
 
 
 def _repeats_a_wait(site):

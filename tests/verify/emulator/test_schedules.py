@@ -160,3 +160,20 @@ def test_registers_may_keep_ctas_from_being_resident():
     options = {"threads": 256, "ctas": 133}
     assert findings_of(ON_THE_NEXT, **options) == [[], [("residency", marked_line(ON_THE_NEXT))]]
     assert findings_of(ON_THE_NEXT, bounds=".reqntid 256 .minnctapersm 2", **options) == [[], []]
+
+
+@pytest.mark.parametrize("threads", [128, 256])
+def test_a_cta_whose_leader_polls_for_it_lets_the_others_start(threads):
+    body = """mov.u32 r1, %ctaid.x; sub.u32 r1, 2, r1;
+        again: bar.sync 0; @first ld.acquire.gpu.global.u32 r0, [data]; @first st.shared.u32 [smem], r0;
+        bar.sync 0; ld.shared.u32 r0, [smem]; setp.ne.u32 p0, r0, r1; @p0 bra again;
+        @first red.release.gpu.global.add.u32 [data], 1;"""
+    findings, raw = execute(body, ctas=3, threads=threads, strict=True)
+    assert findings.ok and raw[0] == 3 and findings.instructions < 2000
+
+
+def test_a_barrier_across_a_full_card_takes_a_few_polls_for_each_cta():
+    body = """@!first ret; red.release.gpu.global.add.u32 [data], 1;
+        again: ld.acquire.gpu.global.u32 r0, [data]; setp.lt.u32 p0, r0, 132; @p0 bra again;"""
+    findings, _ = execute(body, ctas=132, strict=True, **ONE_AN_SM)
+    assert findings.ok and findings.instructions < 132 * 40
