@@ -170,7 +170,8 @@ def test_ctas_that_trust_their_timing_fail(flag):
         split_k(name, flag=flag, strict=False) for name in ("impatient", "highest_is_last")
     )
     assert [fault.kind for fault in impatient.faults] == ["race"]
-    assert not presuming.ok and presuming.comparison.detail.startswith(Schedule.REVERSE.value)
+    [fault] = presuming.faults
+    assert fault.kind == "race" and fault.message.startswith(Schedule.REVERSE.value)
     [hasty] = without_each_retry(nvcc("split_k.cu", "-arch=sm_90a", "-O3"), "atom.global.add.u32")
     assert not emulate(hasty, launch_of("in_turn", parse_problem("8x16x29", "f32"), (1, 1, 4))).ok
 
