@@ -10,7 +10,7 @@ Message = dict[int, Array]  # a clock for each of some clusters
 _WRITES_KEPT = 8
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Write:
     """One instruction's write to a flag. `old` and `message` are what a reader gets who misses it."""
 

@@ -47,6 +47,7 @@ class _Resident:
         ]
         self.finished = False
         self.line = 0  # of its last poll
+        self._stuck: deque[object] = deque(maxlen=3)  # how the last rounds ended, if all only waited or spun
         self._idle = self._polls = 0  # the latter as it was when something last changed
 
     def run(self, patience: int = 0) -> bool:
@@ -87,6 +88,12 @@ class _Resident:
             self._idle, self._polls = 0, self.cluster.polls
         else:
             self._idle += any(strand.poll for strand in strands)
+        if not self._idle or not all(s.poll.spins if s.poll else s.wait or s.gathering for s in strands):
+            self._stuck.clear()
+            return
+        self._stuck.append({(strand.pc, strand.bits, strand.wait) for strand in strands})
+        if self._stuck.count(self._stuck[0]) == self._stuck.maxlen:
+            raise deadlock(self.runners, self.doubts.words())
 
     @property
     def may_go_on(self) -> bool:

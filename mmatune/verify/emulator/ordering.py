@@ -1,12 +1,13 @@
 """Release and acquire through memory: flags, counters and fences.
 
 A release leaves a message at its address: the clock of the releasing threads, and the clocks of
-other clusters that they had learnt. A later atomic or volatile load of that address takes it.
+other clusters that they had learnt. A later atomic or volatile load of that address takes it, unless it comes
+too early for the write, and then it takes the message and the value from before.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress, islice, takewhile
+from itertools import compress
 
 import numpy as np
 
@@ -115,37 +116,29 @@ class Places:
 
         An atomic can be earlier only where it `leaves_alone` the old value: that takes rows, and their bytes.
         """
-        found = [list(reversed(p.flag.writes)) if p.before == p.flag.value else [] for p in self._places]
-        wanted = [[True] * len(writes) for writes in found]
-        if leaves_alone and any(found):
-            rows = [
-                row for p, writes in zip(self._places, found, strict=True) for _ in writes for row in p.rows
-            ]
-            old = b"".join(
-                w.old * len(p.rows) for p, writes in zip(self._places, found, strict=True) for w in writes
-            )
-            alone = iter(leaves_alone(rows, np.frombuffer(old, np.uint8).reshape(len(rows), -1)).tolist())
-            wanted = [
-                [all(list(islice(alone, len(p.rows)))) for _ in writes]
-                for p, writes in zip(self._places, found, strict=True)
-            ]
+        earlier = [(p, write) for p in self._places if p.before == p.flag.value for write in p.flag.writes]
+        if leaves_alone and earlier:
+            rows = [row for place, _ in earlier for row in place.rows]
+            old = np.frombuffer(b"".join(write.old * len(place.rows) for place, write in earlier), np.uint8)
+            starts = np.cumsum([0, *(len(place.rows) for place, _ in earlier[:-1])])
+            alone = leaves_alone(rows, old.reshape(len(rows), -1))
+            earlier = list(compress(earlier, np.logical_and.reduceat(alone, starts)))
+        flags, writes = {place.flag for place, _ in earlier}, {write for _, write in earlier}
         return [
-            list(compress(self._unseen(place, writes), chosen)) if any(chosen) else []
-            for place, writes, chosen in zip(self._places, found, wanted, strict=True)
+            [write for write in self._unseen(place) if write in writes] if place.flag in flags else []
+            for place in self._places
         ]
 
-    def _unseen(self, place: _Place, writes: list[Write]) -> Iterator[Write]:
-        """`fence.sc` has one order over the whole card, so a write before an earlier one cannot be missed."""
+    def _unseen(self, place: _Place) -> Iterator[Write]:
         warpgroup, lanes = self._warpgroup, self._lanes.index[place.rows]
-        return takewhile(
-            lambda write: (
-                not (
-                    0 < write.fenced <= warpgroup.cluster.fenced
-                    or warpgroup.clocks.knows(lanes, write.events[None]).any()
-                )
-            ),
-            writes,
-        )
+        for write in reversed(place.flag.writes):
+            # `fence.sc` has one order over the whole card, so a write before an earlier one cannot be missed.
+            if (
+                0 < write.fenced <= warpgroup.cluster.fenced
+                or warpgroup.clocks.knows(lanes, write.events[None]).any()
+            ):
+                return
+            yield write
 
     def outcome(self, missed: Sequence[Write | None]) -> Array:
         """The bytes that each lane reads, if it is too early for its flag's write in `missed`."""

@@ -46,6 +46,7 @@ class Poll:
 
     bits: int
     reason: Callable[[], str]
+    spins: bool = False  # they are sure to do nothing else until it has come
 
 
 Ages: TypeAlias = tuple[int, ...]

@@ -235,7 +235,9 @@ def test_phase(d: Decoder) -> Step:
                     barrier.observe(clocks, lanes, cluster_wide=cluster_wide)
             look.show(warpgroup, everyone, result(ages))
             failed = everyone.bits & ~passing(ages)
-            return Poll(failed, lambda: str(pending[-1] if pending else over[0][0])) if failed else None
+            return (
+                Poll(failed, lambda: str(pending[-1] if pending else over[0][0]), spins()) if failed else None
+            )
 
         ages = tuple(int(not (spins() or barrier.surely_over(clocks, lanes))) for barrier, lanes in over)
         return Doubt(ages, result, finish) if any(ages) or warpgroup.doubted else finish(ages)
