@@ -65,7 +65,7 @@ class Doubts:
         if not (lines := sorted({failures.line for failures in self._open.values()})):
             return ""
         listed = " and ".join(map(str, lines[:3]))
-        return f". The test at line {listed} could have failed, or seen an older value, and was made to"
+        return f". The test at line {listed} can fail on a card, so it was made to fail here"
 
 
 def _earlier(oldest: Sequence[int]) -> Iterator[Ages]:
