@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from mmatune.api.consumers import TITLES, limits_of, parse_consumer
+from mmatune.api.consumers import TITLES, limits_of, parse_consumer, summation_of
 from mmatune.config import Config, Pins, format_pins
 from mmatune.errors import InputError, NoAnswerError
 from mmatune.isa.gpus import Gpu
@@ -68,7 +68,8 @@ class Brief:
         return next((theirs.obstacles for own, theirs in pairs if not own.obstacles), [])
 
     def error(self, config: Config) -> float:
-        return relative_error(Summation.of(Plan(self.problem, config, self.gpu)), self.problem.k, self.inputs)
+        summation = summation_of(self.consumer, Plan(self.problem, config, self.gpu))
+        return relative_error(summation, self.problem.k, self.inputs)
 
     @property
     def follows_cublas(self) -> bool:

@@ -12,6 +12,7 @@ from mmatune.bundle.plans import config_of, contradiction
 from mmatune.codegen.ptxas import assemble
 from mmatune.errors import InputError, notice
 from mmatune.files import Kind, Output, held_still
+from mmatune.isa.types import TYPES
 from mmatune.launch import Kernel, Launch, parse_launch
 from mmatune.problem import Problem
 from mmatune.records import EmulationReport, Remark
@@ -19,7 +20,7 @@ from mmatune.runtime.card import Card
 from mmatune.runtime.values import Failure, Timing
 from mmatune.verify.compare import Array, Comparison
 from mmatune.verify.emulator import emulate
-from mmatune.verify.operands import Operands, as_operands, require_input
+from mmatune.verify.operands import Operands, as_operands, clipping, require_input
 from mmatune.verify.tensors import File, mapped
 
 MAX_FILE_BYTES = 2**24
@@ -55,8 +56,10 @@ def _mismatch(ptx: Path, source: str, launch: Path, description: Launch) -> str 
     return None
 
 
-def _read_inputs(problem: Problem, paths: Mapping[str, Path]) -> Operands:
+def _read_inputs(problem: Problem, paths: Mapping[str, Path]) -> tuple[Operands, list[str]]:
+    """The values in the problem's types, and a remark on each file that had some clipped."""
     operands: Operands = {}
+    remarks = []
     for name, path in paths.items():
         require_input(problem, name)
         array = mapped(File.at(str(path)), problem.dtype(name))
@@ -64,7 +67,9 @@ def _read_inputs(problem: Problem, paths: Mapping[str, Path]) -> Operands:
             operands |= as_operands(problem, {name: array})
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-    return operands
+        if count := (dtype := TYPES[problem.dtype(name)]).clipped(array):
+            remarks.append(f"in {path.name}, {clipping(count, dtype)}")
+    return operands, remarks
 
 
 def _save(output: Output, result: Array) -> None:
@@ -90,7 +95,7 @@ def emulate_files(
     if output and ctas is not None:
         raise InputError("chosen CTAs write only a part of the result; to save it, run them all")
     saved = output and Output(output, _NPY, force, (ptx, launch, *(inputs or {}).values()))
-    given = _read_inputs(description.problem, inputs or {})
+    given, clipped = _read_inputs(description.problem, inputs or {})
     try:
         run = emulate(source, description, strict=strict, seed=seed, inputs=given, ctas=ctas)
     except InputError as error:
@@ -107,13 +112,14 @@ def emulate_files(
             False, description.problem, "a fault stopped the kernel", None, faults, warnings
         )
     detail = run.comparison.detail + (", but the kernel has a fault" if run.comparison.ok and faults else "")
+    detail = "; ".join([detail, *clipped])
     return EmulationReport(run.ok, description.problem, detail, run.comparison.rel_error, faults, warnings)
 
 
 def run_files(
     ptx: Path, launch: Path, *, once: bool, seed: int, limit_s: float
 ) -> Timing | Comparison | Failure:
-    """Check a kernel on the card and time it. With `once`, it is launched a single time, for a profiler."""
+    """Check a kernel on the card and time it. With `once`, it is only checked, for a profiler."""
     source, description = read_kernel(ptx, launch)
     if mismatch := _mismatch(ptx, source, launch, description):
         # Only a text that is as we wrote it is sure to have the config that it names.
@@ -126,9 +132,4 @@ def run_files(
         raise InputError(f"ptxas refuses {ptx}: {assembly.log}")
     kernel = Kernel(source, assembly.cubin, description)
     with Card(device, seed=seed, time_limit_s=limit_s) as card:
-        return check_on_card(card, kernel, seed) if once else card.measure(kernel)
-
-
-def check_on_card(card: Card, kernel: Kernel, seed: int = 0) -> Comparison | Failure:
-    """One launch, with every element compared."""
-    return card.check(kernel, seed)
+        return card.check(kernel, seed) if once else card.measure(kernel)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from mmatune.api.unfinished import Earlier, Ledger, Outstanding, UnfinishedError
 from mmatune.errors import InputError
+from mmatune.isa.gpus import find_gpu, is_kind_of
 from mmatune.launch import Kernel
 from mmatune.problem import Problem, parse_shape, parse_type
 from mmatune.records import Result
@@ -100,7 +101,7 @@ class Selection:
         return (
             (self.shape is None or parse_shape(self.shape) == (problem.m, problem.n, problem.k))
             and (self.dtype is None or parse_type(self.dtype) == problem.a)
-            and (self.gpu is None or self.gpu.strip().lower() == gpu)
+            and (self.gpu is None or is_kind_of(gpu, _gpu_name(self.gpu)))
         )
 
     def _absent(self, searches: Sequence[StoredSearch]) -> InputError:
@@ -171,3 +172,8 @@ def winner_of(store: Store, search: StoredSearch) -> Winner:
     if result.max_error is None:
         result = replace(result, max_error=run.max_error)
     return Winner(result, kernel, run.inputs)
+
+
+def _gpu_name(text: str) -> str:
+    """A card that is not in the table is stored under a name of its own."""
+    return gpu.name if (gpu := find_gpu(text)) else text.strip().lower()

@@ -39,6 +39,7 @@ def bench(
         Path | None, Option(metavar="FILE", help="For the raw figures. [default: under results/]")
     ] = None,
     as_json: o.AsJson = False,
+    force: o.Force = False,
 ) -> None:
     """Search each shape, then time its winner beside cuBLAS, cuBLASLt and Triton in one run.
 
@@ -69,7 +70,7 @@ def bench(
     from mmatune.api.brief import Brief
     from mmatune.api.machine import find_machine
     from mmatune.api.tuner import Tuner
-    from mmatune.files import write_atomically
+    from mmatune.files import Kind, Output
     from mmatune.records import to_json
     from mmatune.report.progress import watching
 
@@ -82,13 +83,12 @@ def bench(
     for problem in problems if shapes else {problem.a: problem for problem in problems}.values():
         Brief(problem, machine.gpu).feasible()
     out = out or api.default_output(machine)
-    if out.is_dir():
-        raise InputError(f"--out {out} is a folder; name a file")
     out.parent.mkdir(parents=True, exist_ok=True)
+    record = Output(out, Kind.json("a record of `mmatune bench`", "results", "standings"), force)
 
     with Tuner(machine, o.database(db), seed=seed) as tuner:
         for card in api.bench_each(tuner, problems, budget, lambda p: watching(p, trials, measured=True)):
-            write_atomically(out, to_json(card))
+            record.write(to_json(card))
             echo(f"{len(card.results) + len(card.failures)} of {card.shapes} done, in {out}", err=True)
     if as_json:
         o.print_json(card)
@@ -102,7 +102,10 @@ def run(
     ptx: o.PtxFile,
     launch: o.LaunchFile,
     once: Annotated[
-        bool, Option("--once", help="Launch once and do not time: for ncu or compute-sanitizer.")
+        bool,
+        Option(
+            "--once", help="Only check it, in one launch unless K is very long: for ncu or compute-sanitizer."
+        ),
     ] = False,
     seed: o.Seed = 0,
     kernel_limit: o.KernelLimit = 10,

@@ -127,8 +127,9 @@ class Run:
         if any(shape.search for shape in workload.shapes):
             self._out.print("For one shape in full, give its id to `mmatune report --search`.")
             where = () if self._db == o.DEFAULT_DB else ("--db", self._db)
+            which = ("--all", *("--partial",) * bool(self._tally.unfinished))
             print_next(
-                self._out, "export", "--all", *where, "--out", "kernels", *_format_for(workload.consumer)
+                self._out, "export", *which, *where, "--out", "kernels", *_format_for(workload.consumer)
             )
 
 

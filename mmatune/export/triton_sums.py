@@ -17,6 +17,10 @@ class _Widened(Summation):
         return Summation.partials(replace(self, a="f16", b="f16", depth=None), runs_a, runs_b)
 
 
+def widened(plain: Summation) -> Summation:
+    return _Widened(**asdict(plain))
+
+
 def promotes(problem: Problem, family: str) -> bool:
     """Whether `max_num_imprecise_acc` decides how K is summed."""
     return family == "wgmma" and problem.a in FP8 and problem.acc == "f32" and problem.scales != "block"
@@ -36,4 +40,4 @@ def summation(problem: Problem, gpu: Gpu, config: TritonConfig) -> Summation:
     promoted = config.imprecise_acc if promotes(problem, derived.family) else None
     promote_k = config.k if problem.scales == "block" else promoted
     plain = Summation.by(problem, gpu, derived.family, derived.instr[2], promote_k)
-    return plain if derived.operands == problem.a else _Widened(**asdict(plain))
+    return plain if derived.operands == problem.a else widened(plain)

@@ -109,3 +109,30 @@ def test_on_a_card_only_points_that_were_timed_are_called_measured(stub):
     assert len(result["front"]) > 1
     assert [point["config"] for point in result["front"] if point["measured"]] == [result["config"]]
     assert "are predicted, not measured" in words(mmatune("report"))
+
+
+def test_emulate_clips_an_input_that_overflows_and_says_so():
+    mmatune("emit", "1x16x512", *FP8[1:], "--out", "gemm")
+    np.save("a.npy", np.concatenate([[500.0], np.ones(511)]))
+    arguments = ["gemm/kernel.ptx", "gemm/launch.json", "--input", "a=a.npy", "--output", "d.npy", "--json"]
+    report = json.loads(mmatune("emulate", *arguments).stdout)
+    assert "1 value overflows and is clipped to e4m3" in report["detail"]
+    assert 0 < report["rel_error"] < 1e-2
+    assert np.isfinite(np.load("d.npy")).all()
+
+
+def test_a_search_for_triton_has_the_error_of_tritons_own_fp8_mma():
+    arguments = [
+        "search",
+        "16x64x1024",
+        "--dtype",
+        "e4m3",
+        "--for",
+        "triton",
+        "--set",
+        "family=mma tile=16x64x128",
+    ]
+    result = result_of(mmatune(*arguments, "--trials", 1, "--json"))
+    mmatune("export", "--format", "triton", "--out", "gemm")
+    (shape,) = json.loads(Path("gemm/triton.json").read_text())["shapes"]
+    assert shape["configs"][0]["rel_error"] == pytest.approx(result["rel_error"])

@@ -158,3 +158,9 @@ def test_the_peers_that_are_installed_get_ratios(stub):
     assert timed["cublaslt"]["ratio"] == pytest.approx(7 / result["time_us"], rel=0.01)
     assert "heuristic rank 2" in result["notes"]["cublaslt_choice"]
     assert "promoting every 128" in result["notes"]["triton"]
+
+
+def test_the_raw_figures_replace_no_other_kind_of_file(stub):
+    Path("shapes.csv").write_text("m,n,k")
+    assert "--force" in spawn(stub.env, "bench", "64x32x64", "--out", "shapes.csv", status=2).stderr
+    assert (Path("shapes.csv").read_text(), stub.log("cuLaunchKernelEx")) == ("m,n,k", [])

@@ -47,7 +47,7 @@ def completions(line):
         ("report --ht", "--html"),
         ("search 8x8x8 --dtype e", "e4m3 e5m2"),
         ("search --out-dtype=b", "bf16"),
-        ("emit --gpu h", "h100 h200"),
+        ("emit --gpu h2", "h200 h20"),
         ("instructions --arch sm_9", "sm_90a"),
         ("search --for ", "triton cutlass"),
         ("search --inputs ", "normal uniform"),

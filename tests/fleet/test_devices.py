@@ -90,7 +90,7 @@ def test_a_problem_too_big_for_the_free_memory_is_refused_before_any_is_tuned(st
     stub.configure(devices=2, memory_bytes=2**24)
     done = spawn(stub.env, *SEARCH, SHAPES[0], "2048x3584x64", *flags, status=2)
     assert "needs 15,417,344 bytes of GPU memory" in done.stderr
-    assert "16,777,216 are free" in done.stderr
+    assert "16,777,200 are free" in done.stderr
     assert query("select count(*) from searches") == [(0,)]
 
 

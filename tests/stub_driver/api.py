@@ -343,11 +343,11 @@ def cuLaunchKernelEx(address, handle, params, extra):
     cluster = function.check_launch(grid, block, asked, config.shared_bytes)
     pointers = (POINTER * len(function.param_sizes)).from_address(params)
     values = tuple(map(ctypes.string_at, pointers, function.param_sizes))
-    call = Call(function, grid, block, cluster, config.shared_bytes, values)
+    call = Call(function, grid, block, cluster, config.shared_bytes, values, programmatic)
     if not function.module.number:
         stream.push(lambda: utilities.run(call, gpu), "a utility")
         return {"call": "utility", "entry": function.name}
-    bound = Bound(call, gpu.memory, programmatic)
+    bound = Bound(call, gpu.memory)
     stream.launch(bound)
     details = {"cluster": asked, "programmatic": programmatic, "captured": stream.captured is not None}
     return {"kernel": function.module.number, "entry": function.name, **details}

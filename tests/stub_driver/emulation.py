@@ -43,6 +43,7 @@ def emulate(call, allocations, arch):
             params=[translated(raw) for raw in call.params],
             memory=memory,
             arch=arch,
+            programmatic=call.programmatic,
         )
     except InputError as error:
         raise Refusal(Code.LAUNCH_FAILED, str(error)) from None

@@ -31,18 +31,19 @@ class Call:
     cluster: tuple
     shared_bytes: int
     params: tuple
+    programmatic: bool = False
 
 
 class Bound:
     """A call, with the allocations that its parameters point into."""
 
-    def __init__(self, call, memory, programmatic=False):
-        self.call, self.programmatic = call, programmatic
+    def __init__(self, call, memory):
+        self.call, self.programmatic = call, call.programmatic
         self.number = call.function.module.number
         self.time_us = call.function.module.default_time_us
         self.allocations = []
         shape = [self._without_address(raw, memory) for raw in call.params]
-        geometry = call.grid, call.block, call.cluster, call.shared_bytes
+        geometry = call.grid, call.block, call.cluster, call.shared_bytes, call.programmatic
         # Equal for two launches that differ only in which copy of the data they use.
         self.key = (call.function.module.digest, call.function.name, geometry, *shape)
 

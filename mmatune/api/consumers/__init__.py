@@ -4,11 +4,15 @@ from functools import lru_cache
 
 from mmatune.api.consumers import cutlass, triton
 from mmatune.errors import InputError
+from mmatune.export.triton_sums import widened
 from mmatune.isa.gpus import Gpu
+from mmatune.isa.types import FP8
+from mmatune.plan import Plan
 from mmatune.problem import Problem
 from mmatune.search.consumer import ANYONE, Consumer
+from mmatune.verify.accuracy import Summation
 
-__all__ = ["TITLES", "limits_of", "note_on", "parse_consumer"]
+__all__ = ["TITLES", "limits_of", "note_on", "parse_consumer", "summation_of"]
 
 TITLES = {"triton": "Triton", "cutlass": "CUTLASS"}
 
@@ -24,6 +28,13 @@ def limits_of(name: str | None, problem: Problem, gpu: Gpu) -> Consumer:
     if name is None:
         return ANYONE
     return {"triton": triton.limits, "cutlass": cutlass.limits}[name](problem, gpu)
+
+
+def summation_of(name: str | None, plan: Plan) -> Summation:
+    """How the kernel that the user will run sums K. Triton widens fp8 in a way of its own."""
+    ours = Summation.of(plan)
+    is_widened = name == "triton" and (ours.arch, ours.family) == ("sm_90a", "mma") and ours.a in FP8
+    return widened(ours) if is_widened else ours
 
 
 def note_on(name: str, problem: Problem, gpu: Gpu, measured: bool) -> str:
