@@ -7,7 +7,7 @@ import numpy as np
 from mmatune.isa.types import TYPES
 from tests.stub_driver.memory import Map
 
-_PLAIN = {"a", "b", "c", "m", "n", "k", "a_stride", "b_stride", "c_stride", "workspace"}
+_NOT_PLAIN = {"batch", "alpha", "beta", "bias", "scale_a"}
 _HEADER = re.compile(r"// mmatune: (\w+) \(row\) x (\w+) \(col\) -> (\w+)")
 _products = {}
 
@@ -22,7 +22,7 @@ def takes(call, above):
     if above is None or not _HEADER.match(ptx := call.function.module.ptx) or "mmatune_repack" in ptx:
         return False
     params = _params(call)
-    return set(params) <= _PLAIN and params["m"] * params["n"] * params["k"] > above
+    return _NOT_PLAIN.isdisjoint(params) and params["m"] * params["n"] * params["k"] > above
 
 
 def multiply(bound):

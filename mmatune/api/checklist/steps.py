@@ -145,11 +145,11 @@ class Steps:
         baselines = {each.name: each for each in result.baselines}
         usual, other = baselines[peers(problem)[0]], baselines["cublaslt"]
         cublas = other if other.time_us and not usual.time_us else usual
-        remarks = [usual.detail, f"timed beside {cublas.name}" * (cublas.name != "cublas")]
-        remarks.append(
-            "with programmatic launch" * bool(cublas.pdl)
-            + " for it alone" * (bool(cublas.pdl) and not result.pdl)
-        )
+        remarks = [usual.detail]
+        if cublas.time_us and cublas.name != "cublas":
+            remarks.append(f"timed beside {cublas.name}")
+        if cublas.pdl:
+            remarks.append(f"{'both' if result.pdl else 'only cuBLAS'} with programmatic launch")
         return {
             "config": str(result.config),
             "status": "ok" if cublas.time_us or refusal(cublas.name, problem) else UNCOMPARED,
