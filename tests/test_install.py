@@ -52,7 +52,7 @@ def test_one_command_takes_an_offline_machine_from_the_wheels_to_an_archive(stub
         "XDG_CACHE_HOME": str(tmp_path / "cache"),
     }
 
-    command = ["sh", wheels / "checklist.sh", "--time", "60"]
+    command = ["sh", wheels / "checklist.sh", "--time", "60", "--kernel-limit", "120"]
     done = subprocess.run(command, cwd=home, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     steps = [line.partition(":")[0] for line in done.stdout.splitlines() if " done, 0 wrong" in line]

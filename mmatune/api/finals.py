@@ -19,17 +19,14 @@ from mmatune.errors import NoAnswerError, ToolError
 from mmatune.isa.types import FP8
 from mmatune.launch import Kernel
 from mmatune.records import OVERFLOW, Baseline, Counts, Leader, Refusal, Result, Trial
-from mmatune.runtime.peers import peers
 from mmatune.runtime.values import Failure, Final, Timing
 from mmatune.search.model import Estimate
 from mmatune.verify.accuracy import basis, data_for
 from mmatune.verify.rehearsal import rehearse
 from mmatune.verify.sass import main_loop
 
-__all__ = ["FINALISTS", "Finals", "baselines_of", "notes_on", "peers", "with_counts"]
-
 FINALISTS = 6
-_FOR_ACCURACY = 2  # of the places in a final
+_PLACES_FOR_ACCURACY = 2
 
 
 def baselines_of(final: Final, ours: Timing) -> tuple[Baseline, ...]:
@@ -119,8 +116,8 @@ class Finals:
             error, least = (self._brief.error(t.config) for t in (trial, accurate[-1]))
             if (trial.time_us or 0) <= longest and error < least and CLEARLY * error <= least:
                 accurate.append(trial)
-        kept = max(size - _FOR_ACCURACY, 1)
-        return list(dict.fromkeys([*fastest[:kept], *accurate[::-1][:_FOR_ACCURACY], *fastest]))
+        kept = max(size - _PLACES_FOR_ACCURACY, 1)
+        return list(dict.fromkeys([*fastest[:kept], *accurate[::-1][:_PLACES_FOR_ACCURACY], *fastest]))
 
     def _fastest(self) -> list[Trial]:
         """Predictions for one tile differ by less than the model knows, so other tiles go ahead."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import get_args
 
 from msgspec.structs import replace
 
@@ -12,14 +13,17 @@ from mmatune.config import Config
 from mmatune.launch import Kernel
 from mmatune.records import Rejection, Trial
 from mmatune.runtime.card import Card
-from mmatune.runtime.values import Failure
+from mmatune.runtime.values import Failure, FailureKind
 from mmatune.search.guesses import best_guesses
 from mmatune.search.model import DEFAULT, Constants, Estimate, predict, predicted_us
 from mmatune.verify.sass import MainLoop
 
+_OF_THE_CARD = (None, *get_args(FailureKind))  # any other reason is a verdict of code that may have changed
+
 
 def failed(trial: Trial, reason: str, detail: str) -> Trial:
-    return replace(trial, status="failed", reason=reason, detail=detail, time_us=None, spread_us=None)
+    timeless = replace(trial, time_us=None, spread_us=None, reused=False)
+    return replace(timeless, status="failed", reason=reason, detail=detail)
 
 
 class Trials:
@@ -39,7 +43,9 @@ class Trials:
         """
         self.brief, self.workshop, self.card, self.constants = brief, workshop, card, constants
         self._known = {trial.config: trial for trial in known if trial.counts and card is None}
-        self._timed = {trial.binary: trial for trial in known if trial.counts and trial.binary}
+        self._timed = {
+            trial.binary: trial for trial in known if trial.counts and trial.reason in _OF_THE_CARD
+        }
         self._costs: dict[Config, float] = {}
         self._binaries: dict[str, Config] = {}
         self._best_us = math.inf

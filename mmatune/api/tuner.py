@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from mmatune.api.brief import Brief
 from mmatune.api.conditions import Conditions, disturbances
 from mmatune.api.experience import fitted_constants, inherited_configs, nearby_winners
-from mmatune.api.finals import Finals, notes_on, peers, with_counts
+from mmatune.api.finals import Finals, notes_on, with_counts
 from mmatune.api.front import find_front
 from mmatune.api.machine import Machine
 from mmatune.api.scout import accurate_rivals
@@ -28,6 +28,7 @@ from mmatune.launch import Kernel
 from mmatune.problem import Problem
 from mmatune.records import Rejection, Request, Result, Trial
 from mmatune.runtime.card import Card
+from mmatune.runtime.peers import peers
 from mmatune.runtime.pool import Pool
 from mmatune.runtime.values import Device
 from mmatune.search.model import DEFAULT
@@ -35,7 +36,7 @@ from mmatune.search.study import Budget, explore
 from mmatune.store import Store
 from mmatune.verify.accuracy import data_for
 
-_FOR_ACCURACY = 2  # trials
+_TRIALS_FOR_ACCURACY = 2
 
 
 class Tuner:
@@ -120,8 +121,8 @@ class Tuner:
         budget = budget.started()
         search = store.begin(self._request(brief))
         trials = store.trials(search)
-        # A copy of a time is passed over, since the original may have failed a final since.
-        known = [t for t in store.trials_of_like_searches(search) if not (t.reused and t.status == "ok")]
+        # A copy is passed over, since the original may have failed a final since, or been tried again.
+        known = [trial for trial in store.trials_of_like_searches(search) if not trial.reused]
         again = [trial.config for trial in trials if trial.status == "failed"] if retry_failed else []
         if retry_failed:
             trials, known = (
@@ -183,7 +184,7 @@ class Tuner:
         def spent() -> int:
             return sum(trial.counts for trial in standing.values())
 
-        kept = min(_FOR_ACCURACY, budget.trials // 4) if budget.trials else _FOR_ACCURACY
+        kept = min(_TRIALS_FOR_ACCURACY, budget.trials // 4) if budget.trials else _TRIALS_FOR_ACCURACY
         yield from spend(dataclasses.replace(budget, trials=budget.trials and budget.trials - kept), first)
         room = min(kept, budget.trials - spent()) if budget.trials else kept
         if room > 0:

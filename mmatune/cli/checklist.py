@@ -34,6 +34,7 @@ def checklist(
     commit: Annotated[
         str | None, Option(metavar="ID", help="The commit to record. [default: what git says]")
     ] = None,
+    kernel_limit: o.KernelLimit = 3,
 ) -> None:
     """Tune, test, compare and record on the GPU, in under ten minutes. Run it again to resume.
 
@@ -52,6 +53,7 @@ def checklist(
     problems = [parse_problem(shape, dtype) for shape in shapes or ()]
     if tests and not on_card_tests(tests):
         raise InputError(f"--tests {tests} has no test_on_card.py; name a checkout's tests folder")
+    o.positive(kernel_limit, "--kernel-limit")
     steps, machine = choose_steps(step or (), o.positive(seconds, "--time")), find_machine()
     machine.require_device("checklist")
     for problem in problems:
@@ -60,7 +62,7 @@ def checklist(
     archive = archive or Path(f"{out.resolve() if out.name in ('', '..') else out}.tar.gz")
     prepare(machine, out, archive)
     faults = 0
-    with Tuner(machine, out / "trials.db") as tuner:
+    with Tuner(machine, out / "trials.db", kernel_limit_s=kernel_limit) as tuner:
         work = Checklist(tuner, out, archive, problems, tests, commit)
         try:
             for name, allowed in steps:

@@ -19,7 +19,7 @@ from mmatune.runtime import driver, timer
 from mmatune.runtime.audition import ranking
 from mmatune.runtime.buffers import Buffers, Slot
 from mmatune.runtime.check import Dataset, misplaced
-from mmatune.runtime.contenders import Candidate, Contender, LoadedKernel, Menu, UnavailableError
+from mmatune.runtime.contenders import Candidate, Contender, LoadedKernel, Menu, UnavailableError, first_line
 from mmatune.runtime.cublas import Cublas
 from mmatune.runtime.cublaslt import CublasLt
 from mmatune.runtime.monitor import Monitor
@@ -124,8 +124,9 @@ class Bench:
                 with self._blaming(entry):
                     entry.enter(loaded := LoadedKernel(kernel, self._stream))
                     residency.append(loaded.residency(self._device.sm_count))
-                    entry.overlapped = loaded.overlaps
                     self._qualify(entry, work)
+                    seen = self._timer.overlaps(loaded, work.buffers)
+                    entry.overlapped = kernel.launch.programmatic if seen is None else seen
             for entry, name in zip(theirs, baselines, strict=True):
                 with self._blaming(entry):
                     notes |= self._enter_baseline(entry, name, work)
@@ -364,6 +365,11 @@ class Bench:
             entry.failure = Failure("unavailable", str(error))
         except driver.CudaError as error:
             entry.failure = Failure("fault", " ".join([str(error), *getattr(error, "__notes__", [])]))
+        except Exception as error:
+            if isinstance(entry.who, int):
+                raise
+            # A surprise from a library must not cost our own kernels their times.
+            entry.failure = Failure("unavailable", f"{type(error).__name__}: {first_line(error)}")
         if entry.failure and not self._stream.is_usable():
             raise ContextLostError(Lost(entry.who, Failure("fault", entry.failure.detail)))
         self._report(Status(None))

@@ -57,7 +57,6 @@ class LoadedKernel:
         """`serial` launches a programmatic kernel as any other, which is always safe."""
         self._launch = launch = kernel.launch
         programmatic = launch.programmatic and not serial
-        self.overlaps = programmatic and not launch.repack  # with its own last launch
         self._arguments: dict[Slot, list[driver.Arguments]] = {}
         self._scratch: dict[str, Workspace] = {}
         with contextlib.ExitStack() as cleanup:

@@ -11,7 +11,7 @@ from mmatune.records import Rejection, Trial
 from mmatune.search.proposer import Proposer
 from mmatune.search.space import Space
 
-_HOPELESS = 20  # trials
+_HOPELESS, _HOPELESS_HANGS = 20, 3  # trials; each hang takes the whole of the kernel's time limit
 _LOOKAHEAD = 6  # proposals in preparation; fixed, so that a seed gives the same search on any machine
 
 
@@ -56,6 +56,7 @@ def explore(
     spent = sum(trial.counts for trial in history)
     if budget.trials is not None and spent >= budget.trials:
         return
+    hangs = sum(trial.reason == "timeout" for trial in history)
     have_time = any(trial.time_us is not None for trial in history)
     proposer = Proposer(space, evaluator.cost, guesses(), seed + len(history), first)
     for trial in history:
@@ -63,7 +64,7 @@ def explore(
 
     ahead: deque[Config] = deque()
     # A search that is out of time goes on until it has one result, unless nothing seems to work at all.
-    while deadline is None or time.monotonic() < deadline or not (have_time or spent >= _HOPELESS):
+    while deadline is None or time.monotonic() < deadline or not (have_time or _is_hopeless(spent, hangs)):
         wanted = len(ahead) < _LOOKAHEAD and (budget.trials is None or spent + len(ahead) < budget.trials)
         config = proposer.ask() if wanted else None
         if config is not None:
@@ -76,7 +77,12 @@ def explore(
             trial = evaluator.evaluate(ahead.popleft())
             spent += trial.counts
             have_time |= trial.time_us is not None
+            hangs += trial.reason == "timeout"
         else:
             return
         proposer.tell(trial.config, trial.time_us)
         yield trial
+
+
+def _is_hopeless(spent: int, hangs: int) -> bool:
+    return spent >= _HOPELESS or hangs >= _HOPELESS_HANGS

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from pathlib import Path
+from string import hexdigits
 from typing import Any, Self, TypeVar
 
 import msgspec
@@ -98,14 +99,16 @@ class Store:
         return self._trials("search_id = ?", search_id)
 
     def trials_of_like_searches(self, search_id: int) -> list[Trial]:
-        """Trials of other searches on the same problem, whose times were had in the same way."""
+        """Trials of other searches on the same problem, whose times were had in the same way. The latest is last."""
         context = "select context from searches where id = ?1"
         like = f"select id from searches where id != ?1 and context = ({context})"
-        return self._trials(f"search_id in ({like})", search_id)
+        return self._trials(f"search_id in ({like})", search_id, order="created_at")
 
     def trials_of_predecessor(self, search_id: int) -> list[Trial]:
         """Those of the last search that was asked the same, and made its kernels with other code or tools."""
         same = " and ".join(f"s.{name} is ours.{name}" for name in _ASKED)
+        # After its digest, `generator` names the compiler that a search keeps to.
+        same += f" and ltrim(s.generator, '{hexdigits}') = ltrim(ours.generator, '{hexdigits}')"
         last = f"""
             select s.id from searches s join searches ours on ours.id = ?1
             where s.id != ?1 and {same} and exists (select 1 from trials where search_id = s.id)
@@ -113,9 +116,9 @@ class Store:
         """
         return self._trials(f"search_id = ({last})", search_id)
 
-    def _trials(self, where: str, search_id: int) -> list[Trial]:
+    def _trials(self, where: str, search_id: int, order: str = "id") -> list[Trial]:
         with self.reading() as db:
-            return [_trial(row) for row in db.table("trials").rows_where(where, [search_id], order_by="id")]
+            return [_trial(row) for row in db.table("trials").rows_where(where, [search_id], order_by=order)]
 
     def measurements(self, search_id: int, limit: int) -> list[tuple[Problem, Trial]]:
         """The latest timings, of any problem, that the same card model took with the same kind of launch."""

@@ -19,11 +19,13 @@ from tests.kernels import kernel_for, plan_for
 from tests.stub_driver import ROOT
 from tests.stub_driver.options import CARDS
 
+BRIEFLY = ["--time", 0.001, "--kernel-limit", 120]  # one item of each step, at the emulator's pace
+
 
 @pytest.mark.parametrize(("arch", "status"), [("sm_80", 1), ("sm_120", 0)])
 def test_other_bits_than_the_models_are_a_fault_only_on_a_card_that_it_knows(stub, arch, status):
     stub.configure(**CARDS[arch], faults={1: "wrong-last"})
-    spawn(stub.env, "checklist", "--out", "records", "--time", 0.001, "--step", "numerics", status=status)
+    spawn(stub.env, "checklist", "--out", "records", *BRIEFLY, "--step", "numerics", status=status)
     assert [row["status"] for row in rows("numerics")] == ["wrong" if status else "unmodelled"]
 
 
@@ -41,7 +43,7 @@ def rows(step):
 
 def test_the_checklist_does_every_step_and_resumes_from_its_archive_alone(stub):
     stub.configure(algorithms=())
-    arguments = ["checklist", "64x32x64", "--out", "records", "--time", 0.001]
+    arguments = ["checklist", "64x32x64", "--out", "records", *BRIEFLY]
     done = spawn(stub.env, *arguments, status=1)
     assert "run again for the rest" in done.stdout
     # The stub has no cuBLAS, and a run without it must not pass for complete.
@@ -74,8 +76,15 @@ def contents(folder):
 
 def test_the_checklist_fails_when_the_card_disagrees(stub):
     stub.configure(faults={1: "wrong-last"})
-    done = spawn(stub.env, "checklist", "--out", "records", "--time", 0.001, "--step", "numerics", status=1)
+    done = spawn(stub.env, "checklist", "--out", "records", *BRIEFLY, "--step", "numerics", status=1)
     assert "1 of 4096 elements differ" in done.stdout
+
+
+def test_kernels_that_all_hang_cost_three_trials(stub):
+    stub.configure(faults=dict.fromkeys(range(1, 30), "hang"), algorithms=())
+    hurried = ["--time", 0.001, "--kernel-limit", 0.2]
+    spawn(stub.env, "checklist", "64x32x64", "--out", "records", "--step", "first", *hurried, status=1)
+    assert [(row["status"], "3 x timeout" in row["detail"]) for row in rows("first")] == [("failed", True)]
 
 
 def test_the_archive_replaces_no_other_file(stub):
@@ -95,6 +104,14 @@ def test_a_sanitizer_that_cannot_attach_blames_no_kernel(monkeypatch, with_the_k
     row = programs.sanitized(kernel, 0)
     assert (row["status"], row["detail"].endswith("--report-api-errors=no")) == (verdict, True)
     assert bool(Outcome("right", 1, 1, [row]).wrong) == (verdict == "fault")
+
+
+def test_a_bad_access_is_a_fault_even_if_the_sanitizer_fails_on_everything(monkeypatch):
+    kernel, tool = kernel_for(plan_for()), Path("compute-sanitizer")
+    tool.write_text('#!/bin/sh\necho "========= Invalid __global__ write of size 4 bytes"\nexit 9\n')
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()))
+    assert programs.sanitized(kernel, 0)["status"] == "fault"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The GPU path of each command, through the real bindings and the stub driver. Its times are synthetic."""
 
 import json
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -97,6 +98,14 @@ def test_split_k_is_timed_with_its_workspace(stub):
     result = result_of(spawn(stub.env, "search", "64x16x512", "--set", settings, "--trials", 1, "--json"))
     assert (result["config"]["split_k"], result["checked_on"]) == (4, "gpu")
     assert stub.errors() == []
+
+
+def test_a_library_that_breaks_costs_only_its_own_time(stub):
+    Path("broken").mkdir()
+    Path("broken/torch.py").write_text("raise RuntimeError('a surprise')")
+    env = stub.env | {"PYTHONPATH": f"{Path('broken').resolve()}:{stub.env['PYTHONPATH']}"}
+    result = result_of(spawn(env, *SEARCH[:-1], "--trials", 1, "--json"))
+    assert (result["measured"], result["baselines"][0]["detail"]) == (True, "RuntimeError: a surprise")
 
 
 def test_a_card_before_ampere_falls_back_to_predictions(stub):

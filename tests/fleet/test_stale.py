@@ -114,6 +114,15 @@ def test_a_duplicate_does_not_stand_for_its_binary(monkeypatch, resumed, status)
     assert trials.evaluate(plan.config).status == status
 
 
+@pytest.mark.parametrize(("reason", "status"), [("spills", "ok"), ("emulator", "ok"), ("wrong", "failed")])
+def test_only_what_the_card_found_is_kept_for_a_binary(monkeypatch, reason, status):
+    plan, card = plan_for(), SimpleNamespace(measure=lambda *_, **__: Timing(1.0, 0.0, 1, 1))
+    known = [Trial(plan.config, "failed", reason, binary="same")]
+    trials = Trials(Brief(plan.problem, plan.gpu), None, card, known=known)
+    monkeypatch.setattr(trials, "assemble", lambda trial: (replace(trial, binary="same"), None))
+    assert trials.evaluate(plan.config).status == status
+
+
 @pytest.mark.parametrize("name", ["search/model/triton.json", "api/consumers/triton.py"])
 def test_predictions_go_stale_with_a_consumers_model(monkeypatch, name):
     shutil.copytree(machine._PACKAGE, "copy", ignore=shutil.ignore_patterns("__pycache__"))

@@ -50,6 +50,7 @@ def test_workspaces_clusters_and_programmatic_launches(card, cluster, programmat
     final = card.final([kernel])
     assert isinstance(final.timings[0], Timing), final.timings[0]
     assert "room for" in final.notes["residency"]
+    assert final.timings[0].overlapped == programmatic  # as the driver shows the graph's edges
 
 
 def test_every_element_is_written_and_checked_by_the_card():

@@ -8,6 +8,8 @@ from msgspec.structs import replace
 
 from mmatune.api.brief import Brief
 from mmatune.api.ranking import Finalist, ranked
+from mmatune.api.scout import accurate_rivals
+from mmatune.api.trials import Trials
 from mmatune.config import parse_pins
 from mmatune.errors import NoAnswerError
 from mmatune.isa.gpus import GPUS
@@ -88,6 +90,16 @@ def test_among_the_fastest_a_clearly_more_accurate_config_wins(times_and_errors,
         for index, (time_us, error) in enumerate(times_and_errors)
     ]
     assert ranked(finalists)[0] is finalists[winner]
+
+
+def test_a_search_looks_for_accuracy_that_its_fastest_trial_could_have_for_nothing():
+    settings = "instr=64x16x16 tile=64x16x64 warps=4x1 stages=8 split_k=1 swap=no"
+    evaluator = Trials(brief_for("16x8192x2048", "bf16", settings), None, None)
+    plain = plan_for(settings).config
+    rivals = accurate_rivals(evaluator, [evaluator.evaluate(plain)])
+    assert rivals
+    assert all(2 * evaluator.brief.error(each) <= evaluator.brief.error(plain) for each in rivals)
+    assert all(evaluator.cost(each) <= 1.025 * evaluator.cost(plain) for each in rivals)
 
 
 @pytest.mark.heavy

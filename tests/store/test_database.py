@@ -93,3 +93,18 @@ with Store(Path(sys.argv[1]), create=True) as store:
     ]
     assert [writer.wait() for writer in writers] == [0, 0, 0]
     assert execute(tmp_path / "t.db", "select count(*) from trials") == [(60,)]
+
+
+def test_a_search_succeeds_only_one_that_was_asked_the_same_and_the_latest_outcome_comes_last(tmp_path):
+    plan, target = plan_for(), Target("h100", "sm_90a", "13.0", "H100", "580")
+    request = Request(plan.problem, target, True, "aaa", False, "", 1e-2, None, 0, "method")
+    timed, faulted = Trial(plan.config, "ok", time_us=1.0), Trial(plan.config, "failed", "fault")
+    with Store(tmp_path / "trials.db", create=True) as store:
+        first, for_triton = store.begin(request), store.begin(replace(request, generator="aaa for triton"))
+        store.record(first, True, faulted)
+        store.record(for_triton, True, replace(faulted, detail="Triton's"))
+        store.record(first, True, timed)
+        later = store.begin(replace(request, generator="bbb", target=replace(target, ptxas="13.1")))
+        assert store.trials_of_predecessor(later) == store.trials_of_like_searches(later)[-1:] == [timed]
+        assert store.trials_of_predecessor(store.begin(replace(request, seed=1))) == []
+        assert store.trials_of_like_searches(store.begin(replace(request, method="another"))) == []

@@ -172,6 +172,8 @@ class Checklist:
             raise
         except MmatuneError as error:  # one item's trouble must not waste the card's time for the rest
             return {"status": UNFINISHED, "detail": str(error)}
+        except Exception as error:  # nor must a bug of ours
+            return {"status": UNFINISHED, "detail": f"a bug in mmatune: {type(error).__name__}: {error}"}
 
     def _attempt(self, step: str, item: Item, seconds: float) -> Row:
         if item.plan is None:

@@ -14,9 +14,15 @@ from mmatune.records import to_json
 # The bindings ask the driver for every function that they know, and each refusal would count as an error.
 _SANITIZER = ["compute-sanitizer", "--target-processes=all", "--report-api-errors=no", "--error-exitcode=9"]
 _SANITIZER_LIMIT_S = 30
-# It launches nothing, so only the tool can make it fail.
-_CONTROL = "from mmatune.runtime import driver as d; d.initialise(); d.enter_context(0); d.allocate(256)"
-_LEAST_TESTS_S = 60
+# It starts and ends a worker as `run` does, and launches nothing, so only the tool can make it fail.
+_CONTROL = """
+from mmatune.runtime.card import Card
+from mmatune.runtime.device import probe
+with Card(probe()) as card:
+    card.require_room([])
+"""
+_FINDING = re.compile(r"=+ Invalid __\w+__ .*")  # of an access
+_LEAST_TESTS_S = 90
 
 
 def sanitized(kernel: Kernel | None, _: float) -> Row:
@@ -27,7 +33,9 @@ def sanitized(kernel: Kernel | None, _: float) -> Row:
         ptx.write_text(kernel.ptx)
         launch.write_bytes(to_json(kernel.launch))
         row = _under_sanitizer("-m", "mmatune", "run", "--once", ptx, launch)
-    if row["status"] != "ok" and (control := _under_sanitizer("-c", _CONTROL))["status"] != "ok":
+    if row["status"] == "ok" or _FINDING.match(str(row["detail"])):
+        return row
+    if (control := _under_sanitizer("-c", _CONTROL))["status"] != "ok":
         return {"status": UNAVAILABLE, "detail": f"compute-sanitizer does not work here: {control['detail']}"}
     return row
 
@@ -43,6 +51,8 @@ def _under_sanitizer(*arguments: str | Path) -> Row:
         )
     except subprocess.TimeoutExpired as error:
         return {"status": "timeout", "detail": f"compute-sanitizer took over {error.timeout} s"}
+    if finding := _FINDING.search(done.stdout):
+        return {"status": "fault", "detail": finding[0]}
     return {"status": "fault" if done.returncode else "ok", "detail": " ".join(done.stdout.split())[-300:]}
 
 

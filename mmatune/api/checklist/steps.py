@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from mmatune.api.bench import PEERS, TRIALS_S, bench
+from mmatune.api.bench import PEERS, TRIALS_S, Raced, bench
 from mmatune.api.brief import Brief
 from mmatune.api.cases import kinds_of_product, random_plans, varied_plans
 from mmatune.api.checklist.bits import differing_bits, summation_plans
@@ -35,7 +35,7 @@ from mmatune.verify.rehearsal import small_launch
 _FIRST = (("4096x4096x4096", "bf16"), ("4096x4096x4096", "e4m3"))
 _RIGHT_CASES = 128
 _ROUNDS = 4  # of every kind of product, which gives each every layout
-_SANITIZED_CASES = 3
+_SANITIZED_CASES = (31, 79, 127)  # each takes as long as dozens of others
 _IN_COLUMNS = ("a", "b", "out", "a_layout", "b_layout")
 _LANDSCAPES = 6
 _REPEAT_EVERY = 10  # configs of a landscape, of which one is timed twice to show the noise
@@ -103,11 +103,10 @@ class Steps:
         else:
             drawn = (plan for plan in varied_plans(self._gpu, seed=1) if plan.config.family == "mma")
         plans = list(islice(drawn, _RIGHT_CASES))
-        for plan in plans:
+        for index, plan in enumerate(plans):
             yield Item(plan.problem, "one cluster", plan, partial(self._compared, plan, 1))
             yield Item(plan.problem, "whole grid", plan, partial(self._compared, plan, None))
-        if shutil.which("compute-sanitizer"):
-            for plan in plans[:_SANITIZED_CASES]:
+            if index in _SANITIZED_CASES and shutil.which("compute-sanitizer"):
                 yield Item(plan.problem, "compute-sanitizer", plan, sanitized)
 
     def families(self) -> Iterator[Item]:
@@ -138,27 +137,38 @@ class Steps:
         """Without PyTorch, the time beside ours is cuBLASLt's best, and the row's detail says so."""
         budget = Budget(seconds=min(max(seconds - _SHAPE_OVERHEAD_S, seconds / 2), TRIALS_S))
         try:
-            result = bench(self._tuner, Brief(problem, self._gpu), budget, rivals=rivals)
+            result = self._benched(Brief(problem, self._gpu), budget, rivals)
         except NoAnswerError as error:
             return {"status": "failed", "detail": str(error)}
         (self._folder / _file_name(step, problem)).write_bytes(to_json(result))
         baselines = {each.name: each for each in result.baselines}
         usual, other = baselines[peers(problem)[0]], baselines["cublaslt"]
         cublas = other if other.time_us and not usual.time_us else usual
-        remarks = [usual.detail]
+        remarks = [f"{result.trials.new + result.trials.reused} trials", usual.detail]
         if cublas.time_us and cublas.name != "cublas":
             remarks.append(f"timed beside {cublas.name}")
         if cublas.pdl:
             remarks.append(f"{'both' if result.pdl else 'only cuBLAS'} with programmatic launch")
+        elif cublas.against_us:
+            remarks.append("both without programmatic launch")
         return {
             "config": str(result.config),
             "status": "ok" if cublas.time_us or refusal(cublas.name, problem) else UNCOMPARED,
             "time_us": cublas.against_us or result.time_us,
-            "spread_us": result.leaders[0].spread_us,
+            "spread_us": None if cublas.against_us else result.leaders[0].spread_us,
             "cublas_us": cublas.time_us,
             "cublas_spread_us": cublas.spread_us,
             "detail": "; ".join(filter(None, remarks)),
         }
+
+    def _benched(self, brief: Brief, budget: Budget, rivals: Sequence[str]) -> Raced:
+        """If no kernel works under programmatic launch, one without it is still worth having."""
+        try:
+            return bench(self._tuner, brief, budget, rivals=rivals)
+        except NoAnswerError:
+            if not self._tuner.on_this_card(brief, rivals).pdl:
+                raise
+        return bench(self._tuner, replace(brief, pdl=False), budget, rivals=rivals)
 
     def fast(self) -> Iterator[Item]:
         for problem in self._problems:

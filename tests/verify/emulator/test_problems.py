@@ -142,7 +142,7 @@ def test_files_go_in_and_out(on_files):
         ({"a": np.array([None, None])}, "a.npy: it holds pickled objects"),
         ({"b": np.zeros(4)}, r"b.npy: B has the shape \(4,\), where the problem needs \(1, 3\)"),
         ({"scale_a": np.zeros(1)}, "no input 'scale_a'; it has a, b, addend"),
-        ({"output": "absent/d.npy"}, "cannot write .*d.npy: No such file"),
+        ({"output": "absent/d.npy"}, "cannot write .*d.npy: there is no folder"),
         ({"ctas": [(0, 0, 0)]}, "only a part of the result"),
     ],
 )
