@@ -15,6 +15,7 @@ import numpy as np
 
 from mmatune.api.brief import Brief
 from mmatune.api.campaign import Campaign, Job
+from mmatune.api.intents import intending
 from mmatune.api.machine import find_machine
 from mmatune.config import Pins, check_pins, parse_pins
 from mmatune.errors import InputError
@@ -106,8 +107,10 @@ def tune(
     if not 0 <= (seed := _whole("seed", seed)) < 2**63:
         raise InputError(f"seed is {seed}; it must be from 0 to 2^63 - 1")
     machine = find_machine(None if gpu is None else _text("gpu", gpu), predict=_flag("predict", predict))
-    brief = Brief(problem, machine.gpu, knobs, max_error, data, pdl).feasible()
     with ExitStack() as stack:
+        if db is not None:
+            stack.enter_context(intending(_path("db", db), [problem], machine.gpu.name))
+        brief = Brief(problem, machine.gpu, knobs, max_error, data, pdl).feasible()
         if db is None:
             db = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mmatune-")), "trials.db")
         campaign = Campaign(machine, _database(db), seed, cublas=_flag("cublas", cublas))

@@ -8,6 +8,7 @@ from pathlib import Path
 from mmatune.isa.gpus import GPUS
 from mmatune.problem import Problem, parse_problem
 from mmatune.store.database import StoredSearch
+from mmatune.store.intents import Intent
 from mmatune.store.invocation import Invocation
 from mmatune.store.queries import Run
 from mmatune.store.workloads import StoredWorkload
@@ -54,6 +55,13 @@ def of_workload(stored: StoredWorkload, db: Path) -> Resume:
     if stored.command:
         return as_typed(stored.command, db)
     words = "search", "--shapes", stored.workload.source, "--db", str(db)
+    return Resume(words, lacks="the other options that it had")
+
+
+def of_intent(intent: Intent, db: Path) -> Resume:
+    if intent.command:
+        return as_typed(intent.command, db)
+    words = "search", intent.problem.shape, *_words(_describing(intent.problem)), "--db", str(db)
     return Resume(words, lacks="the other options that it had")
 
 

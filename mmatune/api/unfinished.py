@@ -1,20 +1,17 @@
 """What was asked for and has no winner yet. An earlier search's winner never stands in for it unasked."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from mmatune.api import resuming
 from mmatune.api.resuming import Resume
-from mmatune.errors import InputError, MmatuneError
+from mmatune.errors import MmatuneError
 from mmatune.problem import Problem
 from mmatune.records import Result, Unfinished, WorkloadShape
 from mmatune.store import Store
 from mmatune.store.database import StoredSearch
-from mmatune.store.invocation import Invocation
+from mmatune.store.intents import intents
 from mmatune.store.queries import Run, later_trials
 from mmatune.store.workloads import StoredWorkload, stored_workloads
 
@@ -59,7 +56,6 @@ class Ledger:
 
     def __init__(self, store: Store, db: Path, searches: Sequence[StoredSearch]) -> None:
         self._store, self._db, self._later = store, db, later_trials(store)
-        self._searches = searches
         self._by_problem: dict[Problem, list[StoredSearch]] = {}
         for search in searches:
             self._by_problem.setdefault(search.problem, []).append(search)
@@ -114,27 +110,24 @@ class Ledger:
             for shape in stored.workload.shapes
         )
         found: dict[tuple[Problem, str], Outstanding] = {}
-        for each in sorted((*filter(None, shapes), *self._not_begun()), key=lambda each: each.since):
+        for each in sorted((*filter(None, shapes), *self.intended()), key=lambda each: each.since):
             searches = self._by_problem.get(each.record.problem, ())
             if not any(search.gpu == each.gpu and search.started_at > each.since for search in searches):
                 found.pop(key := (each.record.problem, each.gpu), None)
                 found[key] = each
         return list(found.values())
 
-    def _not_begun(self) -> Iterator[Outstanding]:
-        """The shapes of a command line that have no search of that command."""
-        by_command: dict[Invocation, list[StoredSearch]] = {}
-        for search in self._searches:
-            if search.command:
-                by_command.setdefault(search.command, []).append(search)
-        for command, searches in by_command.items():
-            last, begun = searches[-1], {(s.problem.m, s.problem.n, s.problem.k) for s in searches}
-            for m, n, k in (shape for shape in command.shapes if shape not in begun):
-                with suppress(InputError):  # the row was edited
-                    problem = replace(last.problem, m=m, n=n, k=k)
-                    record = Unfinished(problem, "waiting", "its command has given it no winner yet")
-                    resume, earlier = resuming.as_typed(command, self._db), self._earlier(problem, last.gpu)
-                    yield Outstanding(record, last.gpu, None, last.started_at, resume, earlier)
+    def intended(self) -> Iterator[Outstanding]:
+        """What a command that was stopped, or is still running, set out to search and has not begun."""
+        for intent in intents(self._store):
+            searches = self._by_problem.get(intent.problem, ())
+            if not any(search.gpu == intent.gpu and search.started_at > intent.since for search in searches):
+                record = Unfinished(intent.problem, "waiting", "its command has given it no winner yet")
+                resume, earlier = (
+                    resuming.of_intent(intent, self._db),
+                    self._earlier(intent.problem, intent.gpu),
+                )
+                yield Outstanding(record, intent.gpu, None, intent.since, resume, earlier)
 
     def _earlier(self, problem: Problem, gpu: str) -> Earlier | None:
         """The last winner for the problem, on that card if there is one."""

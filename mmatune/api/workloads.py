@@ -37,9 +37,10 @@ def workload_winners(db: Path) -> dict[Problem, Winner | Outstanding]:
         if not (workloads := stored_workloads(store)):
             raise InputError(f"{db} has no workload; --all exports the shapes of the last `search --shapes`")
         stored, ledger = workloads[-1], Ledger(store, db, store.searches())
+        later = {each.record.problem: each for each in ledger.intended() if each.since > stored.updated_at}
 
         def outcome(shape: WorkloadShape) -> Winner | Outstanding:
-            if outstanding := ledger.of_shape(stored, shape):
+            if outstanding := later.get(shape.problem) or ledger.of_shape(stored, shape):
                 return outstanding
             assert shape.search is not None
             if ledger.is_finished(search := store.search(shape.search)):

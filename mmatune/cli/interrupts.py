@@ -6,7 +6,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Self
+from typing import Self, TypeVar
+
+_Result = TypeVar("_Result")
 
 STATUS = 130
 _GRACE_S = 3  # for cleaning up after one Ctrl-C, before another is heeded
@@ -42,12 +44,12 @@ class Interrupts:
             self._heeded_from = time.monotonic() + _GRACE_S
             raise KeyboardInterrupt
 
-    def stoppably(self, work: Callable[[], None]) -> None:
+    def stoppably(self, work: Callable[[], _Result]) -> _Result | None:
         """Ctrl-C ends the work. It reaches our tools too, so an error that follows it is only its echo."""
         try:
             self._heeded_from = 0.0
             self.check()
-            work()
+            return work()
         except KeyboardInterrupt:
             self.asked = True
         except Exception:
@@ -55,6 +57,7 @@ class Interrupts:
                 raise
         finally:
             self._heeded_from = None
+        return None
 
     @contextmanager
     def held(self) -> Iterator[None]:

@@ -1,7 +1,8 @@
 """search."""
 
+from contextlib import ExitStack
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option
 
@@ -12,6 +13,13 @@ from mmatune.cli.problems import USUAL, ProblemOptions, takes_problem
 from mmatune.cli.reporting import report
 from mmatune.cli.shapes import read
 from mmatune.errors import InputError
+
+if TYPE_CHECKING:
+    from mmatune.api.machine import Machine
+    from mmatune.config import Pins
+    from mmatune.problem import Problem
+    from mmatune.records import Workload
+    from mmatune.workload.rows import Reading
 
 __all__ = ["export", "report", "search"]
 
@@ -58,23 +66,38 @@ def search(
         raise InputError("give a shape as MxNxK, or a file of them with --shapes")
     if not files and (tokens is not None or tp is not None):
         raise InputError("--tokens and --tp are for a model's config.json, and --shapes names none")
-    with Interrupts() as interrupts:
+    with Interrupts() as interrupts, ExitStack() as intent:
+        from mmatune.api.intents import intending
+        from mmatune.api.machine import find_machine
+        from mmatune.config import parse_pins
+
+        def declare() -> "tuple[tuple[Workload, Reading] | None, list[Problem], Pins, Machine]":
+            """This comes ahead of the slow imports, so that even an early kill leaves its mark."""
+            listed = read(files, shapes or (), given, tokens, tp, context) if files else None
+            named = (
+                (each.problem for each in listed[0].shapes) if listed else map(given.problem, shapes or ())
+            )
+            problems, pins = list(dict.fromkeys(named)), parse_pins(settings or ())
+            machine = find_machine(gpu, predict=predict)
+            with interrupts.held():
+                intent.enter_context(intending(db, problems, machine.gpu.name))
+            return listed, problems, pins, machine
+
+        declared = interrupts.stoppably(declare)
+
         from mmatune.api.brief import Brief
         from mmatune.api.campaign import Campaign, Job
-        from mmatune.api.machine import find_machine
         from mmatune.api.vetting import vet, vet_errors
         from mmatune.api.workload_log import WorkloadLog
         from mmatune.cli.running import Run
-        from mmatune.config import parse_pins
 
         run = Run(interrupts, db, as_json)
 
         def work() -> None:
-            listed = read(files, shapes or (), given, tokens, tp, context) if files else None
-            problems = () if listed else dict.fromkeys(map(given.problem, shapes or ()))
-            pins, budget = parse_pins(settings or ()), o.budget(trials, seconds)
+            assert declared
+            listed, problems, pins, machine = declared
+            budget = o.budget(trials, seconds)
             o.positive(kernel_limit, "--kernel-limit")
-            machine = find_machine(gpu, predict=predict)
             brief_for = partial(
                 Brief,
                 gpu=machine.gpu,

@@ -1,14 +1,10 @@
 """The command line of a search, which is kept with its rows so that a later command can say how to resume."""
 
 import json
-import re
 import sys
-from itertools import pairwise
 from pathlib import Path
 
 import msgspec
-
-from mmatune.problem import parse_shape
 
 
 class Invocation(msgspec.Struct, frozen=True):
@@ -16,18 +12,6 @@ class Invocation(msgspec.Struct, frozen=True):
 
     folder: str
     words: tuple[str, ...]
-
-    @property
-    def shapes(self) -> list[tuple[int, int, int]]:
-        """Its MxNxK arguments, unless it is a workload's, whose row lists them."""
-        if any(word.partition("=")[0] == "--shapes" for word in self.words):
-            return []
-        named = (word for before, word in pairwise(("", *self.words)) if before != "--db")
-        return [
-            parse_shape(word)
-            for word in named
-            if re.fullmatch(r"(?i)\s*([0-9]{1,20}x){2}[0-9]{1,20}\s*", word)
-        ]
 
 
 def current() -> str | None:

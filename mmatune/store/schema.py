@@ -32,6 +32,7 @@ _FINALISTS = {
     "config": str, "ptx": str, "cubin": bytes, "launch": str,
 }  # fmt: skip
 _WORKLOADS = {"key": str, "source": str, "updated_at": str, "workload": str, "waiting": str, "command": str}
+_INTENTS = {"problem": str, "gpu": str, "since": str, "command": str}
 
 
 def is_blank(db: Database) -> bool:
@@ -48,15 +49,16 @@ def create(db: Database) -> None:
     )
     db.table("finalists").create(_FINALISTS, pk=("search_id", "rank"), foreign_keys=searches)
     db.table("workloads").create(_WORKLOADS, pk="key")
+    db.table("intents").create(_INTENTS)
     db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
     db.execute(f"PRAGMA user_version = {VERSION}")
 
 
 def upgrade(db: Database) -> None:
     """Bring an older file up to date, inside the caller's transaction. Old rows take the defaults."""
-    if not db.table("workloads").exists():
-        db.table("workloads").create(_WORKLOADS, pk="key")
-    # A column that may be null needs no new version: a release that lacks it reads and writes on.
+    db.table("workloads").create(_WORKLOADS, pk="key", if_not_exists=True)
+    db.table("intents").create(_INTENTS, if_not_exists=True)
+    # A new table, or a column that may be null, needs no new version: a release that lacks it reads and writes on.
     defaults = PROBLEM_DEFAULTS | DEFAULTS
     for name, columns in (("searches", _SEARCHES), ("trials", _TRIALS), ("workloads", _WORKLOADS)):
         present = db.table(name).columns_dict

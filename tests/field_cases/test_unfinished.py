@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 import mmatune as package
 from mmatune.api import trials, workshop
+from mmatune.api.brief import Brief
 from mmatune.api.finals import Finals
 from mmatune.api.tuner import Tuner
 from mmatune.config import DEFAULTS, format_pins
@@ -206,6 +207,22 @@ def test_a_shape_that_a_stricter_command_of_several_never_began():
     search(HEAVY, *STRICT, "--db", LIGHT)
     search(HEAVY, *STRICT)
     assert budget_of() == budget_of("--db", LIGHT) == 0.001
+
+
+@pytest.mark.parametrize("command", [lambda *more: search(HEAVY, *more), workload], ids=["shape", "workload"])
+def test_a_stricter_search_that_is_killed_while_it_sets_up(command):
+    def doomed():
+        Brief.feasible = Brief.error = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        command(*STRICT)
+
+    command(*LOOSE)
+    assert in_child(doomed) == signal.SIGKILL
+    if command is workload:
+        withheld("--all", status=1)
+    search(*withheld()[0][1:])
+    assert budget_of(HEAVY) == 0.001
+    search(HEAVY, "--max-error", 0, status=1)  # a refusal leaves no mark
+    assert budget_of(HEAVY) == 0.001
 
 
 def test_a_workload_that_was_stopped_before_its_first_search():

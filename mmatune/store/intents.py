@@ -1,0 +1,48 @@
+"""The table of intents: problems that a command has set out to search, kept until it ends or is killed."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+import msgspec
+
+from mmatune.problem import Problem
+from mmatune.store import invocation
+from mmatune.store.database import Store
+from mmatune.store.invocation import Invocation
+
+
+class Intent(msgspec.Struct, frozen=True):
+    problem: Problem
+    gpu: str
+    since: str
+    command: Invocation | None
+
+
+def declare(store: Store, problems: Iterable[Problem], gpu: str) -> str:
+    """Returns the time of it, by which `withdraw` knows these rows."""
+    since, command = datetime.now(UTC).isoformat(timespec="microseconds"), invocation.current()
+    rows = ([msgspec.json.encode(problem).decode(), gpu, since, command] for problem in problems)
+    with store.writing() as db:
+        db.conn.executemany("insert into intents (problem, gpu, since, command) values (?,?,?,?)", rows)
+    return since
+
+
+def withdraw(store: Store, since: str, *, fulfilled: bool) -> None:
+    """Searches that were `fulfilled` also settle what earlier commands left of the same problems."""
+    same = "(problem, gpu) in (select problem, gpu from intents where since = ?1) and since <= ?1"
+    with store.writing() as db:
+        db.execute(f"delete from intents where {same if fulfilled else 'since = ?1'}", [since])
+
+
+def intents(store: Store) -> list[Intent]:
+    """A file of an earlier release has no such table, and so no rows."""
+    with store.reading() as db:
+        return [
+            Intent(
+                msgspec.json.decode(str(row["problem"]), type=Problem),
+                str(row["gpu"]),
+                str(row["since"]),
+                invocation.decoded(row["command"]),
+            )
+            for row in db.table("intents").rows
+        ]
