@@ -99,8 +99,12 @@ class Brief:
     def overflow(self) -> str | None:
         """Why no kernel can give a finite result on the user's tensors, if none can."""
         problem, out = self.problem, TYPES[self.problem.out]
-        largest = abs(problem.alpha) * data_for(problem, self.inputs).largest_sum()
-        if not out.is_float or abs(out.round(largest)) <= out.largest:
+        if not (out.is_float and problem.alpha):
+            return None
+        largest = abs(problem.alpha) * data_for(problem, self.inputs).largest_sum(
+            out.largest / abs(problem.alpha)
+        )
+        if out.round(largest) <= out.largest:
             return None
         return f"the product reaches {largest:.3g} and overflows {out.name}, whose largest value is {out.largest:g}"
 

@@ -12,6 +12,7 @@ from mmatune import bundle
 from mmatune.api.stored import Winner
 from mmatune.api.unfinished import Outstanding, UnfinishedError
 from mmatune.api.workloads import workload_winners
+from mmatune.bundle import why_outdated
 from mmatune.errors import InputError, NoAnswerError
 from mmatune.export import c_header, cutlass, mlir, triton
 from mmatune.export.accuracy import ErrorBudget
@@ -143,10 +144,14 @@ class Exporter:
             "c": lambda: c_header.c_files(result, winner.kernel, name),
         }
         export = writers[self.format]()
-        if self.format in ("bundle", "c") and "consumer" in result.notes:
-            note = f"This is mmatune's own kernel. The search {result.notes['consumer']}."
-            return replace(export, notes=(*export.notes, note))
-        return export
+        if self.format not in ("bundle", "c"):
+            return export
+        notes = list(export.notes)
+        if "consumer" in result.notes:
+            notes.append(f"This is mmatune's own kernel. The search {result.notes['consumer']}.")
+        if remark := why_outdated(winner.kernel):
+            notes.append(f"{remark.capitalize()}.")
+        return replace(export, notes=tuple(notes))
 
     def _written(self, export: Export) -> list[Path]:
         return write_export(self._folder, export, force=self._force)

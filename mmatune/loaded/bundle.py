@@ -5,9 +5,9 @@ from pathlib import Path
 
 import msgspec
 
-from mmatune.bundle import BEST, CUBIN, FILES, LAUNCH, PTX, PTX_START
+from mmatune.bundle import BEST, CUBIN, FILES, LAUNCH, PTX, PTX_START, why_outdated
 from mmatune.bundle.digests import digests
-from mmatune.errors import InputError, ToolError
+from mmatune.errors import InputError, ToolError, notice
 from mmatune.files import read_together
 from mmatune.launch import Kernel, Launch
 from mmatune.loaded.cubin import sections
@@ -29,6 +29,8 @@ def read_bundle(folder: Path, *, reassemble: bool = True) -> tuple[Result, Kerne
             _require_same_code(result, kernel)
     except InputError as error:
         raise InputError(f"cannot load the bundle {folder}: {error}") from None
+    if remark := why_outdated(kernel):
+        notice(f"{folder}: {remark}")
     return result, kernel
 
 

@@ -103,6 +103,7 @@ def _settings(point: FrontPoint, result: Result) -> str:
     if point.config == result.config:
         return f"the winner, with {format_pins({'promote_k': point.config.promote_k})}"
     over = result.max_error is not None and point.rel_error > result.max_error
-    missed = not point.measured and point.time_us < result.time_us
+    was_in_the_final = any(leader.config == point.config for leader in result.leaders)
+    missed = not (point.measured or was_in_the_final) and point.time_us < result.time_us
     remark = "over budget: " if over else "worth more trials: " if missed else ""
     return remark + differences(point.config, result.config)

@@ -176,7 +176,7 @@ class Card:
             return output
         worst = 0.0
         for product, got in enumerate(output):
-            result = Reference.of(problem, operands, product).compare(got)
+            result = Reference.of(problem, operands, product).compare(got, drawn=True)
             if not result.ok:
                 where = f"in product {product}, " * (problem.batch > 1)
                 return Comparison(False, result.rel_error, where + result.detail)

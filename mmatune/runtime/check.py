@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mmatune.errors import InputError
 from mmatune.isa.types import TYPES, DType, Floats
 from mmatune.problem import Problem
 from mmatune.runtime import driver
@@ -29,8 +28,6 @@ class Dataset:
         self._problem, self._pattern = problem, (pattern := pattern_of(problem))
         self._stream, self._utilities = stream, utilities
         references = [Reference.of(pattern, operands, product) for product in range(pattern.batch)]
-        if overflow := next(filter(None, (each.overflow for each in references)), None):
-            raise InputError(f"{problem} cannot be checked: {overflow}")
         self._exact = np.stack([each.exact for each in references])
         ends = np.stack([np.stack([each.low, each.high], axis=-1) for each in references])
         arrays = {tensor: to_memory(pattern, tensor, operands[tensor]) for tensor in problem.inputs}

@@ -144,12 +144,13 @@ class Reference:
             values = got.astype(np.float64)
             return ~((values >= self.low) & (values <= self.high))
 
-    def compare(self, got: Array) -> Comparison:
+    def compare(self, got: Array, *, drawn: bool = False) -> Comparison:
+        """Inputs that we have `drawn` are known to show the product, so an element of theirs may overflow."""
         with np.errstate(invalid="ignore", over="ignore"):
             values, wrong = got.astype(np.float64), self.wrong(got)
             difference = np.abs(values - self.exact)
             rel_error = float(np.linalg.norm(difference) / (np.linalg.norm(self.exact) or 1.0))
-        if self.overflow:
+        if self.overflow and not drawn:
             return Comparison(False, rel_error, f"the result cannot be checked: {self.overflow}")
         if not wrong.any() and np.linalg.norm(difference) > self._most_in_all:
             most = self._most_in_all / np.linalg.norm(self.exact)

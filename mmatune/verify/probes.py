@@ -41,7 +41,7 @@ def probes(problem: Problem, seed: int) -> Iterator[Operands]:
     """Usually one. Few outputs need more, since each shows a given step only by chance."""
     sample = _sample_of(problem)
     seen = _share_that_sees_a_step(sample, probing=True)
-    if problem.alpha and not (seen or _share_that_sees_a_step(sample, probing=False)):
+    if _depends_on_the_product(problem) and not (seen or _share_that_sees_a_step(sample, probing=False)):
         raise InputError(
             f"with alpha {problem.alpha:g}, nothing of the product is left in the {problem.out} output, "
             "so no kernel can be checked"
@@ -77,6 +77,11 @@ def _share_that_sees_a_step(sample: Problem, *, probing: bool) -> float:
 
 def _is_unsigned(dtype: DType) -> bool:
     return dtype in (U8, U4)
+
+
+def _depends_on_the_product(problem: Problem) -> bool:
+    never_positive = problem.alpha < 0 and all(_is_unsigned(TYPES[name]) for name in (problem.a, problem.b))
+    return bool(problem.alpha) and not (never_positive and problem.relu)
 
 
 def _most_terms(problem: Problem) -> float:

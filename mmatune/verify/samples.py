@@ -1,7 +1,9 @@
 """The rows of A and columns of B on which an error is judged: random, or picked from a user's tensors."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from math import isqrt
+from functools import reduce
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from mmatune.verify.operands import clipping
 from mmatune.verify.tensors import File, Tensor
 
 INPUTS = ("normal", "uniform")
+_HEAVIEST = 32
 _PRODUCTS = 2**22  # sampled for each distribution: 32 x 32 outputs at K = 4096
 
 
@@ -70,20 +73,35 @@ class Data:
             return ""
         return f" ({clipping(count, TYPES[tensor.dtype])}, which the error leaves out; scale it)"
 
-    def largest_sum(self) -> float:
-        """Of the sampled outputs of the user's files, with their scales. 0 for a distribution."""
+    def largest_sum(self, above: float) -> float:
+        """The largest output of the user's files, if one that is over `above` is found. Otherwise 0.
+
+        The rows of A and the columns of B with the largest norms each meet all of the other matrix.
+        """
         tensors = self._tensors()
         if not tensors or (self.scales != "none" and any(tensor.is_quantised for tensor in tensors)):
             return 0.0
-        a, b = (
-            each.values[0] * (1 if each.scales is None else spread(each.scales[0], self.k))
-            for each in self.sample()
-        )
+        if self.k * math.prod(tensor.contents.largest for tensor in tensors) <= above:
+            return 0.0
+
+        def blocks(tensor: Tensor) -> Iterator[Floats]:
+            most = TYPES[tensor.dtype].largest if self.scales == "none" else math.inf
+            return (block.astype(np.float64).clip(-most, most) for block in tensor.blocks())
+
+        def heaviest(held: Floats, block: Floats) -> Floats:
+            rows = np.concatenate([held, block])
+            return rows[np.argsort(np.einsum("rk,rk->r", rows, rows))[-_HEAVIEST:]]
+
         with np.errstate(over="ignore", invalid="ignore"):
-            return float(np.abs(np.einsum("rk,ck->rc", a, b)).max())
+            heavy = [reduce(heaviest, blocks(tensor), np.empty((0, self.k))) for tensor in tensors]
+            if math.prod(float(np.linalg.norm(rows[-1])) for rows in heavy) <= above:
+                return 0.0
+            pairs = zip(heavy, reversed(tensors), strict=True)
+            largest = max(np.abs(block @ rows.T).max() for rows, other in pairs for block in blocks(other))
+        return float(largest) if largest > above else 0.0
 
     def sample(self) -> tuple[Operand, Operand]:
-        side = min(max(isqrt(_PRODUCTS // self.k), 3), 32)
+        side = min(max(math.isqrt(_PRODUCTS // self.k), 3), 32)
         rng = np.random.default_rng(0)
         if tensors := self._tensors():
             a, b = tensors

@@ -94,6 +94,12 @@ class Tensor:
                 break
         return picked
 
+    def blocks(self) -> Iterator[NDArray[Any]]:
+        """All of its rows, some at a time."""
+        step = max(_CHUNK // self.rows.shape[-1], 1)
+        for index in np.ndindex(self.rows.shape[:-2]):
+            yield from (self.rows[index][at : at + step] for at in range(0, self.rows.shape[-2], step))
+
     def read(self, index: tuple[int | slice, ...]) -> Floats:
         return self.rows[index].astype(np.float64)
 

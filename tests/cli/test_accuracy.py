@@ -75,6 +75,11 @@ def test_a_product_that_overflows_the_output_is_named_by_every_command():
     assert "overflows f16" in words(mmatune("accuracy", *problem))
     for cure in ["--out-dtype", "f32"], ["--alpha", 0.1]:
         mmatune("emit", *problem, *cure, *TINY, "--out", "gemm")
+    outlier = np.random.default_rng(0).standard_normal((4096, 256))
+    np.save("b.npy", outlier[:300])
+    outlier[777] *= 3000
+    np.save("a.npy", outlier)
+    assert "overflows f16" in mmatune("search", *problem[:-1], "a.npy,b.npy", *TINY, status=1).stderr
     sums = ["--acc", "f16", "--out-dtype", "f32", "--set", "promote_k=never"]
     assert "sums overflow f16" in mmatune("search", *problem, *sums, *TINY, status=1).stderr
 

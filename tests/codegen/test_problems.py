@@ -1,10 +1,14 @@
 """Extents, alignment, batches, scales and fused epilogues, in each family."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from mmatune.api.workshop import build
+from mmatune.bundle import why_outdated
 from mmatune.codegen import generate
+from mmatune.launch import Kernel
 from mmatune.verify.emulator import emulate
 from mmatune.verify.rehearsal import rehearse
 from tests.codegen.test_families import run
@@ -126,3 +130,12 @@ def test_an_emulated_instruction_is_a_detour():
     settings = "family=mma instr=16x8x64 tile=16x8x64 warps=1x1 swizzle=32 stages=2"
     assert plan_for(settings, dtype="s4", gpu="a100").detours == []
     assert "emulates" in plan_for(settings, dtype="s4").detours[0]
+
+
+@pytest.mark.parametrize(("k", "pdl", "stale"), [(65, False, False), (64, True, True)], ids=["repack", "pdl"])
+def test_a_non_coherent_bias_is_stale_only_behind_another_programs_kernel(k, pdl, stale):
+    plan = replace(plan_for(shape=f"8x16x{k}", bias=True), pdl=pdl)
+    ptx = generate(plan)
+    old = Kernel(ptx.replace("ld.global.", "ld.global.nc.").replace(".nc.nc", ".nc"), b"", plan.launch())
+    assert [fault.kind for fault in emulate(old.ptx, old.launch).faults] == ["non-coherent"] * stale
+    assert (bool(why_outdated(old)), why_outdated(replace(old, ptx=ptx))) == (stale, None)

@@ -3,16 +3,19 @@
 import numpy as np
 import pytest
 
+from mmatune.codegen import generate
 from mmatune.errors import InputError
 from mmatune.isa.gpus import GPUS
 from mmatune.isa.types import TYPES
 from mmatune.problem import parse_problem
 from mmatune.verify.compare import Reference
+from mmatune.verify.emulator import emulate
 from mmatune.verify.emulator.computed import RepeatedOperand
 from mmatune.verify.operands import from_memory, random_operands
 from mmatune.verify.pattern import pattern_of
 from mmatune.verify.probes import normal_shows_a_step, probes
 from mmatune.verify.summation import Summation
+from tests.kernels import plan_for
 
 KINDS = {
     "bf16": ("bf16", {}),
@@ -124,3 +127,14 @@ def test_a_pattern_is_small_and_no_wrapped_offset_repeats_it(shape):
     assert pattern.m * pattern.n < 2**17
     assert (pattern.m + pattern.n) * pattern.k <= max(2**23, 36 * pattern.k)
     assert pattern.m % 2 == pattern.n % 2 == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"alpha": 1e4, "out_dtype": "f16"}, {"alpha": -1, "relu": True}],
+    ids=["overflow", "all zeros"],
+)
+def test_a_right_kernel_passes_whatever_alpha_does_to_our_own_inputs(options):
+    plan = plan_for("instr=64x16x32 tile=64x16x128 warps=4x1 stages=2", "32x16x256", "u8", **options)
+    assert emulate(generate(plan), plan.launch(), inputs={"a": np.zeros((32, 256))}).ok
+    assert emulate(generate(plan), plan.launch()).ok

@@ -203,6 +203,8 @@ def test_what_is_not_understood_is_refused_and_dtype_replaces_it(quantisation, n
             {"quantize_config": {"bits": 4, "group_size": 128}},
             ["model/quantize_config.json", "'bits': 4"],
         ),
+        ({}, {"quanto_qmap": {"q_proj": {"weights": "qint4"}}}, ["model/quanto_qmap.json"]),
+        ({"sparsity_config": {"sparsity_structure": "2:4"}}, {}, ["sparsity_config"]),
         ({}, {"quant_config": {"w_bit": 4}}, ["model/quant_config.json", "w_bit"]),
         ({}, {"quantization_config": {"quant_method": "exl3"}}, ["model/quantization_config.json", "exl3"]),
         ({}, {"hf_quant_config": '{\n"a": }'}, ["model/hf_quant_config.json line 2"]),

@@ -92,7 +92,7 @@ def emulate(
         if not (emulation := stream.launch_on(random_operands(problem, seed + number))).ok:
             return _in_launch(emulation, number)
     made = {} if len(given) == len(problem.inputs) else _made_inputs(problem, seed)
-    emulation = _in_launch(stream.launch_on({**made, **given}), count)
+    emulation = _in_launch(stream.launch_on({**made, **given}, drawn=not given), count)
     for schedule in stream.exploration.untried() if launches is None else ():
         if emulation.ok:
             other = _Stream(module, launch, ctas, strict, False, schedule).launch_on({**made, **given})
@@ -138,7 +138,7 @@ class _Stream:
         program = link(module, entry, choose_arch(module, launch.arch))
         self.budget = gemm_budget(launch, ctas, program.uses_tensor_cores)
 
-    def launch_on(self, inputs: Mapping[str, Input]) -> Emulation:
+    def launch_on(self, inputs: Mapping[str, Input], *, drawn: bool = True) -> Emulation:
         launch, problem, c = self.launch, self.launch.problem, self.buffers["c"]
         for tensor, operand in inputs.items():
             if not isinstance(operand, np.ndarray):
@@ -157,7 +157,9 @@ class _Stream:
                     "the chosen CTAs wrote nothing of C, so there is nothing to compare; "
                     "with a workspace, choose all the CTAs that share a tile"
                 )
-            comparison, written = (compare_all if self.ctas is None else compare_written)(c, problem, inputs)
+            comparison, written = (compare_all if self.ctas is None else compare_written)(
+                c, problem, inputs, drawn
+            )
             output = read_output(c, problem)[0 if problem.batch == 1 else slice(None)]
         emulation = Emulation(
             findings.ok and comparison is not None and comparison.ok,
@@ -212,6 +214,8 @@ class _Stream:
             ctas=self.ctas,
             count_bank_conflicts=self.count_conflicts,
             programmatic=launch.programmatic,
+            # A repacking starts as any other launch, so all that came before it has ended.
+            overlapped=("packed_a", "packed_b") if launch.repack else None,
             schedule=self.exploration.next,
             budget=self.budget,
         )

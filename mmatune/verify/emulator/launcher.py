@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -70,12 +70,14 @@ def run(
     ctas: Sequence[Dim3] | None = None,
     count_bank_conflicts: bool = False,
     programmatic: bool = False,
+    overlapped: Collection[str] | None = None,
     schedule: Schedule = Schedule.FORWARD,
     budget: Budget = DEFAULT_BUDGET,
 ) -> Findings:
     """Run one launch on `memory`, or with `ctas` only the clusters of those CTAs.
 
-    `arch` is the card's, by default the PTX's target. A `programmatic` launch may overlap the one before.
+    `arch` is the card's, by default the PTX's target. A `programmatic` launch may overlap the one before,
+    which uses the buffers named in `overlapped`, by default all.
     A launch that the driver would refuse raises InputError. What the kernel does wrong is returned.
     """
     function = find_entry(module, entry)
@@ -90,7 +92,7 @@ def run(
     variables = {v: memory.allocate(max(v.size, 1), v.name) for v in program.globals}
     device = Device(
         program, memory, packed, constants, variables, grid, block, cluster, shared_bytes, registers,
-        strict, count_bank_conflicts, programmatic, schedule,
+        strict, count_bank_conflicts, programmatic, overlapped, schedule,
     )  # fmt: skip
     if program.placement_line:
         device.findings.suspects[Schedule.REVERSE] = program.placement_line

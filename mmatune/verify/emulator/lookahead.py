@@ -25,6 +25,7 @@ _TRIES = 256
 _STEPS = 500  # in one try
 _EVEN = 4  # tries that show what advances evenly
 _SETTLED = 40  # tries after which a back-off that doubles has stopped
+_WIDEST = 40  # bits of a counter or a timer that a kernel could live to see change
 _TRY_TIME = 2**10  # on the timers
 
 
@@ -54,6 +55,7 @@ class _Loop:
         assert look
         self._subject, self._outcome, self._others = look.subject(warpgroup, lanes), outcome, dict(others)
         self._looks, self.gave_up = 0, False
+        self.divisors: set[int] = set()
 
     def run(self, start: Try) -> Try | None:
         """Fail the test once. Return the next try, or None if there is none."""
@@ -111,6 +113,8 @@ class _Loop:
         if _compares_integers(operation):
             a, b = (ghost.values[slot][lanes.index[:1]] for slot in operation.reads[:2])
             this.compared[pc] = a, b
+        if operation.opcode.startswith(("rem.", "div.u", "div.s")):
+            self.divisors.add(int(ghost.values[operation.reads[1]][lanes.index[0]]) or 1)
         flow = operation.step(ghost, lanes)
         return [(bits, target.pc) for bits, target in flow.branches] if isinstance(flow, Jump) else []
 
@@ -135,9 +139,27 @@ def last_try(
         if len(steps) < len(changed) and len(tries) < _SETTLED:
             continue
         if (distance := _tries_to_a_turn(recent[:-1])) is None:
-            return None
+            return _giving_up_on_a_multiple(loop, following, steps, int(lanes.index[0]))
         if distance > _EVEN:
             tries = [_advanced(following, steps, distance - _EVEN)]
+    return None
+
+
+def _giving_up_on_a_multiple(loop: _Loop, start: Try, steps: Mapping[int, Array], lane: int) -> Try | None:
+    """A mask, a shift or a remainder of a counter turns where the counter meets a multiple of something."""
+    distances = set()
+    for slot, step in steps.items():
+        value, by = int(start.values[slot][lane]), int(step.view(f"i{step.itemsize}")[lane])
+        for modulus in (
+            {*(2**bit for bit in range(1, min(8 * step.itemsize, _WIDEST))), *loop.divisors} if by else ()
+        ):
+            distances.add((-value if by > 0 else value) % modulus // abs(by))
+    for distance in sorted(distances):
+        this = _advanced(start, steps, max(distance - _EVEN // 2, 0))
+        for _ in range(_EVEN + 1):
+            if (following := loop.run(this)) is None:
+                return this if loop.gave_up else None
+            this = following
     return None
 
 

@@ -1,6 +1,7 @@
 """The state of a running launch: the device, its clusters, their CTAs and their warpgroups."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -44,6 +45,7 @@ class Device:
     strict: bool
     count_bank_conflicts: bool
     programmatic: bool
+    overlapped: Collection[str] | None
     schedule: Schedule
     findings: Findings = field(default_factory=Findings)
     timeline: Timeline = field(default_factory=Timeline)
@@ -80,7 +82,9 @@ class Cluster:
         size, warpgroups = math.prod(device.cluster), ceil_div(math.prod(device.block), WIDTH)
         self.agents = Agents(device.timeline, number, size, warpgroups * WIDTH)
         self.barrier = Barrier(self.agents)
-        self.predecessor = Predecessor(self.agents.threads) if device.programmatic else None
+        self.predecessor = (
+            Predecessor(self.agents.threads, device.overlapped) if device.programmatic else None
+        )
         self.polls = 0  # of global memory
         self.watched: dict[Flag, int] = {}  # the flags polled there, and the version of each when it last ran
         self.unfenced: list[Write] = []  # its writes to flags since its last fence.sc

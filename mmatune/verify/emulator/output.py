@@ -21,13 +21,15 @@ def _within(problem: Problem, batch: int) -> str:
     return f"in product {batch}, " if problem.batch > 1 else ""
 
 
-def compare_all(c: Allocation, problem: Problem, inputs: Inputs) -> tuple[Comparison, int]:
+def compare_all(c: Allocation, problem: Problem, inputs: Inputs, drawn: bool) -> tuple[Comparison, int]:
     """The error of a batch is that of its worst product."""
     output = read_output(c, problem)
     defined = c.defined[: c.nbytes].reshape(problem.batch, problem.m, -1, output.itemsize)
     written = defined[:, :, : problem.n].all(axis=3)
     count = int(np.count_nonzero(written))
-    results = [Reference.of(problem, inputs, batch).compare(got) for batch, got in enumerate(output)]
+    results = [
+        Reference.of(problem, inputs, batch).compare(got, drawn=drawn) for batch, got in enumerate(output)
+    ]
     worst = float(np.max([result.rel_error for result in results]))
     if count < written.size:
         batch, row, column = map(int, np.unravel_index(np.argmin(written), written.shape))
@@ -41,7 +43,7 @@ def compare_all(c: Allocation, problem: Problem, inputs: Inputs) -> tuple[Compar
     return Comparison(True, worst, f"all {count} elements match float64"), count
 
 
-def compare_written(c: Allocation, problem: Problem, inputs: Inputs) -> tuple[Comparison, int]:
+def compare_written(c: Allocation, problem: Problem, inputs: Inputs, drawn: bool) -> tuple[Comparison, int]:
     """Compare rectangles: the rows of a product in which the same columns were written go together."""
     output = read_output(c, problem)
     size = output.itemsize
@@ -59,7 +61,9 @@ def compare_written(c: Allocation, problem: Problem, inputs: Inputs) -> tuple[Co
     worst = 0.0
     for (batch, key), chosen in rectangles.items():
         down, part = np.array(chosen), np.frombuffer(key, columns.dtype)
-        result = Reference.of(problem, inputs, batch, down, part).compare(output[batch][np.ix_(down, part)])
+        result = Reference.of(problem, inputs, batch, down, part).compare(
+            output[batch][np.ix_(down, part)], drawn=drawn
+        )
         if not result.ok:
             where = f"{_within(problem, batch)}counting from [{chosen[0]}, {part[0]}]"
             return Comparison(False, result.rel_error, f"{where}, {result.detail}"), len(rows)

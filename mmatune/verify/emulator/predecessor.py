@@ -1,7 +1,9 @@
 """Programmatic dependent launch: the grid before this one runs on until a `griddepcontrol.wait`.
 
-A launch does not say what that grid touches, so it is taken to read and write every buffer.
+Unless that grid is the launch's own repacking, nothing says what it touches, so it is taken to use every buffer.
 """
+
+from collections.abc import Collection
 
 import numpy as np
 
@@ -14,7 +16,8 @@ from mmatune.verify.emulator.shadow import Access
 class Predecessor:
     """The grid before, as one cluster knows it."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, buffers: Collection[str] | None) -> None:
+        self._buffers = buffers
         self._waits = np.zeros(threads, np.int64)  # the event of each thread's first wait
         self._informed = np.zeros((threads // WIDTH, WIDTH), np.bool_)  # those ordered after any wait
 
@@ -23,6 +26,8 @@ class Predecessor:
         self._informed.reshape(-1)[threads] = True
 
     def check(self, access: Access, buffer: str) -> None:
+        if self._buffers is not None and buffer not in self._buffers:
+            return
         if access.non_coherent:
             raise KernelFaultError(
                 "non-coherent",

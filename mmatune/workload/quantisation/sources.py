@@ -14,13 +14,13 @@ from mmatune.workload.rows import printable, quoted
 SIDE_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json")
 _SECTIONS = ("quantization_config", "compression_config", "quantization")
 _OTHER_KEYS = re.compile(
-    r"quant(?!ile)|^load_in_\dbit|^(experts?|weights?|store)_(dtype|bits)$|fp[48]|int[48]"
+    r"quant(?!ile)|^sparsity_config$|^load_in_\dbit|^(experts?|weights?|store)_(dtype|bits)$|fp[48]|int[48]"
 )
 
 
 def is_quantised(path: Path, file: Mapping[str, Any]) -> bool:
     """Whether anything speaks of it. Nothing is parsed, so this cannot fail."""
-    return any(_keys(file)) or any(_side_files(path))
+    return any(_keys(file)) or any(_side_files(path)) or any(_other_files(path))
 
 
 def sections(path: Path, file: Mapping[str, Any]) -> Iterator[Section]:
@@ -37,6 +37,10 @@ def sections(path: Path, file: Mapping[str, Any]) -> Iterator[Section]:
             raise InputError(f"{source} holds {quoted(values)}; it must be an object")
         if values:
             yield Section(values, file=source)
+    for other in _other_files(path):
+        raise InputError(
+            f"{printable(str(other))} may say how the weights are quantised, and is not understood"
+        )
     if strays:
         raise InputError(f"{strays[0]}, and what that key does to the layers is not understood")
 
@@ -53,3 +57,9 @@ def _keys(file: Mapping[str, Any]) -> Iterator[tuple[Section, str]]:
 def _side_files(path: Path) -> Iterator[Path]:
     """Links are not followed to find the folder: in Hugging Face's cache each file is one, to a blob."""
     return (path.parent / name for name in SIDE_FILES if os.path.lexists(path.parent / name))
+
+
+def _other_files(path: Path) -> Iterator[Path]:
+    """In a checkpoint's own folder, those whose names speak of quantisation."""
+    beside = sorted(path.parent.glob("*.json")) if path.name == "config.json" else []
+    return (each for each in beside if re.search("quant|qmap", each.name) and each.name not in SIDE_FILES)

@@ -112,6 +112,12 @@ DISOBEYED = {
     "three tries": bounded(3, ""),
     "a million tries": bounded(10**6, ""),
     "four billion tries": bounded(2**32 - 1, ""),
+    **{
+        f"a bound by {turn.split()[0]}": (
+            f"mov.u32 r1, 0; again: TEST add.u32 r1, r1, 1; {turn}; setp.{test}.and.u32 p1, r2, 0, !p0; @p1 bra again;"
+        )
+        for turn, test in [("and.b32 r2, r1, 1023", "ne"), ("shr.u32 r2, r1, 20", "eq"), ("rem.u32 r2, r1, 1000", "ne")]
+    },
     "tries that count down": (
         "mov.u32 r1, 70000; again: TEST sub.u32 r1, r1, 7; setp.gt.and.s32 p1, r1, 0, !p0; @p1 bra again;"
     ),
