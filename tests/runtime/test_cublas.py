@@ -51,7 +51,7 @@ def on_the_cpu(torch, monkeypatch):
         library = cublas.Cublas(problem, [slot], 0, 0, fast_accum=fast_accum)
         assert library.notes["torch"].startswith(torch.__version__)
         c = from_memory(problem, "c", memory["c"])
-        assert misplaced(problem, memory["c"].view(c.dtype).reshape(-1, problem.leading("c")), 0) is None
+        assert misplaced(problem, memory["c"].view(c.dtype).reshape(-1, problem.leading("c"))) is None
         results = (Reference.of(problem, operands, product).compare(got) for product, got in enumerate(c))
         return min(results, key=lambda result: result.ok)
 

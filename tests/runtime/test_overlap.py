@@ -35,8 +35,8 @@ def test_a_baseline_is_set_against_our_time_of_its_own_kind(
     final = card.final([kernel], baselines=["cublaslt"])
     (baseline,) = baselines_of(final, final.timings[0])
     assert (final.timings[0].overlapped, baseline.pdl) == (ours, library == "between calls")
-    expected = pytest.approx((theirs_us, against_us, ratio), rel=0.01)
-    assert (baseline.time_us, baseline.against_us, baseline.ratio) == expected
+    expected = pytest.approx((theirs_us, against_us or 0, ratio), rel=0.01)
+    assert (baseline.time_us, baseline.against_us or 0, baseline.ratio) == expected
 
 
 @pytest.mark.parametrize(
