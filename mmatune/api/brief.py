@@ -17,7 +17,7 @@ from mmatune.search.consumer import Consumer
 from mmatune.search.nearest import nearest_legal, with_implied
 from mmatune.search.space import Space
 from mmatune.search.tolerance import Tolerated, tolerate
-from mmatune.verify.accuracy import Summation, data_for, relative_error
+from mmatune.verify.accuracy import Summation, check_budget, data_for, relative_error
 from mmatune.verify.rules import families
 
 LOOSEST_DEFAULT = 1e-2  # of the error budget
@@ -42,8 +42,7 @@ class Brief:
     consumer: str | None = None
 
     def __post_init__(self) -> None:
-        if self.max_error is not None and not self.max_error >= 0:
-            raise InputError(f"the error budget is {self.max_error}; it must be 0 or more")
+        check_budget(self.max_error)
         if unsupported := Space(self.problem, self.gpu, {}).unsupported():
             raise InputError(f"no kernel for {self.problem} ({unsupported[0].rule}): {unsupported[0].detail}")
         if self.consumer is not None:

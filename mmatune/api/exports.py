@@ -12,7 +12,6 @@ from mmatune import bundle
 from mmatune.api.stored import Winner
 from mmatune.api.unfinished import Outstanding, UnfinishedError
 from mmatune.api.workloads import workload_winners
-from mmatune.bundle import why_outdated
 from mmatune.errors import InputError, NoAnswerError
 from mmatune.export import c_header, cutlass, mlir, triton
 from mmatune.export.accuracy import ErrorBudget
@@ -21,6 +20,7 @@ from mmatune.export.c_names import DEFAULT_NAME, LONGEST_NAME, check_name
 from mmatune.export.files import Export, check_folder, write_export
 from mmatune.export.triton_shortlist import shortlist
 from mmatune.problem import Problem
+from mmatune.verify.accuracy import check_budget
 
 FORMATS = ("bundle", "triton", "cutlass", "mlir", "c")
 LEFT_OUT_FILE = "left-out.txt"
@@ -64,8 +64,7 @@ class Exporter:
         ):
             if value is not None and self.format not in formats:
                 raise InputError(f"{option} is for --format {' or '.join(formats)}, not {self.format}")
-        if max_error is not None and not max_error >= 0:
-            raise InputError(f"the error budget is {max_error}; it must be 0 or more")
+        check_budget(max_error)
         self._naming = triton.parse_naming("vllm" if naming is None else naming)
         self._name = check_name(DEFAULT_NAME if name is None else name)
         self._folder, self._max_error, self._force = folder, max_error, force
@@ -149,7 +148,7 @@ class Exporter:
         notes = list(export.notes)
         if "consumer" in result.notes:
             notes.append(f"This is mmatune's own kernel. The search {result.notes['consumer']}.")
-        if remark := why_outdated(winner.kernel):
+        if remark := bundle.why_outdated(winner.kernel):
             notes.append(f"{remark.capitalize()}.")
         return replace(export, notes=tuple(notes))
 

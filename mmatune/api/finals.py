@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from mmatune.api.brief import LOOSEST_DEFAULT, Brief
 from mmatune.api.consumers import note_on
 from mmatune.api.machine import Machine
-from mmatune.api.ranking import CLEARLY, NEARLY_AS_FAST, Finalist, preference, ranked, tied
+from mmatune.api.ranking import NEARLY_AS_FAST, Finalist, is_clearly_less, preference, ranked, tied
 from mmatune.api.trials import Trials, failed
 from mmatune.codegen.toolchain import disassemble
 from mmatune.config import Config
@@ -111,10 +111,10 @@ class Finals:
         """The last places go to trials that are nearly as fast as the first, and clearly more accurate."""
         fastest = self._fastest()
         longest = NEARLY_AS_FAST * (fastest[0].time_us or 0) + (fastest[0].spread_us or 0) if fastest else 0
-        accurate = fastest[:1]
-        for trial in sorted(fastest, key=lambda t: t.time_us or 0):
-            error, least = (self._brief.error(t.config) for t in (trial, accurate[-1]))
-            if (trial.time_us or 0) <= longest and error < least and CLEARLY * error <= least:
+        close = [trial for trial in fastest if (trial.time_us or 0) <= longest]
+        accurate, error = fastest[:1], self._brief.error
+        for trial in sorted(close, key=lambda t: t.time_us or 0):
+            if is_clearly_less(error(trial.config), error(accurate[-1].config)):
                 accurate.append(trial)
         kept = max(size - _PLACES_FOR_ACCURACY, 1)
         return list(dict.fromkeys([*fastest[:kept], *accurate[::-1][:_PLACES_FOR_ACCURACY], *fastest]))
@@ -213,7 +213,7 @@ class Finals:
 
 def _accuracy_note(leaders: Sequence[Leader]) -> dict[str, str]:
     winner, fastest = leaders[0], min(leaders, key=lambda leader: leader.time_us)
-    if fastest.rel_error == winner.rel_error or fastest.rel_error < CLEARLY * winner.rel_error:
+    if not is_clearly_less(winner.rel_error, fastest.rel_error):
         return {}
     lead = f"{1 - fastest.time_us / winner.time_us:.1%} faster, with an error of {fastest.rel_error:.1e}"
     return {"accuracy": f"the fastest is only {lead}, so the more accurate config wins"}

@@ -31,6 +31,10 @@ class Finalist:
         return (self.timing or self.estimate).time_us
 
 
+def is_clearly_less(error: float, other: float) -> bool:
+    return error < other and CLEARLY * error <= other
+
+
 def tied(finalists: Sequence[Finalist]) -> list[Finalist]:
     """Those that cannot be told from the fastest, and itself."""
     fastest = min(finalists, key=lambda f: f.time_us)
@@ -53,6 +57,6 @@ def ranked(finalists: Sequence[Finalist]) -> list[Finalist]:
     longest = max(AS_FAST * min(f.time_us for f in finalists), *(f.time_us for f in tied(finalists)))
     close = [f for f in finalists if f.time_us <= longest]
     least = min(f.error for f in close)
-    accurate = [f for f in close if f.error == least or f.error < CLEARLY * least]
+    accurate = [f for f in close if not is_clearly_less(least, f.error)]
     winner = min(tied(accurate), key=lambda f: preference(f.trial))
     return [winner, *sorted((f for f in finalists if f is not winner), key=lambda f: f.time_us)]

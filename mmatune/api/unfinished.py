@@ -111,8 +111,7 @@ class Ledger:
         )
         found: dict[tuple[Problem, str], Outstanding] = {}
         for each in sorted((*filter(None, shapes), *self.intended()), key=lambda each: each.since):
-            searches = self._by_problem.get(each.record.problem, ())
-            if not any(search.gpu == each.gpu and search.started_at > each.since for search in searches):
+            if not self._was_searched(each.record.problem, each.gpu, each.since):
                 found.pop(key := (each.record.problem, each.gpu), None)
                 found[key] = each
         return list(found.values())
@@ -120,14 +119,14 @@ class Ledger:
     def intended(self) -> Iterator[Outstanding]:
         """What a command that was stopped, or is still running, set out to search and has not begun."""
         for intent in intents(self._store):
-            searches = self._by_problem.get(intent.problem, ())
-            if not any(search.gpu == intent.gpu and search.started_at > intent.since for search in searches):
+            if not self._was_searched(intent.problem, intent.gpu, intent.since):
                 record = Unfinished(intent.problem, "waiting", "its command has given it no winner yet")
-                resume, earlier = (
-                    resuming.of_intent(intent, self._db),
-                    self._earlier(intent.problem, intent.gpu),
-                )
+                resume = resuming.of_intent(intent, self._db)
+                earlier = self._earlier(intent.problem, intent.gpu)
                 yield Outstanding(record, intent.gpu, None, intent.since, resume, earlier)
+
+    def _was_searched(self, problem: Problem, gpu: str, since: str) -> bool:
+        return any(each.gpu == gpu and each.started_at > since for each in self._by_problem.get(problem, ()))
 
     def _earlier(self, problem: Problem, gpu: str) -> Earlier | None:
         """The last winner for the problem, on that card if there is one."""

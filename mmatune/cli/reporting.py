@@ -51,7 +51,6 @@ def report(
     Example: mmatune report --search 2 --compare 1
     """
     from mmatune.api.comparison import compare
-    from mmatune.api.pages import page_output, write_page
     from mmatune.api.reports import as_results, leading_workload, not_overtaken
     from mmatune.api.stored import Selection
     from mmatune.report.comparison import comparison
@@ -62,7 +61,11 @@ def report(
 
     if only_list + of_workload + (other is not None) > 1:
         raise InputError("give only one of --list, --workload and --compare")
-    page = html and page_output(html, db, force=force)
+    page = None
+    if html:
+        from mmatune.api.pages import page_output, write_page
+
+        page = page_output(html, db, force=force)
     selection, out = Selection(db, shape, dtype, search_id, gpu), console(stderr=as_json)
     compared = None if other is None else compare(db, other, shape, dtype, search_id, gpu)
     found, outstanding = (

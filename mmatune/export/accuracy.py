@@ -10,6 +10,7 @@ from mmatune.isa.types import FP8
 from mmatune.records import OVERFLOW, FrontPoint, Leader, Result
 from mmatune.verify.accuracy import INPUTS, Summation, relative_error
 
+INTERVALS = (512, 256, 128, 64, 32)  # of promotion, to try for a budget: the least costly first
 _SCATTER = 1.5  # of a ratio of errors, from one kind of data to another
 
 

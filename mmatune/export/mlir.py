@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from mmatune.errors import NoAnswerError
-from mmatune.export.accuracy import ErrorBudget
+from mmatune.export.accuracy import INTERVALS, ErrorBudget
 from mmatune.export.files import Export
 from mmatune.export.mlir_ops import ELEMENTS, MLIR_VERSION, Operation, operation
 from mmatune.export.triton import commented
@@ -21,7 +21,6 @@ from mmatune.records import Result
 from mmatune.verify.accuracy import Summation
 
 FILES = LAYOUTS_FILE, INSTRUCTION_FILE = "layouts.ttgir", "instruction.mlir"
-_INTERVALS = (512, 256, 128, 64, 32)
 _NO_PROMISE = (
     "No time is promised for a kernel that is built from these: they hold only part of our schedule."
 )
@@ -108,7 +107,7 @@ def _ways_to_sum(budget: ErrorBudget, op: Operation) -> list[Summation]:
     """The simplest first: one chain, then promotions, then the winner's own with its splits."""
     problem, tuned = budget.result.problem, budget.tuned
     longest = SCALE_BLOCK if problem.scales == "block" else problem.k
-    intervals = [each for each in (None, tuned.promote_k, *_INTERVALS) if (each or problem.k) <= longest]
+    intervals = [each for each in (None, tuned.promote_k, *INTERVALS) if (each or problem.k) <= longest]
     ways = [*((each, None) for each in intervals), (tuned.promote_k, tuned.split_length)]
     return [Summation.by(problem, budget.gpu, op.family, op.depth, *way) for way in ways]
 

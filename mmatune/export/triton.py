@@ -12,7 +12,7 @@ from mmatune.export.files import Export
 from mmatune.export.triton_layouts import TRITON_VERSION, Derived, TritonConfig
 from mmatune.export.triton_mapping import Mapped
 from mmatune.export.triton_shortlist import for_every_shape, shortlist
-from mmatune.export.triton_sums import promotes, summation
+from mmatune.export.triton_sums import can_promote, promotes, summation
 from mmatune.problem import Problem
 from mmatune.records import Result, to_json
 from mmatune.verify.accuracy import Summation
@@ -84,7 +84,7 @@ def triton_files(
     # The fp8 shapes of a file are all named alike, so that one kernel takes them.
     fp8_naming, shared_naming = _carrying(naming, listed), _carrying(naming, [*listed, *shared])
     shapes = [
-        _Shape(budget, each, fp8_naming if _can_promote(budget.result) else naming)
+        _Shape(budget, each, fp8_naming if can_promote(budget.result.problem, budget.gpu.arch) else naming)
         for budget, each in zip(budgets, lists, strict=True)
     ]
     dropped = tuple(
@@ -119,10 +119,6 @@ def triton_files(
     lines = *_module(shapes, (*notes, *left_out)), *_shared_lines(shared, shared_naming), ""
     files = {JSON_FILE: to_json(document), PYTHON_FILE: "\n".join(lines).encode()}
     return Export(files, (*left_out, *dropped), notes)
-
-
-def _can_promote(result: Result) -> bool:
-    return promotes(result.problem, "wgmma") and result.target.arch == "sm_90a"
 
 
 def _carrying(naming: Naming, configs: Sequence[TritonConfig]) -> Naming:

@@ -26,6 +26,11 @@ def promotes(problem: Problem, family: str) -> bool:
     return family == "wgmma" and problem.a in FP8 and problem.acc == "f32" and problem.scales != "block"
 
 
+def can_promote(problem: Problem, arch: str) -> bool:
+    """Whether it does so for some config on this architecture."""
+    return arch == "sm_90a" and promotes(problem, "wgmma")
+
+
 def promotion_rule(problem: Problem, family: str) -> str:
     if problem.scales == "block":
         return f"a Triton kernel applies block scales once in each K step, which must divide {SCALE_BLOCK}"

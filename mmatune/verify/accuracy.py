@@ -14,9 +14,14 @@ from mmatune.problem import Problem
 from mmatune.verify.samples import INPUTS, Data, spread
 from mmatune.verify.summation import Summation, block_factors
 
-__all__ = ["INPUTS", "MAX_K", "Summation", "basis", "data_for", "relative_error"]
+__all__ = ["INPUTS", "MAX_K", "Summation", "basis", "check_budget", "data_for", "relative_error"]
 
 MAX_K = 2**20  # the model walks all of K, which takes seconds at this size
+
+
+def check_budget(max_error: float | None) -> None:
+    if max_error is not None and not max_error >= 0:
+        raise InputError(f"the error budget is {max_error}; it must be 0 or more")
 
 
 def data_for(problem: Problem, inputs: str | None) -> Data:

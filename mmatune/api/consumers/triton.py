@@ -5,7 +5,7 @@ from itertools import product
 from mmatune.config import DEFAULTS, KNOBS, format_pins
 from mmatune.export.triton_layouts import derive, least_block, refusal
 from mmatune.export.triton_mapping import LACKING, knobs_of, literal
-from mmatune.export.triton_sums import promotes, promotion_rule
+from mmatune.export.triton_sums import can_promote, promotes, promotion_rule
 from mmatune.isa.gpus import Gpu
 from mmatune.isa.types import TYPES
 from mmatune.plan import Plan
@@ -106,12 +106,12 @@ def limits(problem: Problem, gpu: Gpu) -> Consumer:
         triton_problem, triton_knobs, triton_warps, triton_block, triton_depth,
         triton_layout, triton_swizzle, triton_promotion,
     )  # fmt: skip
-    can_promote = problem.scales == "block" or (gpu.arch == "sm_90a" and promotes(problem, "wgmma"))
+    has_promotion = problem.scales == "block" or can_promote(problem, gpu.arch)
     values = {
         **{knob: (DEFAULTS[knob],) for knob in (*LACKING, "cluster")},
         **dict.fromkeys(("instr_n", "repeats_m", "repeats_n"), _POWERS),
         "warps": [(down, across) for down, across in product(_POWERS, _POWERS) if down * across in _WARPS],
-        "promote_k": (*_POWERS, None) if can_promote else (None,),
+        "promote_k": (*_POWERS, None) if has_promotion else (None,),
     }
     return Consumer(rules, values, _MOST_STAGES)
 

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from mmatune.arithmetic import ceil_div
-from mmatune.export.accuracy import ErrorBudget
+from mmatune.export.accuracy import INTERVALS, ErrorBudget
 from mmatune.export.cutlass.draft import Draft
 from mmatune.export.cutlass.nearest import adapted, nearest
 from mmatune.isa.types import FP8
 from mmatune.verify.accuracy import Summation
 
-_INTERVALS = (512, 256, 128, 64, 32)
 _SPLITS = (2, 4, 8, 16)
 
 
@@ -53,7 +52,7 @@ def _more_accurate(tuned: Callable[[], Draft], why: str) -> Iterator[Draft]:
 
     yield widened()
     if (winner := tuned()).problem.a in FP8:
-        for interval in _INTERVALS:
+        for interval in INTERVALS:
             (draft := widened()).set(why, promote_k=interval)
             draft.set_tile(why, k=min(draft.config.tile[2], interval))
             yield draft

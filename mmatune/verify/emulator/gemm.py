@@ -60,6 +60,14 @@ class Emulation:
     written: int = 0
     bank_conflicts: dict[int, int] = field(default_factory=dict)
 
+    def prefixed(self, words: str) -> "Emulation":
+        """With `words` ahead of each message that tells of a failure."""
+        comparison = self.comparison
+        if comparison and not comparison.ok:
+            comparison = replace(comparison, detail=words + comparison.detail)
+        faults = tuple(replace(fault, message=words + fault.message) for fault in self.faults)
+        return replace(self, faults=faults, comparison=comparison)
+
 
 def emulate(
     ptx: str,
@@ -225,11 +233,7 @@ def _in_launch(emulation: Emulation, number: int) -> Emulation:
     """Say so if it failed only after launches that passed, since the cause is then what they left behind."""
     if emulation.ok or number == 1:
         return emulation
-    prefix, comparison = f"in launch {number} on the same workspace, ", emulation.comparison
-    if comparison and not comparison.ok:
-        comparison = replace(comparison, detail=prefix + comparison.detail)
-    faults = tuple(replace(fault, message=prefix + fault.message) for fault in emulation.faults)
-    return replace(emulation, faults=faults, comparison=comparison)
+    return emulation.prefixed(f"in launch {number} on the same workspace, ")
 
 
 def _made_inputs(problem: Problem, seed: int) -> Mapping[str, Input]:

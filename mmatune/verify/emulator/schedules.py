@@ -39,11 +39,7 @@ class Exploration:
         emulation = replace(emulation, warnings=tuple(self._warnings.values()))
         if emulation.ok or schedule is Schedule.FORWARD:
             return emulation
-        prefix, comparison = f"{schedule.value}, ", emulation.comparison
-        if comparison and not comparison.ok:
-            comparison = replace(comparison, detail=prefix + comparison.detail)
-        faults = tuple(replace(fault, message=prefix + fault.message) for fault in emulation.faults)
-        return replace(emulation, faults=faults, comparison=comparison)
+        return emulation.prefixed(f"{schedule.value}, ")
 
     def untried(self) -> list[Schedule]:
         """Those under which the kernel may do something that it has not done yet."""
