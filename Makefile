@@ -3,20 +3,24 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 HEAVY := $(VENV)-heavy
 
-.PHONY: demo test test-heavy test-all lint mutants benchmarks wheels
+.PHONY: demo test test-sweeps test-heavy test-all lint mutants benchmarks wheels
 
 demo: $(VENV)/.run
 	$(BIN)/mmatune search 4096x4096x4096 --dtype bf16
 	$(BIN)/mmatune search 4096x4096x7168 --dtype e4m3
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m "not heavy"
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m "not heavy and not sweep"
 
-# The tests that need large packages get an environment of their own. Each skips if its package is missing.
+test-sweeps: $(VENV)/.dev
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m "sweep and not heavy"
+
+# The tests that need large packages get an environment of their own. Each skips if its package is
+# missing, or with CI=true fails.
 test-heavy: $(HEAVY)/.installed
 	$(HEAVY)/bin/python -m pytest -n auto --maxprocesses 4 -m heavy
 
-test-all: test test-heavy
+test-all: test test-sweeps test-heavy
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

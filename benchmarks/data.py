@@ -9,8 +9,8 @@ import os
 import sys
 import time
 
-from mmatune.api.bench import TRIALS_S
-from mmatune.api.suite import cases, variety
+from mmatune.bench.scorecard import TRIALS_S
+from mmatune.bench.suite import cases, variety
 from mmatune.problem import parse_problem
 from mmatune.runtime.child import ONE_THREAD
 from mmatune.runtime.workload import datasets

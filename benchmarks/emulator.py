@@ -8,7 +8,7 @@ from mmatune.arithmetic import ceil_div
 from mmatune.codegen import generate
 from mmatune.launch import Launch, parse_launch
 from mmatune.verify.emulator import emulate
-from mmatune.verify.rehearsal import small_launch
+from mmatune.verify.emulator_check import small_launch
 from tests.kernels import plan_for
 from tests.shared_data import SHARED
 

@@ -18,15 +18,15 @@ from itertools import islice, product
 from math import prod
 from typing import Any
 
-from mmatune.api.workshop import build
-from mmatune.codegen.toolchain import disassemble
+from mmatune.codegen.ptx.toolchain import disassemble
 from mmatune.isa.gpus import GPUS, Gpu
 from mmatune.isa.instructions import Mma, instructions
 from mmatune.isa.types import FP8
 from mmatune.plan import Plan, WarpPlan
 from mmatune.problem import Problem, parse_problem
 from mmatune.search.space import Space
-from mmatune.verify.rehearsal import rehearse
+from mmatune.tune.compiler_pool import build
+from mmatune.verify.emulator_check import check_in_emulator
 from mmatune.verify.rules.problems import output_types
 from tests.shared_data import SHARED
 
@@ -126,12 +126,12 @@ def flaw(case: Case) -> str | None:
     built, where = build(plan), f"{case}: {plan.problem} {plan.config}"
     if built.report.rejection:
         return f"{where}: {built.report.rejection}"
-    types = map(plan.problem.dtype, plan.tensors)  # in the instruction's order
+    types = [plan.problem.tensor(name).dtype.name for name in plan.tensors]  # in the instruction's order
     opcode = _opcodes().get((case.gpu.arch, row.family, *map(str, row.shape), *types, row.acc))
     if opcode and not row.emulated and opcode not in disassemble(built.kernel.cubin):
         return f"{where}: the SASS has no {opcode}"
-    rehearsal = rehearse(plan, built.kernel.ptx)
-    return None if rehearsal.ok else f"{where}: {rehearsal.detail}"
+    emulated = check_in_emulator(plan, built.kernel.ptx)
+    return None if emulated.ok else f"{where}: {emulated.detail}"
 
 
 def main(seed: int = 0) -> int:

@@ -143,14 +143,14 @@ def warm_cache():
     )
     with open_card(stub) as card:
         final = card.final([kernel])
-        floor_us = 1e6 * sum(map(kernel.launch.problem.nbytes, "abc")) / card.device.dram_bytes_per_s
+        floor_us = 1e6 * kernel.launch.problem.total_bytes / card.device.dram_bytes_per_s
     assert final.timings[0].time_us >= floor_us and "normal" in final.notes["data"]
     return f"{final.timings[0].time_us:.1f} synthetic µs, over a floor of {floor_us:.1f}; data: {final.notes['data']}"
 
 
 def another_card():
     stub, arguments = new_stub(), [*map(str, SEARCH), "--trials", "2"]
-    run = "import mmatune.api.machine as m, mmatune.cli; {}; mmatune.cli.main()"
+    run = "import mmatune.runtime.machine as m, mmatune.cli; {}; mmatune.cli.main()"
     changes = [
         ("H100", "pass", 2),
         ("H100", "pass", 0),

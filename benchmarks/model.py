@@ -135,7 +135,9 @@ def as_our_kernel(shape: triton.Shape, blocks: triton.Blocks, gpu: Gpu) -> Plan:
     tile, warps = (blocks.m, blocks.n, blocks.k), (blocks.m // rows, blocks.n // columns)
     config = Config("mma", (16, 8, 16), tile, warps, min(2 * blocks.k, 128), None, max(blocks.stages, 2))
     problem = replace(
-        problem, lda=max(shape.lda, problem.leading("a")), ldb=max(shape.ldb, problem.leading("b"))
+        problem,
+        lda=max(shape.lda, problem.tensor("a").leading),
+        ldb=max(shape.ldb, problem.tensor("b").leading),
     )
     plans = [Plan(problem, replace(config, ctas_per_sm=ctas), gpu) for ctas in (4, 3, 2, 1)]
     return next((plan for plan in plans if not check(plan, _RESOURCES)), plans[-1])

@@ -15,7 +15,7 @@ from math import inf
 from pathlib import Path
 
 from benchmarks.model import ROOT, read_record
-from mmatune.api.landscapes import sub_grid, sub_space
+from mmatune.bench.landscapes import sub_grid, sub_space
 from mmatune.config import Config
 from mmatune.records import Rejection, Trial
 from mmatune.search.guesses import best_guesses

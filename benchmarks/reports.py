@@ -14,14 +14,14 @@ import time
 from itertools import product
 from pathlib import Path
 
-from mmatune.api.brief import Brief
-from mmatune.api.effects import knob_effects
-from mmatune.api.machine import find_machine
-from mmatune.api.single import emit
+from mmatune.analysis.effects import knob_effects
 from mmatune.problem import parse_problem
 from mmatune.records import Trial
 from mmatune.report.why import notable
+from mmatune.runtime.machine import find_machine
 from mmatune.store import Store
+from mmatune.tune.request import SearchRequest
+from mmatune.tune.single import emit
 from tests.report.invented import CHOICES, START, add_search, climb, history_of, planted_us, with_knob
 
 TRIALS, SEARCHES = 100_000, 500
@@ -45,7 +45,7 @@ def build(folder: Path) -> None:
     """Every search gets six real kernels, so that the files have the size that they would have."""
     trials, machine, each = many_trials(), find_machine("h100", predict=True), TRIALS // SEARCHES
     pins = {"instr": (64, 256, 16), "tile": (128, 256, 64), "warps": (8, 1)}
-    _, kernel = emit(Brief(parse_problem("4096x4096x4096"), machine.gpu, pins), machine)
+    _, kernel = emit(SearchRequest(parse_problem("4096x4096x4096"), machine.gpu, pins), machine)
     add_search(folder / "one.db", trials)
     for index in range(SEARCHES):
         add_search(folder / "many.db", trials[index * each : (index + 1) * each], f"{index + 1}x4096x4096")

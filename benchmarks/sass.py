@@ -9,15 +9,15 @@ import re
 import sys
 
 from mmatune.codegen import generate
-from mmatune.codegen.ptxas import run_ptxas
-from mmatune.codegen.toolchain import disassemble, tool_version
+from mmatune.codegen.ptx.ptxas import run_ptxas
+from mmatune.codegen.ptx.toolchain import disassemble, tool_version
 from mmatune.config import Config
 from mmatune.isa.gpus import GPUS
 from mmatune.isa.instructions import WGMMA_K_BYTES, WGMMA_M
 from mmatune.isa.types import TYPES
 from mmatune.plan import Plan
 from mmatune.problem import parse_problem
-from mmatune.runtime import triton_gemm
+from mmatune.runtime.baselines import triton_gemm
 from mmatune.verify.assembly import read_report
 from mmatune.verify.sass import main_loop
 

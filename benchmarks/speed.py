@@ -12,11 +12,11 @@ import time
 from collections.abc import Callable
 from itertools import islice
 
-from mmatune.api.cases import random_plans
-from mmatune.api.workshop import Workshop
+from mmatune.bench.cases import random_plans
 from mmatune.codegen import generate
-from mmatune.codegen.ptxas import run_ptxas
+from mmatune.codegen.ptx.ptxas import run_ptxas
 from mmatune.isa.gpus import GPUS
+from mmatune.tune.compiler_pool import CompilerPool
 
 SEARCHES = (
     ("4096x4096x4096", "bf16", "h100"),
@@ -40,10 +40,10 @@ def candidates() -> bool:
         print(
             f"{name} a candidate: median {statistics.median(times) * 1e3:.1f} ms, most {max(times) * 1e3:.0f} ms"
         )
-    with Workshop() as workshop:
+    with CompilerPool() as compilers:
         for plan in plans:
-            workshop.order(plan)
-        elapsed = seconds(lambda: [workshop.collect(plan) for plan in plans])
+            compilers.order(plan)
+        elapsed = seconds(lambda: [compilers.collect(plan) for plan in plans])
     print(f"both, on {os.cpu_count()} cores: {len(plans) / elapsed:.1f} candidates a second")
     return all(ours < theirs for ours, theirs in zip(generating, assembling, strict=True))
 

@@ -8,13 +8,13 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 
-from mmatune.api.cases import random_plans
-from mmatune.api.workshop import build
+from mmatune.bench.cases import random_plans
 from mmatune.config import KNOBS
 from mmatune.isa.gpus import GPUS
 from mmatune.plan import Plan
 from mmatune.records import Rejection
-from mmatune.verify.rehearsal import rehearse
+from mmatune.tune.compiler_pool import build
+from mmatune.verify.emulator_check import check_in_emulator
 
 
 def examine(plan: Plan) -> tuple[Rejection | None, str | None]:
@@ -23,8 +23,8 @@ def examine(plan: Plan) -> tuple[Rejection | None, str | None]:
     verdict = built.report.rejection
     if not built.kernel.cubin:
         return verdict, str(verdict)
-    rehearsal = rehearse(plan, built.kernel.ptx, launches=2)
-    return verdict, None if rehearsal.ok else rehearsal.detail
+    emulated = check_in_emulator(plan, built.kernel.ptx, launches=2)
+    return verdict, None if emulated.ok else emulated.detail
 
 
 def main(count: int = 200, seed: int = 0) -> int:

@@ -13,29 +13,29 @@ from concurrent.futures import ProcessPoolExecutor
 
 from msgspec.structs import asdict
 
-from mmatune.api.brief import Brief
-from mmatune.api.suite import cases, variety
-from mmatune.api.workshop import build
+from mmatune.bench.suite import cases, variety
 from mmatune.config import DEFAULTS, Config
 from mmatune.isa.gpus import GPUS
 from mmatune.problem import Problem, parse_problem
 from mmatune.search.guesses import best_guesses
 from mmatune.search.model import predict
-from mmatune.verify.rehearsal import rehearse
+from mmatune.tune.compiler_pool import build
+from mmatune.tune.request import SearchRequest
+from mmatune.verify.emulator_check import check_in_emulator
 
 CHECK_GOAL_S = 10
 
 
 def examine(problem: Problem) -> tuple[Config, str | None, float]:
     """The config, what is wrong with it, and the CPU seconds that the emulator took."""
-    space = Brief(problem, GPUS["h100"]).space
+    space = SearchRequest(problem, GPUS["h100"]).space
     config = best_guesses(space, lambda config: predict(space.plan(config)).time_us)[0]
     built = build(space.plan(config))
     if built.report.rejection:
         return config, str(built.report.rejection), 0
     started = time.process_time()
-    rehearsal = rehearse(space.plan(config), built.kernel.ptx)
-    return config, None if rehearsal.ok else rehearsal.detail, time.process_time() - started
+    emulated = check_in_emulator(space.plan(config), built.kernel.ptx)
+    return config, None if emulated.ok else emulated.detail, time.process_time() - started
 
 
 def main() -> int:

@@ -24,17 +24,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Gemm": "loaded",
-    "load": "loaded",
+    "Gemm": "serve",
+    "load": "serve",
     "Result": "records",
-    "Tuned": "api.public",
-    "tune": "api.public",
+    "Tuned": "api",
+    "tune": "api",
 }
 
 if TYPE_CHECKING:
-    from mmatune.api.public import Tuned, tune
-    from mmatune.loaded import Gemm, load
+    from mmatune.api import Tuned, tune
     from mmatune.records import Result
+    from mmatune.serve import Gemm, load
 else:  # hidden from type checkers, which would otherwise allow any name
 
     def __getattr__(name: str) -> object:

@@ -28,6 +28,10 @@ class TensorMap(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     box: tuple[Positive, ...]
     swizzle: Literal[0, 32, 64, 128]
 
+    def dtype(self, problem: Problem) -> str:
+        """A packed copy has its input's."""
+        return problem.tensor(self.tensor.removeprefix("packed_")).dtype.name
+
 
 class Param(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """One kernel parameter. Exactly one field is set; a null `pointer` is the address 0."""

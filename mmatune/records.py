@@ -24,7 +24,7 @@ class Target(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     driver: str | None = None
 
 
-class Request(msgspec.Struct, frozen=True):
+class SearchKey(msgspec.Struct, frozen=True):
     """What makes one search differ from another. Asking the same again resumes it.
 
     `generator` is a digest of the code that makes the kernels, and of the model that predicts their times.

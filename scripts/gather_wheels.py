@@ -11,7 +11,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-from mmatune.api.checklist import commit_of
+from mmatune.bench.checklist import commit_of
 
 LIMIT_BYTES = 40 * 10**6
 LEFT_OUT = ("numpy", "nvidia-cuda-nvcc", "nvidia-cuda-nvdisasm", "mypy", "ruff")

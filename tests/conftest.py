@@ -1,4 +1,5 @@
 import functools
+import os
 import re
 import shutil
 import subprocess
@@ -8,8 +9,9 @@ import pytest
 
 from tests.stub_driver import Stub, build
 
+_DOES_NOT_APPLY = re.compile(r"\.\./shared is absent| is installed|this PyTorch has CUDA")
 _FIND_CARD = """
-from mmatune.api.machine import find_machine
+from mmatune.runtime.machine import find_machine
 machine = find_machine()
 print(machine.gpu.arch if machine.device else machine.why_predicted)
 """
@@ -28,6 +30,18 @@ def pytest_runtest_setup(item):
         arch = marker.args[0] if marker.args else "sm_"
         if not _card().startswith(arch):
             pytest.skip(f"needs {f'an {arch} card' if marker.args else 'a GPU'}: {_card()}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """CI installs all that a heavy test needs but a card and ../shared, so there any other skip is a failure."""
+    report = yield
+    must_run = item.get_closest_marker("heavy") and not item.get_closest_marker("gpu")
+    if os.environ.get("CI") == "true" and must_run and report.skipped:
+        reason = report.longrepr[-1]
+        if not _DOES_NOT_APPLY.search(reason):
+            report.outcome, report.longrepr = "failed", f"with CI=true a heavy test may not skip. {reason}"
+    return report
 
 
 @pytest.fixture(scope="session", autouse=True)

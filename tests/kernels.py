@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from mmatune.codegen import generate
-from mmatune.codegen.ptxas import assemble
+from mmatune.codegen.ptx.ptxas import assemble
 from mmatune.config import Config, parse_pins
 from mmatune.isa.gpus import GPUS
 from mmatune.launch import Kernel, Param

@@ -19,11 +19,11 @@ def accuracy(
 
     Example: mmatune accuracy 128x4096x16384 --dtype e4m3 --set split_k=4
     """
-    from mmatune.api.error_table import error_table
-    from mmatune.api.machine import find_machine
+    from mmatune.analysis.error_table import error_table
     from mmatune.config import parse_pins
     from mmatune.report.console import console
     from mmatune.report.error_table import print_error_table
+    from mmatune.runtime.machine import find_machine
 
     problem, pins = given.problem(shape), parse_pins(settings or ())
     errors = error_table(problem, find_machine(gpu, predict=True).gpu, pins, inputs)

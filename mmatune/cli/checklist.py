@@ -40,15 +40,15 @@ def checklist(
 
     Example: mmatune checklist --step right --step numerics
     """
-    from mmatune.api.brief import Brief
-    from mmatune.api.checklist import Checklist, choose_steps, prepare
-    from mmatune.api.checklist.archive import folder_name
-    from mmatune.api.checklist.steps import on_card_tests
-    from mmatune.api.machine import find_machine, generator_digest
-    from mmatune.api.tuner import Tuner
+    from mmatune.bench.checklist import Checklist, choose_steps, prepare
+    from mmatune.bench.checklist.archive import folder_name
+    from mmatune.bench.checklist.steps import on_card_tests
     from mmatune.problem import parse_problem
     from mmatune.report.checklist import outcome_lines
     from mmatune.report.progress import counting
+    from mmatune.runtime.machine import find_machine, generator_digest
+    from mmatune.tune.request import SearchRequest
+    from mmatune.tune.tuner import Tuner
 
     problems = [parse_problem(shape, dtype) for shape in shapes or ()]
     if tests and not on_card_tests(tests):
@@ -57,7 +57,7 @@ def checklist(
     steps, machine = choose_steps(step or (), o.positive(seconds, "--time")), find_machine()
     machine.require_device("checklist")
     for problem in problems:
-        Brief(problem, machine.gpu)
+        SearchRequest(problem, machine.gpu)
     out = out or Path("results", folder_name(machine.gpu.name, generator_digest(True)))
     archive = archive or Path(f"{out.resolve() if out.name in ('', '..') else out}.tar.gz")
     prepare(machine, out, archive)
@@ -87,7 +87,7 @@ def unpack(
 
     Example: mmatune unpack mmatune-records.tar.gz
     """
-    from mmatune.api.checklist.archive import read_archive, restore
+    from mmatune.bench.checklist.archive import read_archive, restore
 
     provenance, files = read_archive(archive)
     folder = into / provenance.folder

@@ -75,7 +75,7 @@ def _archs() -> list[str]:
 
 
 def _formats() -> list[str]:
-    from mmatune.api.exports import FORMATS
+    from mmatune.export.exporter import FORMATS
 
     return list(FORMATS)
 

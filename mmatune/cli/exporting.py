@@ -60,11 +60,11 @@ def export(
 
     Example: mmatune export 4096x4096x4096 --format triton --out gemm
     """
-    from mmatune.api.exports import Exporter
-    from mmatune.api.stored import Selection
-    from mmatune.api.unfinished import UnfinishedError
+    from mmatune.export.exporter import Exporter
     from mmatune.report.console import console
     from mmatune.report.exports import print_exported, print_withheld
+    from mmatune.store.selection import Selection
+    from mmatune.store.unfinished import UnfinishedError
 
     exporter = Exporter(format_, out, naming=naming, name=name, max_error=max_error, force=force)
     selection = Selection(db, shape, dtype, search_id, gpu)

@@ -76,8 +76,8 @@ def doctor(as_json: o.AsJson = False) -> None:
 
     Example: mmatune doctor
     """
-    from mmatune.api.doctor import examine
     from mmatune.report.console import console, fields
+    from mmatune.runtime.doctor import examine
 
     checks = examine()
     if as_json:

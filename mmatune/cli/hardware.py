@@ -45,7 +45,7 @@ def bench(
 
     Example: mmatune bench --quick
     """
-    from mmatune.api import suite
+    from mmatune.bench import suite
     from mmatune.report.bench import print_bench, print_suite
     from mmatune.report.console import console
 
@@ -66,13 +66,13 @@ def bench(
             print_suite(console(), problems, suite.purposes())
         return
 
-    from mmatune.api import bench as api
-    from mmatune.api.brief import Brief
-    from mmatune.api.machine import find_machine
-    from mmatune.api.tuner import Tuner
+    from mmatune.bench import scorecard as api
     from mmatune.files import Kind, Output
     from mmatune.records import to_json
     from mmatune.report.progress import watching
+    from mmatune.runtime.machine import find_machine
+    from mmatune.tune.request import SearchRequest
+    from mmatune.tune.tuner import Tuner
 
     budget = o.budget(trials, api.TRIALS_S if trials is None and seconds is None else seconds)
     machine = find_machine()
@@ -81,7 +81,7 @@ def bench(
         problems = suite.within_reach(problems, machine.gpu) or problems
     # Bad input is refused now. The suite's shapes are sound, so one of each type tries the options.
     for problem in problems if shapes else {problem.a: problem for problem in problems}.values():
-        Brief(problem, machine.gpu).feasible()
+        SearchRequest(problem, machine.gpu).feasible()
     out = out or api.default_output(machine)
     out.parent.mkdir(parents=True, exist_ok=True)
     record = Output(out, Kind.json("a record of `mmatune bench`", "results", "standings"), force)
@@ -114,7 +114,7 @@ def run(
 
     Example: mmatune run gemm/kernel.ptx gemm/launch.json
     """
-    from mmatune.api.foreign import run_files
+    from mmatune.analysis.kernel_files import run_files
     from mmatune.report.console import microseconds
     from mmatune.runtime.values import Failure, Timing
 

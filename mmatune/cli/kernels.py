@@ -35,12 +35,12 @@ def verify(
     """
     from msgspec.structs import asdict
 
-    from mmatune.api import single
-    from mmatune.api.machine import find_machine
     from mmatune.config import parse_pins
     from mmatune.report.console import console
     from mmatune.report.fragments import print_disagreement
     from mmatune.report.verdicts import print_verdict
+    from mmatune.runtime.machine import find_machine
+    from mmatune.tune import single
 
     pins, card = parse_pins(settings or ()), find_machine(gpu, predict=True).gpu
     vectors = {name: text for name, text in zip("abc", (a, b, c), strict=True) if text is not None}
@@ -84,22 +84,22 @@ def emit(
 
     Example: mmatune emit 200x328x520 --set tile=128x256x64 --out gemm
     """
-    from mmatune.api import single
-    from mmatune.api.brief import Brief
-    from mmatune.api.machine import find_machine
     from mmatune.bundle import FILES
     from mmatune.config import parse_pins
     from mmatune.export import check_folder, write_bundle
     from mmatune.records import Results
     from mmatune.report.console import console
     from mmatune.report.results import print_bundle
+    from mmatune.runtime.machine import find_machine
+    from mmatune.tune import single
+    from mmatune.tune.request import SearchRequest
 
     problem = given.problem(shape)
     check_folder(out, FILES, force=force)
     pins, machine = parse_pins(settings or ()), find_machine(gpu, predict=True)
     if max_error is None and "promote_k" in pins:
         max_error = math.inf
-    result, kernel = single.emit(Brief(problem, machine.gpu, pins, max_error, inputs, pdl), machine)
+    result, kernel = single.emit(SearchRequest(problem, machine.gpu, pins, max_error, inputs, pdl), machine)
     files = write_bundle(out, result, kernel, force=force)
     if as_json:
         o.print_json(Results(1, (result,)))
@@ -137,7 +137,7 @@ def emulate(
 
     Example: mmatune emulate gemm/kernel.ptx gemm/launch.json --strict --cta 0
     """
-    from mmatune.api.foreign import emulate_files
+    from mmatune.analysis.kernel_files import emulate_files
     from mmatune.report.console import console
     from mmatune.report.verdicts import print_emulation
 

@@ -11,8 +11,8 @@ from mmatune.errors import InputError
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from mmatune.api.stored import Found
     from mmatune.records import Workload
+    from mmatune.store.selection import Found
 
 _IN_FULL = 5  # more searches than this get a line each
 
@@ -50,20 +50,20 @@ def report(
 
     Example: mmatune report --search 2 --compare 1
     """
-    from mmatune.api.comparison import compare
-    from mmatune.api.reports import as_results, leading_workload, not_overtaken
-    from mmatune.api.stored import Selection
+    from mmatune.analysis.comparison import compare
+    from mmatune.analysis.reports import as_results, leading_workload, not_overtaken
     from mmatune.report.comparison import comparison
     from mmatune.report.console import console
     from mmatune.report.sections import print_section
     from mmatune.report.stored import print_list
     from mmatune.report.unfinished import print_unfinished
+    from mmatune.store.selection import Selection
 
     if only_list + of_workload + (other is not None) > 1:
         raise InputError("give only one of --list, --workload and --compare")
     page = None
     if html:
-        from mmatune.api.pages import page_output, write_page
+        from mmatune.report.page.writing import page_output, write_page
 
         page = page_output(html, db, force=force)
     selection, out = Selection(db, shape, dtype, search_id, gpu), console(stderr=as_json)
@@ -95,8 +95,8 @@ def report(
 def _print_searches(
     out: "Console", db: Path, found: "Found", workload: "Workload | None", in_full: bool
 ) -> None:
-    from mmatune.api.insight import insights
-    from mmatune.api.reports import heaviest_first
+    from mmatune.analysis.insight import insights
+    from mmatune.analysis.reports import heaviest_first
     from mmatune.report.results import print_next
     from mmatune.report.stored import print_recent, print_search
     from mmatune.report.workload import print_workload

@@ -6,10 +6,6 @@ from pathlib import Path
 
 import typer
 
-from mmatune.api.campaign import Campaign, Job
-from mmatune.api.stored import search_of
-from mmatune.api.tally import Tally
-from mmatune.api.workload_log import WorkloadLog
 from mmatune.cli import options as o
 from mmatune.cli.interrupts import STATUS, Interrupts
 from mmatune.errors import MmatuneError, notice
@@ -19,6 +15,10 @@ from mmatune.report.console import console
 from mmatune.report.progress import watching
 from mmatune.report.results import print_next, print_result
 from mmatune.report.workload import print_finished, print_stopped, print_workload
+from mmatune.store.selection import search_of
+from mmatune.tune.campaign import Campaign, Job
+from mmatune.tune.tally import Tally
+from mmatune.tune.workload_log import WorkloadLog
 
 
 class Run:
@@ -37,7 +37,7 @@ class Run:
     def tune(self, campaign: Campaign, jobs: Sequence[Job], log: WorkloadLog | None = None) -> None:
         self._why_predicted = "" if campaign.ray else campaign.machine.why_predicted
         problems = (
-            [shape.problem for shape in log.workload.shapes] if log else [job.brief.problem for job in jobs]
+            [shape.problem for shape in log.workload.shapes] if log else [job.request.problem for job in jobs]
         )
         self._tally, self._log = Tally(problems), log
         winners = campaign.run(jobs, self._watch, self._failed if log or len(jobs) > 1 else None, self._won)
@@ -54,7 +54,7 @@ class Run:
 
     @contextmanager
     def _watch(self, job: Job) -> Iterator[Callable[[Trial], None]]:
-        problem, stopped = job.brief.problem, False
+        problem, stopped = job.request.problem, False
         if self._log and not self._begun:
             with self._interrupts.held():
                 self._begun = True
@@ -88,10 +88,10 @@ class Run:
 
     def _failed(self, job: Job, error: MmatuneError) -> None:
         self._interrupts.check()
-        self._tally.failed(job.brief.problem, error)
-        notice(f"{job.brief.problem} is left out: {' '.join(str(error).split())}")
+        self._tally.failed(job.request.problem, error)
+        notice(f"{job.request.problem} is left out: {' '.join(str(error).split())}")
         if self._log:
-            self._log.failed(job.brief.problem, error)
+            self._log.failed(job.request.problem, error)
 
     def conclude(self) -> None:
         results, unfinished = self._tally.results, self._tally.unfinished

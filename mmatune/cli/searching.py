@@ -15,10 +15,10 @@ from mmatune.cli.shapes import read
 from mmatune.errors import InputError
 
 if TYPE_CHECKING:
-    from mmatune.api.machine import Machine
     from mmatune.config import Pins
     from mmatune.problem import Problem
     from mmatune.records import Workload
+    from mmatune.runtime.machine import Machine
     from mmatune.workload.rows import Reading
 
 __all__ = ["export", "report", "search"]
@@ -67,9 +67,9 @@ def search(
     if not files and (tokens is not None or tp is not None):
         raise InputError("--tokens and --tp are for a model's config.json, and --shapes names none")
     with Interrupts() as interrupts, ExitStack() as intent:
-        from mmatune.api.intents import intending
-        from mmatune.api.machine import find_machine
         from mmatune.config import parse_pins
+        from mmatune.runtime.machine import find_machine
+        from mmatune.tune.intents import intending
 
         def declare() -> "tuple[tuple[Workload, Reading] | None, list[Problem], Pins, Machine]":
             """This comes ahead of the slow imports, so that even an early kill leaves its mark."""
@@ -85,11 +85,11 @@ def search(
 
         declared = interrupts.stoppably(declare)
 
-        from mmatune.api.brief import Brief
-        from mmatune.api.campaign import Campaign, Job
-        from mmatune.api.vetting import vet, vet_errors
-        from mmatune.api.workload_log import WorkloadLog
         from mmatune.cli.running import Run
+        from mmatune.tune.campaign import Campaign, Job
+        from mmatune.tune.request import SearchRequest
+        from mmatune.tune.vetting import vet, vet_errors
+        from mmatune.tune.workload_log import WorkloadLog
 
         run = Run(interrupts, db, as_json)
 
@@ -98,8 +98,8 @@ def search(
             listed, problems, pins, machine = declared
             budget = o.budget(trials, seconds)
             o.positive(kernel_limit, "--kernel-limit")
-            brief_for = partial(
-                Brief,
+            request_for = partial(
+                SearchRequest,
                 gpu=machine.gpu,
                 pins=pins,
                 max_error=max_error,
@@ -108,16 +108,16 @@ def search(
                 consumer=consumer,
             )
             if listed:
-                briefs = vet(*listed, brief_for)
-                vet_errors(*listed, briefs)
+                requests = vet(*listed, request_for)
+                vet_errors(*listed, requests)
             else:
-                briefs = [brief_for(problem).feasible() for problem in problems]
+                requests = [request_for(problem).feasible() for problem in problems]
 
             campaign = Campaign(
                 machine, o.database(db), seed, kernel_limit, cublas, retry_failed, devices, ray
             )
-            log = WorkloadLog(listed[0], briefs, budget, campaign) if listed else None
-            run.tune(campaign, log.jobs if log else [Job(brief, budget) for brief in briefs], log)
+            log = WorkloadLog(listed[0], requests, budget, campaign) if listed else None
+            run.tune(campaign, log.jobs if log else [Job(request, budget) for request in requests], log)
 
         interrupts.stoppably(work)
         run.conclude()

@@ -31,15 +31,15 @@ def shapes(
 
     Example: mmatune shapes config.json --tokens 1,16,4096 --tp 2
     """
-    from mmatune.api.brief import Brief
-    from mmatune.api.machine import find_machine
-    from mmatune.api.vetting import vet
     from mmatune.report.console import console
     from mmatune.report.workload import print_shapes
+    from mmatune.runtime.machine import find_machine
+    from mmatune.tune.request import SearchRequest
+    from mmatune.tune.vetting import vet
 
     workload, reading = read(files, (), given, tokens, tp, context)
     card = find_machine(gpu, predict=True).gpu
-    vet(workload, reading, lambda problem: Brief(problem, card))
+    vet(workload, reading, lambda problem: SearchRequest(problem, card))
     if as_json:
         o.print_json(workload)
     else:

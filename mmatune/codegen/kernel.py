@@ -2,9 +2,9 @@
 
 from msgspec import UNSET
 
-from mmatune.codegen.repack import repack_entry
+from mmatune.codegen.families.wgmma.kernel import WgmmaKernel
+from mmatune.codegen.repack.entry import repack_entry
 from mmatune.codegen.skeleton import SHARED, WarpKernel
-from mmatune.codegen.specialised import SpecialisedKernel
 from mmatune.isa.instructions import known_arch
 from mmatune.isa.smem import SWIZZLE_ALIGNMENT
 from mmatune.isa.types import FP8
@@ -16,7 +16,7 @@ def generate(plan: Plan) -> str:
     """The PTX of a legal plan. It depends on the problem's types, layouts and alignment, never on its sizes."""
     problem = plan.problem
     assert isinstance(plan, WarpPlan | WgmmaPlan)
-    kernel = WarpKernel(plan) if isinstance(plan, WarpPlan) else SpecialisedKernel(plan)
+    kernel = WarpKernel(plan) if isinstance(plan, WarpPlan) else WgmmaKernel(plan)
     return "\n".join(
         [
             f"// mmatune: {problem.a} ({problem.a_layout}) x {problem.b} ({problem.b_layout}) -> {problem.out}",

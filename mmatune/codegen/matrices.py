@@ -1,8 +1,8 @@
 """Addresses in global memory. They are worked out in 64 bits, since a matrix may be over 4 GiB."""
 
-from mmatune.codegen.builder import Address, Builder, Reg
+from mmatune.codegen.accumulator import Cell
+from mmatune.codegen.ptx.builder import Address, Builder, Reg
 from mmatune.codegen.scheduler import Tile
-from mmatune.codegen.sums import Cell
 from mmatune.plan import Plan
 
 

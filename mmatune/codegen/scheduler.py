@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from mmatune.codegen.builder import Builder, Reg, Value
+from mmatune.codegen.ptx.builder import Builder, Reg, Value
 from mmatune.codegen.threads import Cta
 from mmatune.plan import Plan
 

@@ -4,15 +4,15 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from typing import Generic, TypeVar
 
-from mmatune.codegen.builder import Builder
-from mmatune.codegen.hopper import uniform
-from mmatune.codegen.reduction import Reduction, ThroughWorkspace
+from mmatune.codegen.accumulator import Accumulator
+from mmatune.codegen.epilogue.direct_store import OutputWriter, Strips
+from mmatune.codegen.families.warp_loop import WarpLoop
+from mmatune.codegen.families.wmma import FragmentStrips
+from mmatune.codegen.ptx.builder import Builder
+from mmatune.codegen.ptx.hopper import uniform
+from mmatune.codegen.reduction.split_k import Reduction, ThroughWorkspace
 from mmatune.codegen.scheduler import Scheduler, Tile
-from mmatune.codegen.stores import Store, Strips
-from mmatune.codegen.sums import Sums
 from mmatune.codegen.threads import Consumer, Cta
-from mmatune.codegen.warp_loop import WarpLoop
-from mmatune.codegen.wmma import FragmentStrips
 from mmatune.isa.instructions import WARP
 from mmatune.plan import Plan, WarpPlan
 
@@ -62,14 +62,14 @@ class Skeleton(ABC, Generic[_Plan]):
         return nullcontext()
 
     @abstractmethod
-    def _main_loop(self, tile: Tile) -> Sums: ...
+    def _main_loop(self, tile: Tile) -> Accumulator: ...
 
     def _reduction(self, thread: Consumer) -> Reduction:
         kind = ThroughWorkspace if self._plan.uses_workspace else Reduction
         return kind(self._ptx, self._plan, self._cta, thread, self._rows)
 
     @abstractmethod
-    def _epilogue(self, thread: Consumer) -> Store: ...
+    def _epilogue(self, thread: Consumer) -> OutputWriter: ...
 
 
 class WarpKernel(Skeleton[WarpPlan]):
@@ -78,10 +78,10 @@ class WarpKernel(Skeleton[WarpPlan]):
     def _prepare(self, thread: Consumer) -> None:
         self._loop = WarpLoop(self._ptx, self._plan, self._shared, thread)
 
-    def _main_loop(self, tile: Tile) -> Sums:
+    def _main_loop(self, tile: Tile) -> Accumulator:
         return self._loop.compute(tile)
 
-    def _epilogue(self, thread: Consumer) -> Store:
+    def _epilogue(self, thread: Consumer) -> OutputWriter:
         kind, buffer = (
             FragmentStrips if self._plan.is_wmma else Strips,
             self._warp * self._plan.warp_buffer_bytes,

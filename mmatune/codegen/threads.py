@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from mmatune.codegen.builder import ALL_LANES, Builder, Reg
+from mmatune.codegen.ptx.builder import ALL_LANES, Builder, Reg
 from mmatune.isa.instructions import WARP
 from mmatune.plan import Plan, WarpPlan
 

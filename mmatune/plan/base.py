@@ -143,7 +143,9 @@ class Plan:
     @cached_property
     def output_aligned(self) -> bool:
         """Whether every row of the output is whole 16-byte chunks. TMA stores only such an output."""
-        return not (self.problem.stride_bytes("c") % CHUNK or self.problem.n * self.output_size % CHUNK)
+        return not (
+            self.problem.tensor("c").stride_bytes % CHUNK or self.problem.n * self.output_size % CHUNK
+        )
 
     @property
     def detours(self) -> list[str]:
@@ -155,7 +157,7 @@ class Plan:
             problem = self.problem
             found.append(
                 f"the output is stored in pieces: its rows are {problem.n * self.output_size} B long and "
-                f"{problem.stride_bytes('c')} B apart, which are not both multiples of {CHUNK} B"
+                f"{problem.tensor('c').stride_bytes} B apart, which are not both multiples of {CHUNK} B"
             )
         return found
 
@@ -331,7 +333,7 @@ class Plan:
         if problem.batch > 1:
             params["batch"] = Param(u32=problem.batch)
         if params["c"].pointer or problem.beta:
-            params["c_stride"] = Param(u32=problem.stride_bytes("c"))
+            params["c_stride"] = Param(u32=problem.tensor("c").stride_bytes)
         if problem.alpha != 1:
             params["alpha"] = self._factor(problem.alpha)
         if problem.beta:
@@ -339,7 +341,7 @@ class Plan:
         return params | {name: Param(pointer=cast(Buffer, name)) for name in problem.inputs[2:]}
 
     def _factor(self, value: float) -> Param:
-        work = self.problem.work_type
+        work = self.problem.epilogue.work_type
         return (
             Param(s32=int(value))
             if work == "s32"

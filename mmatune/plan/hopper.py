@@ -156,7 +156,7 @@ class WgmmaPlan(Plan, families=("wgmma",)):
             params[tensor] = self._map(held.buffer, shape, held.stride_bytes, operand.box, operand.swizzle)
         if not self.output_aligned:
             return params | {"c": Param(pointer="c")}
-        output = self.problem.stored_shape("c"), self.problem.stride_bytes("c")
+        output = self.problem.tensor("c").stored_shape, self.problem.tensor("c").stride_bytes
         return params | {
             slab.map: self._map("c", *output, slab.box, slab.swizzle) for slab in self.staging.slabs
         }

@@ -5,7 +5,6 @@ from functools import lru_cache
 from typing import Literal
 
 from mmatune.arithmetic import ceil_div, round_up
-from mmatune.isa.types import TYPES
 from mmatune.launch import Packed
 from mmatune.problem import Problem
 
@@ -43,9 +42,9 @@ class Source:
 
 
 def in_place(problem: Problem, tensor: Input) -> Source:
-    bits = TYPES[problem.dtype(tensor)].bits
-    shape = problem.stored_shape(tensor)
-    return Source(tensor, bits, problem.k_major(tensor), *shape, problem.stride_bytes(tensor))
+    bits = problem.tensor(tensor).dtype.bits
+    shape = problem.tensor(tensor).stored_shape
+    return Source(tensor, bits, problem.tensor(tensor).k_major, *shape, problem.tensor(tensor).stride_bytes)
 
 
 @lru_cache(maxsize=256)
@@ -57,7 +56,7 @@ def source(problem: Problem, tensor: Input, family: str, transposes: bool, align
         needs = (
             "wgmma needs K contiguous" if family == "wgmma" else "this instruction's loads need K contiguous"
         )
-        why = f"{needs} for {problem.dtype(tensor)}, and {name} has {problem.contiguous(tensor)}"
+        why = f"{needs} for {problem.tensor(tensor).dtype.name}, and {name} has {problem.tensor(tensor).contiguous}"
         k_major, outer, inner = True, inner, outer
     elif given.stride_bytes % alignment:
         loads = "TMA" if family == "wgmma" else "cp.async"

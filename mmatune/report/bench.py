@@ -14,7 +14,7 @@ from mmatune.problem import Problem
 from mmatune.report.console import fields, microseconds, table
 
 if TYPE_CHECKING:
-    from mmatune.api.bench import Goal, Raced, Scorecard
+    from mmatune.bench.scorecard import Goal, Raced, Scorecard
 
 _HEADERS = {"cublas-fast-accum": "fast"}
 _WIDTH = 80

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mmatune.api.checklist import Outcome
+from mmatune.bench.checklist import Outcome
 
 _SHOWN = 3  # of the rows to see to
 

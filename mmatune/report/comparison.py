@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from mmatune.api.comparison import Comparison, Pair
+from mmatune.analysis.comparison import Comparison, Pair
 from mmatune.report.console import microseconds
 from mmatune.report.listing import MARKS, brief_problem, time_of
 from mmatune.report.sections import Grid, Section, many

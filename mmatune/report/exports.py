@@ -5,18 +5,18 @@ from pathlib import Path
 
 from rich.console import Console
 
-from mmatune.api.exports import Exported
-from mmatune.api.unfinished import UnfinishedError
 from mmatune.export.accuracy import ErrorBudget
+from mmatune.export.exporter import Exported
 from mmatune.export.files import Export
-from mmatune.export.triton import instruction_name
-from mmatune.export.triton_shortlist import shortlist
-from mmatune.export.triton_sums import promotes, summation
+from mmatune.export.triton.files import instruction_name
+from mmatune.export.triton.shortlist import shortlist
+from mmatune.export.triton.summation import promotes, summation
 from mmatune.records import Result
 from mmatune.report.console import error_figure, print_whole_words, table
 from mmatune.report.results import print_bundle
 from mmatune.report.sections import many
 from mmatune.report.unfinished import command, print_unfinished
+from mmatune.store.unfinished import UnfinishedError
 
 
 def print_exported(out: Console, done: Exported, format_: str, folder: Path, *, of_workload: bool) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from mmatune.api.insight import Insight
+from mmatune.analysis.insight import Insight
 from mmatune.report.listing import searches
 from mmatune.report.results import print_result
 from mmatune.report.sections import print_parts, print_section

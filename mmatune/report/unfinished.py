@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from rich.console import Console
 
-from mmatune.api.resuming import Resume
-from mmatune.api.unfinished import Earlier, Outstanding
 from mmatune.report.console import error_figure, print_whole_words
+from mmatune.store.resuming import Resume
+from mmatune.store.unfinished import Earlier, Outstanding
 
 _SHOWN = 10
 

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 from rich.console import Console
 
-from mmatune.api.effects import FOLLOWERS, Effect, Effects
-from mmatune.api.insight import CLOSE, Insight, largest_gains
+from mmatune.analysis.effects import FOLLOWERS, Effect, Effects
+from mmatune.analysis.insight import CLOSE, Insight, largest_gains
 from mmatune.config import KNOBS, Config
 from mmatune.report.console import microseconds
 from mmatune.report.front import differences

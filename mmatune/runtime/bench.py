@@ -16,16 +16,16 @@ from mmatune.isa.types import TYPES
 from mmatune.launch import Kernel
 from mmatune.problem import Problem
 from mmatune.runtime import driver, timer
-from mmatune.runtime.audition import ranking
+from mmatune.runtime.baselines.cublas import Cublas
+from mmatune.runtime.baselines.cublaslt import CublasLt
+from mmatune.runtime.baselines.preselection import ranking
+from mmatune.runtime.baselines.triton_gemm import TritonGemm
 from mmatune.runtime.buffers import Buffers, Slot
+from mmatune.runtime.card_lock import take_seat, turn_on
 from mmatune.runtime.check import Dataset, misplaced
 from mmatune.runtime.contenders import Candidate, Contender, LoadedKernel, Menu, UnavailableError, first_line
-from mmatune.runtime.cublas import Cublas
-from mmatune.runtime.cublaslt import CublasLt
 from mmatune.runtime.monitor import Monitor
 from mmatune.runtime.protocol import Lost, Status, Who
-from mmatune.runtime.triton_gemm import TritonGemm
-from mmatune.runtime.turns import take_seat, turn_on
 from mmatune.runtime.utilities import Utilities
 from mmatune.runtime.values import Condition, Device, Failure, Timing
 from mmatune.runtime.workload import Workload
@@ -177,7 +177,9 @@ class Bench:
 
     def run(self, kernel: Kernel, operands: Mapping[str, NDArray[Any]]) -> NDArray[Any] | Failure:
         problem = kernel.launch.problem
-        padded = np.empty((problem.batch * problem.m, problem.leading("c")), TYPES[problem.out].storage)
+        padded = np.empty(
+            (problem.batch * problem.m, problem.tensor("c").leading), TYPES[problem.out].storage
+        )
         entry = _Entry(0)
         with turn_on(self._device):
             buffers = Buffers(problem, self._stream, 0)

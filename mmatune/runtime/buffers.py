@@ -68,13 +68,17 @@ class Buffers:
         return self._allocations[-1]
 
     def _allocate_slot(self) -> Slot:
-        inputs = {tensor: self._allocate(self.problem.nbytes(tensor)) for tensor in self.problem.inputs}
-        return Slot(c=self._allocate(self.problem.nbytes("c") + 2 * self._guard) + self._guard, **inputs)
+        inputs = {
+            tensor: self._allocate(self.problem.tensor(tensor).nbytes) for tensor in self.problem.inputs
+        }
+        return Slot(
+            c=self._allocate(self.problem.tensor("c").nbytes + 2 * self._guard) + self._guard, **inputs
+        )
 
     def poison(self, slot: Slot) -> None:
         """Fill C, its padding and its guard bands, so that nothing left by an earlier kernel can pass a check."""
         self._stream.fill(
-            slot.c - self._guard, poison_byte(self.problem), self.problem.nbytes("c") + 2 * self._guard
+            slot.c - self._guard, poison_byte(self.problem), self.problem.tensor("c").nbytes + 2 * self._guard
         )
 
     def flush_l2(self) -> None:
@@ -84,7 +88,7 @@ class Buffers:
     def guard_damage(self, slot: Slot) -> str | None:
         """Where a kernel wrote outside C, if it did."""
         band = np.empty(self._guard, np.uint8)
-        starts = {"before": slot.c - self._guard, "after": slot.c + self.problem.nbytes("c")}
+        starts = {"before": slot.c - self._guard, "after": slot.c + self.problem.tensor("c").nbytes}
         for side, start in starts.items():
             self._stream.download(band, start)
             if changed := np.count_nonzero(band != poison_byte(self.problem)):

@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 from mmatune.errors import InputError, MmatuneError, ToolError
 from mmatune.isa.gpus import Residency
 from mmatune.isa.instructions import arch_version
-from mmatune.isa.types import TYPES
 from mmatune.launch import Kernel
 from mmatune.problem import Problem
+from mmatune.runtime.baselines.peers import BASELINES
 from mmatune.runtime.child import Child
 from mmatune.runtime.footprint import require_room
-from mmatune.runtime.peers import BASELINES
 from mmatune.runtime.protocol import (
     Clusters,
     FreeBytes,
@@ -32,7 +31,7 @@ from mmatune.runtime.protocol import (
 )
 from mmatune.runtime.values import Condition, Device, Failure, Final, Timing, notes_of
 from mmatune.verify.compare import Comparison, Reference
-from mmatune.verify.operands import Operands, logical_shape, random_operands
+from mmatune.verify.operands import Operands, random_operands
 from mmatune.verify.probes import ON_A_PROBE, normal_shows_a_step, probes
 
 # For what is no kernel's doing: making inputs, importing PyTorch, waiting for a turn on the card.
@@ -149,7 +148,7 @@ class Card:
         if set(operands) != set(problem.inputs):
             raise InputError(f"{problem} takes {', '.join(problem.inputs)}, not {', '.join(operands)}")
         for name, array in operands.items():
-            _require_array(problem, name, array, logical_shape(problem, name))
+            _require_array(problem, name, array, problem.tensor(name).logical_shape)
         answer: NDArray[Any] | Failure | Lost = self._ask(Run(kernel, dict(operands)))
         return answer.failure if isinstance(answer, Lost) else answer
 
@@ -220,7 +219,7 @@ class Card:
 
 
 def _require_array(problem: Problem, name: str, array: NDArray[Any], shape: tuple[int, ...]) -> None:
-    storage = TYPES[problem.dtype(name)].storage
+    storage = problem.tensor(name).dtype.storage
     if array.shape != shape or array.dtype != storage:
         raise InputError(f"{name.upper()} is {array.dtype} {array.shape}; {problem} takes {storage} {shape}")
 

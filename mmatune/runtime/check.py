@@ -15,7 +15,7 @@ from mmatune.runtime import driver
 from mmatune.runtime.buffers import Slot, poison_byte
 from mmatune.runtime.utilities import WIDTHS, Repetition, Utilities
 from mmatune.verify.compare import Reference
-from mmatune.verify.operands import Operands, padding_byte, row_bytes, to_memory
+from mmatune.verify.operands import Operands, padding_byte, to_memory
 from mmatune.verify.pattern import pattern_of
 
 
@@ -44,17 +44,25 @@ class Dataset:
     def write(self, slot: Slot) -> None:
         problem, pattern = self._problem, self._pattern
         for tensor in problem.inputs:
-            sizes = row_bytes(problem, tensor), row_bytes(pattern, tensor), problem.stride_bytes(tensor)
+            sizes = (
+                problem.tensor(tensor).row_bytes,
+                pattern.tensor(tensor).row_bytes,
+                problem.tensor(tensor).stride_bytes,
+            )
             width = next(width for width in WIDTHS if math.gcd(*sizes) % width == 0)
-            how = self._repetition(tensor, width, padding_byte(TYPES[problem.dtype(tensor)]))
+            how = self._repetition(tensor, width, padding_byte(problem.tensor(tensor).dtype))
             self._utilities.repeat(slot.address(tensor), self._addresses[tensor], how)
 
     def _repetition(self, tensor: str, width: int, poison: int) -> Repetition:
         extents, periods = (
-            (row_bytes(each, tensor) // width, each.stored_shape(tensor)[0], each.copies(tensor))
+            (
+                each.tensor(tensor).row_bytes // width,
+                each.tensor(tensor).stored_shape[0],
+                each.tensor(tensor).copies,
+            )
             for each in (self._problem, self._pattern)
         )
-        return Repetition(width, self._problem.stride_bytes(tensor) // width, extents, periods, poison)
+        return Repetition(width, self._problem.tensor(tensor).stride_bytes // width, extents, periods, poison)
 
     def flaw(self, slot: Slot) -> str | None:
         """What is wrong with the slot's output, which was poisoned before the kernel ran."""
@@ -65,7 +73,7 @@ class Dataset:
             return None
         got = np.empty(1, out.storage)
         self._stream.download(got, slot.c + first * out.size)
-        row, column = divmod(first, problem.leading("c"))
+        row, column = divmod(first, problem.tensor("c").leading)
         place = _place(problem, row, column)
         if column >= problem.n:
             return f"{place} is padding, and was overwritten"

@@ -101,7 +101,9 @@ class LoadedKernel:
             return np.zeros(1, np.uint64)
         address = self._scratch[name].address if name in self._scratch else slot.address(name)
         if param.tensor_map:
-            return driver.encode_tensor_map(param.tensor_map, self._launch.problem.dtype(name), address)
+            return driver.encode_tensor_map(
+                param.tensor_map, param.tensor_map.dtype(self._launch.problem), address
+            )
         return np.array([address], np.uint64)
 
     def close(self) -> None:

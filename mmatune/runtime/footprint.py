@@ -4,7 +4,6 @@ import math
 
 from mmatune.arithmetic import ceil_div, round_up
 from mmatune.errors import InputError
-from mmatune.isa.types import TYPES
 from mmatune.problem import Problem
 
 # Left free for modules, graphs and a baseline's workspace.
@@ -17,7 +16,7 @@ class NoRoomError(InputError):
 
 def guard_bytes(problem: Problem) -> int:
     """A row of C, within limits, so that a store to row -1 or row M lands inside. It keeps C aligned."""
-    return min(round_up(problem.stride_bytes("c"), 4096), 2**20)
+    return min(round_up(problem.tensor("c").stride_bytes, 4096), 2**20)
 
 
 def require_room(problem: Problem, free_bytes: int, l2_bytes: int) -> int:
@@ -35,6 +34,11 @@ def require_room(problem: Problem, free_bytes: int, l2_bytes: int) -> int:
 def touched_bytes(problem: Problem) -> int:
     """One pass over the inputs and the output. The padding of rows takes no part."""
     return sum(
-        ceil_div(problem.copies(t) * math.prod(problem.stored_shape(t)) * TYPES[problem.dtype(t)].bits, 8)
-        for t in (*problem.inputs, "c")
+        ceil_div(
+            problem.tensor(t).copies
+            * math.prod(problem.tensor(t).stored_shape)
+            * problem.tensor(t).dtype.bits,
+            8,
+        )
+        for t in problem.tensors
     )

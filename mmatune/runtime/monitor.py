@@ -4,8 +4,8 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
+from mmatune.runtime.card_lock import seats_taken
 from mmatune.runtime.nvml import NvmlError, Sensors
-from mmatune.runtime.turns import seats_taken
 from mmatune.runtime.values import Condition, ConditionKind, Device
 
 _IDLE, _POWER_CAP = 0x1, 0x4

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmatune.arithmetic import ceil_div
-from mmatune.codegen.ptxas import assemble
+from mmatune.codegen.ptx.ptxas import assemble
 from mmatune.errors import ToolError
 from mmatune.isa.gpus import MAX_CLUSTER, SMEM_RESERVED, Residency
 from mmatune.isa.instructions import arch_version

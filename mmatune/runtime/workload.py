@@ -7,9 +7,9 @@ from mmatune.isa.types import TYPES
 from mmatune.problem import Problem
 from mmatune.runtime import driver, timer
 from mmatune.runtime.buffers import Buffers
+from mmatune.runtime.card_lock import turn_on
 from mmatune.runtime.check import Dataset
 from mmatune.runtime.footprint import NoRoomError, require_room
-from mmatune.runtime.turns import turn_on
 from mmatune.runtime.utilities import Utilities
 from mmatune.runtime.values import Device
 from mmatune.verify.operands import random_operands

@@ -9,7 +9,7 @@ from mmatune.config import Config, Pins
 from mmatune.isa.gpus import Gpu
 from mmatune.problem import Problem
 from mmatune.search.axes import GEOMETRY
-from mmatune.search.consumer import ANYONE, Consumer
+from mmatune.search.limits import NO_LIMITS, CompilerLimits
 from mmatune.search.region import Region
 from mmatune.search.space import Space
 from mmatune.verify.rules import families, least_stages
@@ -49,11 +49,13 @@ def _cures(region: Region) -> list[tuple[str, object]]:
     return [cure for rejection in region.obstacles for cure in cures.get(rejection.rule, ())]
 
 
-def _is_legal(problem: Problem, gpu: Gpu, pins: Pins, consumer: Consumer = ANYONE) -> bool:
+def _is_legal(problem: Problem, gpu: Gpu, pins: Pins, consumer: CompilerLimits = NO_LIMITS) -> bool:
     return next(Space(problem, gpu, pins, consumer=consumer).walk(), None) is not None
 
 
-def nearest_legal(problem: Problem, gpu: Gpu, pins: Pins, consumer: Consumer = ANYONE) -> Config | None:
+def nearest_legal(
+    problem: Problem, gpu: Gpu, pins: Pins, consumer: CompilerLimits = NO_LIMITS
+) -> Config | None:
     """Change one pin if that is enough, in as few numbers and by as small a factor as can be.
 
     If it is not, keep each pin that is legal beside those kept before it. The family is the one that the
@@ -62,7 +64,7 @@ def nearest_legal(problem: Problem, gpu: Gpu, pins: Pins, consumer: Consumer = A
     if Space(problem, gpu, {}).unsupported():
         return None
     able, space = list(families(problem, gpu.arch)), Space(problem, gpu, pins)
-    if consumer is not ANYONE:
+    if consumer is not NO_LIMITS:
         able = [family for family in able if _is_legal(problem, gpu, {"family": family}, consumer)] or able
     meant = (space.regions[0] if space.regions else space.meant()).kind.family
     kept: dict[str, object] = {"family": meant if meant in able else able[0]}
@@ -80,7 +82,7 @@ def nearest_legal(problem: Problem, gpu: Gpu, pins: Pins, consumer: Consumer = A
 
 
 def _releasing(
-    problem: Problem, gpu: Gpu, pins: Pins, released: set[str], consumer: Consumer
+    problem: Problem, gpu: Gpu, pins: Pins, released: set[str], consumer: CompilerLimits
 ) -> Iterator[Config]:
     held = {knob: value for knob, value in pins.items() if knob not in released}
     space = Space(problem, gpu, held, consumer=consumer)

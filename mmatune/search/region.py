@@ -15,7 +15,7 @@ from mmatune.plan import Plan, WarpPlan, WgmmaPlan, ceil_div
 from mmatune.problem import Problem
 from mmatune.records import Rejection
 from mmatune.search.axes import MOST_STAGES, Kind, all_axes, bare_plan
-from mmatune.search.consumer import ANYONE, Consumer
+from mmatune.search.limits import NO_LIMITS, CompilerLimits
 from mmatune.verify.rules import RULES, Rule, check, least_stages
 
 Point = Mapping[str, Any]
@@ -44,7 +44,7 @@ class Region:
         narrowed: Values,
         pdl: bool,
         rules: Sequence[Rule] = RULES,
-        consumer: Consumer = ANYONE,
+        consumer: CompilerLimits = NO_LIMITS,
     ) -> None:
         self.problem, self.gpu, self.kind, self.pins = problem, gpu, kind, dict(pins)
         self._narrowed, self._pdl, self._consumer = narrowed, pdl, consumer
@@ -260,7 +260,7 @@ class Region:
         )
 
 
-def coordinates(plan: Plan, consumer: Consumer = ANYONE) -> dict[str, Any]:
+def coordinates(plan: Plan, consumer: CompilerLimits = NO_LIMITS) -> dict[str, Any]:
     """A config's value on every axis of every family."""
     config = plan.config
     return asdict(config) | {
@@ -272,5 +272,5 @@ def coordinates(plan: Plan, consumer: Consumer = ANYONE) -> dict[str, Any]:
     }
 
 
-def _most_stages(plan: Plan, consumer: Consumer) -> int:
+def _most_stages(plan: Plan, consumer: CompilerLimits) -> int:
     return min(plan.most_stages, MOST_STAGES[plan.config.family], consumer.most_stages)

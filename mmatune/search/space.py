@@ -14,7 +14,7 @@ from mmatune.plan import Plan
 from mmatune.problem import Problem
 from mmatune.records import Rejection
 from mmatune.search.axes import Axis, Kind, kinds, merged
-from mmatune.search.consumer import ANYONE, Consumer
+from mmatune.search.limits import NO_LIMITS, CompilerLimits
 from mmatune.search.region import Point, Region, Values, coordinates
 from mmatune.verify.rules import RULES, check, families
 
@@ -32,7 +32,7 @@ class Space:
         pins: Pins,
         narrowed: Values | None = None,
         pdl: bool = False,
-        consumer: Consumer = ANYONE,
+        consumer: CompilerLimits = NO_LIMITS,
     ) -> None:
         self.problem, self.gpu, self.pins, self._pdl = problem, gpu, dict(pins), pdl
         self._consumer, narrowed = consumer, narrowed or {}

@@ -15,7 +15,7 @@ from sqlite_utils import Database
 from mmatune.config import KNOBS, Config
 from mmatune.launch import Kernel, Launch
 from mmatune.problem import Problem
-from mmatune.records import Request, Result, Trial
+from mmatune.records import Result, SearchKey, Trial
 from mmatune.store import invocation, schema
 from mmatune.store.connection import Connection
 from mmatune.store.invocation import Invocation
@@ -56,7 +56,7 @@ class Store:
         """The tables, for changes that are all kept or all dropped."""
         return self._connection.transaction(write=True)
 
-    def begin(self, request: Request) -> int:
+    def begin(self, request: SearchKey) -> int:
         """The id of the search that `request` starts or resumes."""
         key = _digest(request)
         row = asdict(request)

@@ -16,7 +16,7 @@ _SEARCHES = {
     "m": int, "n": int, "k": int,
     "a": str, "b": str, "acc": str, "out": str, "a_layout": str, "b_layout": str,
     "alpha": float, "beta": float, "bias": int, "relu": int,
-    "lda": int, "ldb": int, "ldd": int, "batch": int, "scales": str,
+    "lda": int, "ldb": int, "ldd": int, "batch": int, "scales": str, "activation": str,
     "gpu": str, "arch": str, "ptxas": str, "device": str, "driver": str, "measured": int, "generator": str,
     "pdl": int, "pins": str, "max_error": float, "inputs": str, "seed": int,
     "started_at": str, "finished_at": str, "result": str, "command": str,

@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from mmatune.errors import InputError
 from mmatune.isa.types import F16, F64, FP8, TF32, TYPES, U4, U8, DType, Floats
-from mmatune.problem import SCALE_BLOCK, Problem
+from mmatune.problem import Problem
+from mmatune.problem.tensors import Dimension, TensorSpec
 from mmatune.verify.tolerance import epilogue, scaled_sum
 
 Array = NDArray[Any]
@@ -54,14 +55,13 @@ def draw(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType, distrib
 def random_inputs(problem: Problem, seed: int, distribution: str = "normal") -> tuple[Array, Array]:
     """A (MxK) and B (KxN) in their storage types, each a view of memory in the problem's layout."""
     rng = np.random.default_rng(seed)
-    a, b = (draw(rng, problem.stored_shape(t), TYPES[problem.dtype(t)], distribution) for t in "ab")
+    a, b = (draw(rng, problem.tensor(t).stored_shape, problem.tensor(t).dtype, distribution) for t in "ab")
     return (a if problem.a_layout == "row" else a.T), (b if problem.b_layout == "row" else b.T)
 
 
 def stored(problem: Problem, tensor: str, array: Array) -> Array:
     """A logical matrix as it lies in memory."""
-    layout = {"a": problem.a_layout, "b": problem.b_layout, "c": "row"}[tensor]
-    return np.ascontiguousarray(array if layout == "row" else array.T)
+    return np.ascontiguousarray(array.T if problem.tensor(tensor).transposed else array)
 
 
 class Computed(Protocol):
@@ -87,14 +87,14 @@ class Reference:
         with np.errstate(invalid="ignore", over="ignore"):
             x, y = a.astype(np.float64), b.astype(np.float64)
             total = epilogue(scaled_sum(x, y, problem, terms), problem, terms)
-            ends = [total.exact - total.slack, total.exact + total.slack]
-            self.exact: Floats = np.maximum(total.exact, 0) if problem.relu else total.exact
+            self.exact: Floats = total.exact
+            ends = total.exact - total.slack, total.exact + total.slack
+            if activation := problem.epilogue.activation:
+                self.exact, ends = activation.reference(total.exact), activation.bounds(*ends)
             self.overflow = _overflow(self.exact, out, {"A": x, "B": y, **terms})
             self._sums_in_f16 = problem.acc == "f16"
             # Rounding is monotonic, so the output lies between the rounded ends of the interval.
-            self.low, self.high = (
-                out.encode(np.fmax(end, 0) if problem.relu else end).astype(np.float64) for end in ends
-            )
+            self.low, self.high = (out.encode(end).astype(np.float64) for end in ends)
             # With fp8 or an f16 accumulator, the slack is so wide that a small error in every element would
             # pass. Few come near their bound.
             self._most_in_all = np.inf
@@ -113,10 +113,19 @@ class Reference:
         columns: ArrayLike | None = None,
     ) -> "Reference":
         """For some rows and columns, by default all, of one product of the batch."""
-        down, across = (None if chosen is None else np.asarray(chosen) for chosen in (rows, columns))
+        chosen = {
+            letter: np.asarray(each) for letter, each in (("M", rows), ("N", columns)) if each is not None
+        }
 
-        def pick(name: str, first: Array | None, second: Array | None) -> Array:
-            operand, copy = operands[name], batch % problem.copies(name)
+        def indices(dimension: Dimension) -> Array | None:
+            """None stands for all. A block's value is repeated for each of its rows or columns."""
+            if dimension.block == 1 or dimension.letter == "K":
+                return chosen.get(dimension.letter)
+            return np.asarray(chosen.get(dimension.letter, np.arange(dimension.extent)) // dimension.block)
+
+        def pick(spec: TensorSpec) -> Array:
+            operand, copy = operands[spec.name], batch % spec.copies
+            first, second = map(indices, spec.dimensions)
             if not isinstance(operand, np.ndarray):
                 return operand.pick(copy, first, second)
             if first is not None and second is not None:
@@ -124,20 +133,10 @@ class Reference:
             part = operand[copy] if first is None else operand[copy][first]
             return np.asarray(part if second is None else part[:, second])
 
-        others = {}
-        if problem.beta:
-            others["addend"] = pick("addend", down, across)
-        if problem.bias:
-            others["bias"] = pick("bias", None, across)
-        if problem.scales != "none":
-            each = problem.scales != "tensor"
-            others["scale_a"] = pick("scale_a", None, down if each else None)
-            if problem.scales == "block":
-                blocks = (np.arange(problem.n) if across is None else across) // SCALE_BLOCK
-                others["scale_b"] = pick("scale_b", blocks, None).T
-            else:
-                others["scale_b"] = pick("scale_b", None, across if each else None)
-        return cls(pick("a", down, None), pick("b", None, across), problem, others)
+        a, b, *rest = map(problem.tensor, problem.inputs)
+        # Scales have a row for each block of K, however they are stored.
+        others = {spec.name: pick(spec).T if spec.k_major else pick(spec) for spec in rest}
+        return cls(pick(a), pick(b), problem, others)
 
     def wrong(self, got: Array) -> NDArray[np.bool_]:
         with np.errstate(invalid="ignore"):

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mmatune.arithmetic import ceil_div
 from mmatune.errors import InputError
 from mmatune.isa.types import FOUR_BIT, TF32, TYPES, DType
 from mmatune.problem import Problem
@@ -25,27 +24,13 @@ _TYPICAL_SCALING = 0.25
 _HEADROOM = 64  # typical products that the output must hold: the largest scales and a rare sum may meet
 
 
-def logical_shape(problem: Problem, tensor: str) -> tuple[int, int, int]:
-    outer, inner = problem.stored_shape(tensor)
-    return problem.copies(tensor), *((inner, outer) if is_transposed(problem, tensor) else (outer, inner))
-
-
-def is_transposed(problem: Problem, tensor: str) -> bool:
-    return {"a": problem.a_layout, "b": problem.b_layout}.get(tensor) == "col"
-
-
-def row_bytes(problem: Problem, tensor: str) -> int:
-    """Of a stored row, without its padding."""
-    return ceil_div(problem.stored_shape(tensor)[1] * TYPES[problem.dtype(tensor)].bits, 8)
-
-
 def random_operands(problem: Problem, seed: int, distribution: str = "normal") -> Operands:
     """With a batch of one, A and B are those of `random_inputs`."""
     rng, operands = np.random.default_rng(seed), {}
     for tensor in problem.inputs:
-        shape = problem.copies(tensor), *problem.stored_shape(tensor)
+        shape = problem.tensor(tensor).copies, *problem.tensor(tensor).stored_shape
         values = random_values(rng, problem, tensor, math.prod(shape), distribution).reshape(shape)
-        operands[tensor] = values.swapaxes(1, 2) if is_transposed(problem, tensor) else values
+        operands[tensor] = values.swapaxes(1, 2) if problem.tensor(tensor).transposed else values
     return operands
 
 
@@ -53,16 +38,16 @@ def random_values(
     rng: np.random.Generator, problem: Problem, tensor: str, count: int, distribution: str = "normal"
 ) -> Array:
     """Elements for an input. The addend and the bias count for as much as the product, so neither hides."""
-    dtype = TYPES[problem.dtype(tensor)]
-    if tensor in ("a", "b"):
+    dtype = (spec := problem.tensor(tensor)).dtype
+    if spec.role == "factor":
         return _within_range(rng, problem, draw(rng, (count,), dtype, distribution), dtype, distribution)
-    if tensor in _SCALE_EXPONENTS:
+    if spec.role == "scale":
         # Each has a slice of the range to itself, so that even two or three differ.
         places = (rng.permutation(count) + rng.uniform(0.25, 0.75, count)) / count
         exponents = _SCALE_EXPONENTS[tensor] + 2 * places
         return dtype.encode(2 ** (np.rint(exponents) if distribution == "integers" else exponents))
     whole = distribution == "integers" or not dtype.is_float
-    factor = abs(problem.beta) if tensor == "addend" else 1
+    factor = abs(spec.weight)
     most = min(dtype.largest, TYPES[problem.acc].largest) / 4
     least = 4 if whole else 2.0 ** (dtype.min_exponent + 4)
     spread = max(min(_typical_product(problem, distribution) / factor, most / 4 / max(factor, 1)), least)
@@ -110,11 +95,11 @@ def as_operands(problem: Problem, given: Mapping[str, ArrayLike]) -> Operands:
     for tensor, values in given.items():
         require_input(problem, tensor)
         name = tensor.upper() if tensor in ("a", "b") else tensor
-        array, shape = np.asarray(values), logical_shape(problem, tensor)
+        array, shape = np.asarray(values), problem.tensor(tensor).logical_shape
         if array.squeeze().shape != tuple(extent for extent in shape if extent != 1):
             needed = shape[1:] if shape[0] == 1 else shape
             raise InputError(f"{name} has the shape {array.shape}, where the problem needs {needed}")
-        operands[tensor] = _converted(name, array, TYPES[problem.dtype(tensor)]).reshape(shape)
+        operands[tensor] = _converted(name, array, problem.tensor(tensor).dtype).reshape(shape)
     return operands
 
 
@@ -142,29 +127,29 @@ def padding_byte(dtype: DType) -> int:
 
 
 def to_memory(problem: Problem, tensor: str, array: Array) -> Array:
-    """The `problem.nbytes(tensor)` bytes of a logical array. Padding spoils any result that uses it.
+    """The `problem.tensor(tensor).nbytes` bytes of a logical array. Padding spoils any result that uses it.
 
     They are a view of the array if it already lies that way.
     """
-    dtype = TYPES[problem.dtype(tensor)]
-    values = np.asarray(array, dtype.storage).reshape(logical_shape(problem, tensor))
-    rows = np.ascontiguousarray(values.swapaxes(1, 2) if is_transposed(problem, tensor) else values)
+    dtype = problem.tensor(tensor).dtype
+    values = np.asarray(array, dtype.storage).reshape(problem.tensor(tensor).logical_shape)
+    rows = np.ascontiguousarray(values.swapaxes(1, 2) if problem.tensor(tensor).transposed else values)
     raw = rows.view(np.uint8)
-    if padding := problem.leading(tensor) * dtype.size - raw.shape[2]:
+    if padding := problem.tensor(tensor).leading * dtype.size - raw.shape[2]:
         raw = np.pad(raw, ((0, 0), (0, 0), (0, padding)), constant_values=padding_byte(dtype))
     return (pack_nibbles(raw) if dtype.name in FOUR_BIT else raw).reshape(-1)
 
 
 def from_memory(problem: Problem, tensor: str, raw: bytes | bytearray | memoryview | Array) -> Array:
     """The logical array in a tensor's bytes: a view of them, unless its elements have four bits."""
-    dtype, (outer, inner) = TYPES[problem.dtype(tensor)], problem.stored_shape(tensor)
+    dtype, (outer, inner) = problem.tensor(tensor).dtype, problem.tensor(tensor).stored_shape
     data = raw.reshape(-1).view(np.uint8) if isinstance(raw, np.ndarray) else np.frombuffer(raw, np.uint8)
-    if data.size != problem.nbytes(tensor):
-        raise InputError(f"{tensor} takes {problem.nbytes(tensor)} bytes, not {data.size}")
+    if data.size != problem.tensor(tensor).nbytes:
+        raise InputError(f"{tensor} takes {problem.tensor(tensor).nbytes} bytes, not {data.size}")
     if dtype.name in FOUR_BIT:
         data = unpack_nibbles(data)
-    rows = data.view(dtype.storage).reshape(problem.copies(tensor), outer, -1)[:, :, :inner]
-    return rows.swapaxes(1, 2) if is_transposed(problem, tensor) else rows
+    rows = data.view(dtype.storage).reshape(problem.tensor(tensor).copies, outer, -1)[:, :, :inner]
+    return rows.swapaxes(1, 2) if problem.tensor(tensor).transposed else rows
 
 
 def pack_nibbles(raw: Array) -> Array:

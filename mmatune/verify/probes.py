@@ -16,7 +16,7 @@ from mmatune.errors import InputError
 from mmatune.isa.types import TYPES, U4, U8, DType
 from mmatune.problem import Problem
 from mmatune.verify.compare import Array, Reference
-from mmatune.verify.operands import Operands, logical_shape, random_operands
+from mmatune.verify.operands import Operands, random_operands
 from mmatune.verify.tolerance import exact_below
 
 ON_A_PROBE = "on small integers, whose sums are exact, "
@@ -81,7 +81,7 @@ def _is_unsigned(dtype: DType) -> bool:
 
 def _depends_on_the_product(problem: Problem) -> bool:
     never_positive = problem.alpha < 0 and all(_is_unsigned(TYPES[name]) for name in (problem.a, problem.b))
-    return bool(problem.alpha) and not (never_positive and problem.relu)
+    return bool(problem.alpha) and not (never_positive and problem.epilogue.activation)
 
 
 def _most_terms(problem: Problem) -> float:
@@ -128,7 +128,7 @@ def _probe(problem: Problem, rng: np.random.Generator, round_: int) -> Operands:
 
     operands = {}
     for tensor in problem.inputs:
-        dtype, shape = TYPES[problem.dtype(tensor)], logical_shape(problem, tensor)
+        dtype, shape = problem.tensor(tensor).dtype, problem.tensor(tensor).logical_shape
         if tensor in ("a", "b"):
             unit = _unit(problem)
             choices = (1.0, 2.0) if _is_unsigned(dtype) else (-unit, unit)

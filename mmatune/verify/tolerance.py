@@ -57,8 +57,7 @@ def scaled_sum(a: Floats, b: Floats, problem: Problem, terms: Mapping[str, Float
 
 def epilogue(total: Bounded, problem: Problem, terms: Mapping[str, Floats]) -> Bounded:
     """alpha * total + beta * addend + bias, in the problem's work type."""
-    weights = {"addend": problem.beta, "bias": 1.0}
-    added = [(weight, terms[name]) for name, weight in weights.items() if name in problem.inputs]
+    added = [(spec.weight, terms[name]) for name, spec in problem.tensors.items() if spec.role == "term"]
     if problem.acc == problem.out == "s32":
         # 64-bit arithmetic wraps too, and keeps the low half right.
         wide = sum(int(w) * v.astype(np.int64) for w, v in [(problem.alpha, total.exact), *added])
@@ -68,7 +67,7 @@ def epilogue(total: Bounded, problem: Problem, terms: Mapping[str, Floats]) -> B
     scaled = total.times(problem.alpha)
     exact = scaled.exact + sum(weight * values for weight, values in added)
     mass = np.abs(scaled.exact) + scaled.slack + sum(np.abs(weight * values) for weight, values in added)
-    work = F64 if problem.work_type == "f64" else TYPES["f32"]
+    work = F64 if problem.epilogue.work_type == "f64" else TYPES["f32"]
     error = _EPILOGUE_ROUNDINGS * 2.0 ** (-work.fraction_bits - 1) * (mass + 2.0 ** (work.min_exponent + 1))
     return Bounded(exact, scaled.slack, scaled.usual).widened(np.asarray(error))
 

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
-from mmatune.api import bench as api
-from mmatune.api.suite import quick_suite, variety, within_reach
+from mmatune.bench import scorecard as api
+from mmatune.bench.suite import quick_suite, variety, within_reach
 from mmatune.isa.gpus import GPUS
 from mmatune.problem import parse_problem
 from mmatune.records import Baseline, Counts, Result, Target

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from mmatune.api.checklist import Outcome, programs
-from mmatune.api.checklist.archive import PROVENANCE, Provenance, packed
+from mmatune.bench.checklist import Outcome, programs
+from mmatune.bench.checklist.archive import PROVENANCE, Provenance, packed
 from mmatune.records import Target, to_json
 from mmatune.report.checklist import outcome_lines
 from tests.cli import mmatune, spawn

@@ -8,8 +8,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from mmatune.api import workshop
-from mmatune.codegen.toolchain import disassemble
+from mmatune.codegen.ptx.toolchain import disassemble
+from mmatune.tune import compiler_pool as compilers
 from tests.cli import PLAIN, TINY, mmatune, result_of, words
 
 
@@ -108,7 +108,7 @@ def test_several_shapes_and_choosing_among_them():
 
 def test_export_does_not_fall_back_to_another_problem(monkeypatch):
     search(*TINY, "--trials", 2)
-    monkeypatch.setattr(workshop, "generate", lambda plan: "not PTX")
+    monkeypatch.setattr(compilers, "generate", lambda plan: "not PTX")
     assert "ptxas_error" in search(*TINY, "--trials", 2, shape="64x32x128", status=1).stderr
     assert "64x32x128" in mmatune("export", "--out", "bundle", status=2).stderr
 
@@ -123,7 +123,7 @@ def test_dependent_launch_is_a_flag_that_reaches_the_bundle():
 def test_a_leader_that_the_emulator_fails_does_not_win(monkeypatch):
     arguments = [*TINY, "--trials", 12, "--json"]
     first = result_of(search(*arguments, "--db", "first.db"))["config"]
-    generate = workshop.generate
+    generate = compilers.generate
 
     def careless(plan):
         ptx = generate(plan)
@@ -133,14 +133,14 @@ def test_a_leader_that_the_emulator_fails_does_not_win(monkeypatch):
             else ptx
         )
 
-    monkeypatch.setattr(workshop, "generate", careless)
+    monkeypatch.setattr(compilers, "generate", careless)
     result = result_of(search(*arguments))
     assert result["config"]["stages"] != first["stages"]
     assert query("select distinct reason from trials where status = 'failed'") == [("emulator",)]
 
 
 def test_an_interrupted_search_keeps_its_trials(monkeypatch):
-    from mmatune.api.finals import Finals
+    from mmatune.tune.finals import Finals
 
     def interrupt(*_):
         raise KeyboardInterrupt

@@ -6,13 +6,13 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from mmatune.api.finals import baselines_of
 from mmatune.config import DEFAULTS, Config, format_pins
 from mmatune.records import Result
 from mmatune.report.console import console
 from mmatune.report.results import print_result
 from mmatune.runtime.values import Final, Timing
 from mmatune.search.model import predict
+from mmatune.tune.finals import baselines_of
 from tests.cli import TINY, mmatune, result_of, spawn, words
 from tests.cli.test_search import query
 from tests.kernels import plan_for

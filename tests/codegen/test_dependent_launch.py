@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from mmatune.api.workshop import build
 from mmatune.codegen import generate
-from mmatune.codegen.toolchain import disassemble
+from mmatune.codegen.ptx.toolchain import disassemble
+from mmatune.tune.compiler_pool import build
 from mmatune.verify.emulator import emulate
-from mmatune.verify.rehearsal import small_launch
+from mmatune.verify.emulator_check import small_launch
 from mmatune.verify.rules import check
 from tests.kernels import plan_for
 

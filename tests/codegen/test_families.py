@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from benchmarks.families import CARDS, LAYOUTS, cases, flaw, plans_of
-from mmatune.api.workshop import build
 from mmatune.codegen import generate
-from mmatune.codegen.toolchain import disassemble
+from mmatune.codegen.ptx.toolchain import disassemble
 from mmatune.isa.gpus import GPUS
 from mmatune.isa.instructions import instructions
+from mmatune.tune.compiler_pool import build
 from mmatune.verify.emulator import emulate
-from mmatune.verify.rehearsal import rehearse, small_launch
+from mmatune.verify.emulator_check import check_in_emulator, small_launch
 from mmatune.verify.rules import check
 from tests.kernels import plan_for
 
@@ -120,7 +120,7 @@ def test_a_card_that_we_do_not_know_runs_mma():
     newer = replace(plan, gpu=replace(plan.gpu, name="newer", arch="sm_120"))
     built = build(newer)
     assert (check(newer), built.report.rejection, built.kernel.launch.arch) == ([], None, "sm_120")
-    assert rehearse(newer, built.kernel.ptx).ok
+    assert check_in_emulator(newer, built.kernel.ptx).ok
 
 
 def test_the_rehearsal_sees_an_mma_promotion_that_never_fires():
@@ -128,8 +128,8 @@ def test_the_rehearsal_sees_an_mma_promotion_that_never_fires():
     promised, made = (
         plan_for(settings + each, dtype="f16", gpu="a100", acc="f16") for each in ("64", "never")
     )
-    assert rehearse(promised, generate(promised)).ok
-    assert "bits" in rehearse(promised, generate(made)).detail
+    assert check_in_emulator(promised, generate(promised)).ok
+    assert "bits" in check_in_emulator(promised, generate(made)).detail
 
 
 @each_kind
@@ -144,4 +144,4 @@ def test_the_rehearsal_sees_a_ring_that_is_not_drained_before_the_epilogue(stage
         f"family=mma instr=16x8x16 tile=32x16x32 warps=2x1 swizzle=64 stages={stages}", gpu="a100"
     )
     before, _, after = generate(plan).rpartition("bar.sync 0;")
-    assert not rehearse(plan, before + after).ok
+    assert not check_in_emulator(plan, before + after).ok

@@ -7,14 +7,14 @@ from math import prod
 import numpy as np
 import pytest
 
-from mmatune.api.cases import random_plans
-from mmatune.api.workshop import build
+from mmatune.bench.cases import random_plans
 from mmatune.codegen import generate
-from mmatune.codegen.toolchain import disassemble
+from mmatune.codegen.ptx.toolchain import disassemble
 from mmatune.isa.gpus import GPUS
+from mmatune.tune.compiler_pool import build
 from mmatune.verify.compare import random_inputs
 from mmatune.verify.emulator import emulate
-from mmatune.verify.rehearsal import rehearse, small_launch
+from mmatune.verify.emulator_check import check_in_emulator, small_launch
 from mmatune.verify.rules import check
 from tests.kernels import plan_for
 
@@ -40,8 +40,8 @@ def test_a_random_legal_config_assembles_and_matches_float64(index):
     plan = next(islice(filter(is_quick, random_plans(GPUS["h100"], seed=1)), index, None))
     built = build(plan)
     assert built.report.rejection is None or built.report.rejection.rule == "spills"
-    rehearsal = rehearse(plan, built.kernel.ptx)
-    assert rehearsal.ok, (str(plan.config), rehearsal.detail)
+    emulated = check_in_emulator(plan, built.kernel.ptx)
+    assert emulated.ok, (str(plan.config), emulated.detail)
 
 
 def test_the_random_configs_cover_the_four_knobs():
@@ -126,15 +126,15 @@ def test_the_rehearsal_wraps_the_ring_and_spans_two_promotions(stages, promote_k
 def test_the_rehearsal_sees_a_promotion_that_never_fires():
     settings = "instr=64x16x32 tile=64x16x128 warps=4x1 stages=2 promote_k="
     promised, made = (plan_for(settings + promote_k, dtype="e4m3") for promote_k in ("128", "never"))
-    assert rehearse(promised, generate(promised)).ok
-    assert "bits" in rehearse(promised, generate(made)).detail
+    assert check_in_emulator(promised, generate(promised)).ok
+    assert "bits" in check_in_emulator(promised, generate(made)).detail
 
 
 def test_the_rehearsal_can_fail():
     plan = plan_for()
-    rehearsal = rehearse(plan, generate(plan).replace("fence.proxy.async.shared::cta;", ""))
-    assert not rehearsal.ok
-    assert "line" in rehearsal.detail
+    emulated = check_in_emulator(plan, generate(plan).replace("fence.proxy.async.shared::cta;", ""))
+    assert not emulated.ok
+    assert "line" in emulated.detail
 
 
 @pytest.mark.parametrize(("dtype", "k", "opcode"), [("bf16", 16, "HGMMA"), ("e4m3", 32, "QGMMA")])

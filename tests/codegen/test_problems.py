@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mmatune.api.workshop import build
 from mmatune.bundle import why_outdated
 from mmatune.codegen import generate
 from mmatune.launch import Kernel
+from mmatune.tune.compiler_pool import build
 from mmatune.verify.emulator import emulate
-from mmatune.verify.rehearsal import rehearse
+from mmatune.verify.emulator_check import check_in_emulator
 from tests.codegen.test_families import run
 from tests.kernels import plan_for
 
@@ -66,7 +66,7 @@ def test_a_detour_gives_its_reason_and_is_right(shape, options, reason):
         f"instr=64x32x{32 if options else 16} tile=64x32x128 warps=4x1 stages=2", shape, **options
     )
     assert plan.detours[0].startswith(reason)
-    assert rehearse(plan, generate(plan)).ok
+    assert check_in_emulator(plan, generate(plan)).ok
 
 
 FP8_KERNELS = {

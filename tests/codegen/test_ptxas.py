@@ -1,7 +1,8 @@
 import pytest
 
-from mmatune.codegen import generate, toolchain
-from mmatune.codegen.ptxas import assemble, cache_folder
+from mmatune.codegen import generate
+from mmatune.codegen.ptx import toolchain
+from mmatune.codegen.ptx.ptxas import assemble, cache_folder
 from mmatune.errors import ToolError
 from tests.kernels import plan_for
 

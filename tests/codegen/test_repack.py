@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from mmatune.arithmetic import ceil_div, round_up
-from mmatune.codegen.ptxas import assemble
-from mmatune.codegen.repack import entry_for, repack_entry
-from mmatune.codegen.toolchain import disassemble
+from mmatune.codegen.ptx.ptxas import assemble
+from mmatune.codegen.ptx.toolchain import disassemble
+from mmatune.codegen.repack.entry import entry_for, repack_entry
 from mmatune.isa.gpus import GPUS
 from mmatune.plan.repack import repack_jobs, repack_launch
 from mmatune.plan.sources import in_place, source
@@ -52,7 +52,7 @@ def allocate(problem, packed):
     """Each buffer has exactly its size, so the emulator reports any access past it."""
     memory, repack, addresses = GlobalMemory(), repack_launch(problem, packed, GPUS["a100"]), {}
     for each in packed:
-        addresses[each.tensor] = memory.allocate(problem.nbytes(each.tensor), read_only=True)
+        addresses[each.tensor] = memory.allocate(problem.tensor(each.tensor).nbytes, read_only=True)
         addresses[each.buffer] = memory.allocate(getattr(repack, f"{each.buffer}_bytes"))
     return memory, addresses
 
@@ -101,8 +101,8 @@ def random_problem(rng, bits, a_layout, b_layout):
     options = {"a_layout": a_layout, "b_layout": b_layout, "batch": batch}
     tight = parse_problem(f"{m}x{n}x{k}", DTYPES[bits], **options)
     for tensor in "ab":
-        padding = rng.choice([0, 0, rng.randint(1, 40), -tight.leading(tensor) % 32])
-        options[f"ld{tensor}"] = tight.leading(tensor) + round_up(padding, 2 if bits == 4 else 1)
+        padding = rng.choice([0, 0, rng.randint(1, 40), -tight.tensor(tensor).leading % 32])
+        options[f"ld{tensor}"] = tight.tensor(tensor).leading + round_up(padding, 2 if bits == 4 else 1)
     return parse_problem(tight.shape, DTYPES[bits], **options)
 
 
@@ -156,7 +156,9 @@ def test_rows_far_apart_are_read_past_four_gibibytes(layout):
     memory, addresses = allocate(problem, [packed])
     values = np.arange(1, 201, dtype="u2").reshape(8, 5, 5)
     for index, row in enumerate(values.reshape(-1, 5)):
-        memory.write(addresses["a"] + index * problem.stride_bytes("a"), row)  # the padding is uninitialised
+        memory.write(
+            addresses["a"] + index * problem.tensor("a").stride_bytes, row
+        )  # the padding is uninitialised
     launch(problem, [packed], memory, addresses)
     result = np.frombuffer(memory.read(addresses["packed_a"], 40 * 16), "u2").reshape(8, 5, 8)
     expected = values if layout == "row" else values.swapaxes(1, 2)
@@ -175,7 +177,7 @@ def test_the_last_row_is_written_past_four_gibibytes(layout):
     last = [(job.pieces - back, 0, 0) for back in (1, 2, 3)]
     launch(problem, [packed], memory, addresses, grid=job.pieces, ctas=last)
     result = memory.read(addresses["packed_a"] + 3 * packed.batch_bytes - packed.stride_bytes + 2**15, 16)
-    assert result == bytes([(problem.nbytes("a") - 1) % 251]) + bytes(15)
+    assert result == bytes([(problem.tensor("a").nbytes - 1) % 251]) + bytes(15)
 
 
 def test_the_text_does_not_depend_on_sizes():

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from msgspec.structs import asdict
 
-from mmatune.api.workshop import build
 from mmatune.codegen import generate
-from mmatune.codegen.toolchain import disassemble
+from mmatune.codegen.ptx.toolchain import disassemble
 from mmatune.config import DEFAULTS, format_pins, parse_pins
+from mmatune.tune.compiler_pool import build
 from mmatune.verify.accuracy import Summation
 from mmatune.verify.compare import random_inputs
 from mmatune.verify.emulator import emulate
-from mmatune.verify.rehearsal import small_launch
+from mmatune.verify.emulator_check import small_launch
 from mmatune.verify.rules import check
 from tests.kernels import plan_for
 

@@ -1,6 +1,6 @@
 import pytest
 
-from mmatune.export.triton_layouts import TRITON_VERSION
+from mmatune.export.triton.layouts import TRITON_VERSION
 
 
 @pytest.fixture

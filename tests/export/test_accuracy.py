@@ -14,10 +14,10 @@ from mmatune.errors import NoAnswerError
 from mmatune.export import write_export
 from mmatune.export.accuracy import ErrorBudget
 from mmatune.export.cutlass import cutlass_files
-from mmatune.export.mlir import mlir_files
-from mmatune.export.triton import NAMINGS, PROMOTION, parse_naming, triton_files
-from mmatune.export.triton_shortlist import shortlist
-from mmatune.export.triton_sums import summation
+from mmatune.export.mlir.files import mlir_files
+from mmatune.export.triton.files import NAMINGS, PROMOTION, parse_naming, triton_files
+from mmatune.export.triton.shortlist import shortlist
+from mmatune.export.triton.summation import summation
 from mmatune.isa.gpus import GPUS
 from mmatune.isa.types import TYPES
 from mmatune.plan import Plan

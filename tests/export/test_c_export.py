@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from mmatune.errors import InputError
-from mmatune.export.c_header import c_files
+from mmatune.export.c.files import c_files
 from mmatune.export.files import write_export
 from mmatune.launch import Param
 from mmatune.verify.operands import from_memory, random_operands, to_memory

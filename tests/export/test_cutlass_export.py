@@ -8,7 +8,7 @@ from itertools import islice
 import pytest
 from cuda.pathfinder import find_nvidia_binary_utility
 
-from mmatune.api.cases import varied_plans
+from mmatune.bench.cases import varied_plans
 from mmatune.errors import InputError
 from mmatune.export.accuracy import ErrorBudget
 from mmatune.export.cutlass import cutlass_files, expressible, pins

@@ -7,7 +7,7 @@ import pytest
 from mmatune.config import Config
 from mmatune.errors import NoAnswerError
 from mmatune.export.accuracy import ErrorBudget
-from mmatune.export.mlir import mlir_files
+from mmatune.export.mlir.files import mlir_files
 from mmatune.isa.instructions import instructions
 from mmatune.problem import parse_problem
 from tests.export.winners import LAYOUTS, pinned, result_for
@@ -68,7 +68,7 @@ def every_instruction():
 
 @pytest.mark.heavy
 def test_mlir_opt_accepts_every_operation_and_lowers_it_to_the_winners_instruction(mlir_opt, monkeypatch):
-    monkeypatch.setattr("mmatune.export.mlir.refusal", lambda *_: "not asked for")
+    monkeypatch.setattr("mmatune.export.mlir.files.refusal", lambda *_: "not asked for")
     cases = []
     for problem, config in every_instruction():
         try:

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from mmatune.errors import InputError, NoAnswerError
 from mmatune.export import write_export
 from mmatune.export.accuracy import ErrorBudget
-from mmatune.export.mlir import mlir_files
-from mmatune.export.triton import NAMINGS, PROMOTION, parse_naming, triton_files
-from mmatune.export.triton_layouts import TRITON_VERSION, TritonConfig, derive, refusal
-from mmatune.export.triton_shortlist import shortlist
+from mmatune.export.mlir.files import mlir_files
+from mmatune.export.triton.files import NAMINGS, PROMOTION, parse_naming, triton_files
+from mmatune.export.triton.layouts import TRITON_VERSION, TritonConfig, derive, refusal
+from mmatune.export.triton.shortlist import shortlist
 from mmatune.isa.gpus import GPUS
 from mmatune.isa.types import TYPES
 from mmatune.problem import parse_problem

@@ -52,7 +52,10 @@ def source(problem, config):
         "B_ROW": problem.b_layout == "row",
         "ACC": {"f16": tl.float16, "f32": tl.float32, "f64": tl.float64, "s32": tl.int32}[problem.acc],
     }
-    pointers = {name: f"*{_TYPES[problem.dtype(tensor)]}" for name, tensor in zip("abd", "abc", strict=True)}
+    pointers = {
+        name: f"*{_TYPES[problem.tensor(tensor).dtype.name]}"
+        for name, tensor in zip("abd", "abc", strict=True)
+    }
     signature = pointers | dict.fromkeys(_SIZES, "i32") | dict.fromkeys(constants, "constexpr")
     aligned = {(place,): [["tt.divisibility", 16]] for place in range(len(pointers) + len(_SIZES))}
     return triton.compiler.ASTSource(matmul, signature, constants, aligned)
@@ -70,7 +73,7 @@ def compiled(problem, arch, config):
 def launch(problem, arch, config, kernel):
     """For the emulator. Triton adds two pointers of its own."""
     blocks = ceil_div(problem.m, config.kwargs["BLOCK_M"]) * ceil_div(problem.n, config.kwargs["BLOCK_N"])
-    sizes = problem.m, problem.n, problem.k, *map(problem.leading, "abc")
+    sizes = problem.m, problem.n, problem.k, *(problem.tensor(name).leading for name in "abc")
     params = (
         *(Param(pointer=name) for name in "abc"),
         *(Param(u32=size) for size in sizes),

@@ -2,8 +2,8 @@
 
 import random
 
-from mmatune.api.consumers import limits_of
 from mmatune.config import parse_pins
+from mmatune.export.compilers import limits_of
 from mmatune.isa.gpus import GPUS
 from mmatune.problem import parse_problem
 from mmatune.records import Counts, Leader, Result, Target

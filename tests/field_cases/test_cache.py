@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from mmatune.codegen import cache, generate, ptxas
-from mmatune.codegen.ptxas import assemble, cache_folder, run_ptxas
-from mmatune.codegen.toolchain import disassemble
+from mmatune.codegen import generate
+from mmatune.codegen.ptx import cache, ptxas
+from mmatune.codegen.ptx.ptxas import assemble, cache_folder, run_ptxas
+from mmatune.codegen.ptx.toolchain import disassemble
 from mmatune.errors import InputError, StorageError, ToolError
 from tests.field_cases.mishaps import fill, in_child, obey_permissions, small_disk
 from tests.kernels import plan_for

@@ -23,7 +23,7 @@ from tests.field_cases.mishaps import (
     obey_permissions,
     small_disk,
 )
-from tests.store.test_database import REQUEST, TRIAL, execute
+from tests.store.test_database import KEY, TRIAL, execute
 from tests.store.test_released_formats import VERSION_1, database
 
 DB = Path("t.db")
@@ -35,7 +35,7 @@ def trial(number):
 
 def record(numbers, path=DB):
     with Store(path, create=True) as store:
-        search = store.begin(REQUEST)
+        search = store.begin(KEY)
         for number in numbers:
             store.record(search, False, trial(number))
 
@@ -120,13 +120,13 @@ def test_a_winner_is_not_replaced_between_its_result_and_its_kernel(tmp_path, mo
 
         monkeypatch.setattr(ours, "kernels", kernels_after_a_rival)
         assert ours.winner(search.id) == (search.result, kernels[0])
-        assert ours.winner(ours.begin(REQUEST)) is None
+        assert ours.winner(ours.begin(KEY)) is None
 
 
 def test_a_twin_does_not_displace_a_time():
     with Store(DB, create=True) as one, Store(DB, create=True) as other:
-        search = one.begin(REQUEST)
-        assert other.begin(REQUEST) == search
+        search = one.begin(KEY)
+        assert other.begin(KEY) == search
         for store, timed, twin in (one, 1, 2), (other, 2, 1):
             store.record(search, True, trial(timed))
             store.record(search, True, replace(trial(twin), status="duplicate", time_us=None))
@@ -135,7 +135,7 @@ def test_a_twin_does_not_displace_a_time():
 
 def test_threads_share_a_store():
     with Store(DB, create=True) as store, ThreadPoolExecutor(4) as pool:
-        search = store.begin(REQUEST)
+        search = store.begin(KEY)
         list(pool.map(lambda number: store.record(search, False, trial(number)), range(1, 21)))
     assert sorted(recorded()) == list(range(1, 21))
 
@@ -268,7 +268,7 @@ def test_random_damage_is_never_a_traceback(tmp_path):
 
 def test_a_file_that_a_newer_version_upgrades_meanwhile_is_not_written_to():
     with Store(DB, create=True) as store:
-        search = store.begin(REQUEST)
+        search = store.begin(KEY)
         execute(DB, f"pragma user_version = {schema.VERSION + 1}")
         with pytest.raises(StorageError, match="upgrade mmatune"):
             store.record(search, False, TRIAL)
@@ -277,7 +277,7 @@ def test_a_file_that_a_newer_version_upgrades_meanwhile_is_not_written_to():
 
 def test_a_database_that_is_deleted_in_use_does_not_swallow_trials():
     with Store(DB, create=True) as store:
-        search = store.begin(REQUEST)
+        search = store.begin(KEY)
         DB.unlink()
         with pytest.raises(StorageError, match="moved or deleted"):
             store.record(search, False, TRIAL)
@@ -304,7 +304,7 @@ def test_recording_takes_no_more_steps_among_many_trials():
         return len(taken)
 
     with Store(DB, create=True) as store:
-        search = store.begin(REQUEST)
+        search = store.begin(KEY)
         steps(1)
         few = steps(2)
         pad(store, 5000)
@@ -313,7 +313,7 @@ def test_recording_takes_no_more_steps_among_many_trials():
 
 @pytest.mark.parametrize("change", [{}, {"device": "H100 PCIe"}, {"driver": "13.1"}])
 def test_a_timing_counts_only_for_its_card_and_driver(change):
-    here = replace(REQUEST, measured=True, target=replace(REQUEST.target, device="H100 SXM", driver="13.0"))
+    here = replace(KEY, measured=True, target=replace(KEY.target, device="H100 SXM", driver="13.0"))
     with Store(DB, create=True) as store:
         store.record(store.begin(here), True, trial(1))
         there = store.begin(replace(here, seed=1, target=replace(here.target, **change)))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from mmatune.api.foreign import read_kernel
+from mmatune.analysis.kernel_files import read_kernel
 from mmatune.errors import InputError
 from mmatune.files import read_together, write_together
 from mmatune.records import to_json

@@ -10,10 +10,13 @@ import numpy as np
 import pytest
 
 import mmatune as package
-from mmatune.api import exports, foreign, single, stored
+from mmatune.analysis import kernel_files as foreign
 from mmatune.bundle import FILES
 from mmatune.errors import InputError
+from mmatune.export import exporter as exports
 from mmatune.files import Kind, Output
+from mmatune.store import selection as stored
+from mmatune.tune import single
 from tests.cli import TINY, mmatune
 from tests.loaded.bundles import edit, released_bundle
 from tests.store.test_released_formats import VERSION_1, VERSION_2

@@ -4,8 +4,8 @@ import signal
 import tempfile
 from pathlib import Path
 
-from mmatune.api import finals, trials
-from mmatune.codegen.ptxas import cache_folder
+from mmatune.codegen.ptx.ptxas import cache_folder
+from mmatune.tune import finals, trials
 from tests.cli import TINY, mmatune, result_of
 from tests.cli.test_search import query
 from tests.field_cases.mishaps import Child, die, die_at_call, fill, in_child, obey_permissions, small_disk
@@ -28,7 +28,7 @@ def killed_in_the_third_trial(*arguments):
 
 
 def killed_in_the_finals():
-    finals.rehearse = die
+    finals.check_in_emulator = die
     return counts("64x16x64")
 
 

@@ -14,14 +14,15 @@ import pytest
 from msgspec.structs import replace
 
 import mmatune as package
-from mmatune.api import trials, workshop
-from mmatune.api.brief import Brief
-from mmatune.api.finals import Finals
-from mmatune.api.tuner import Tuner
 from mmatune.config import DEFAULTS, format_pins
 from mmatune.errors import NoAnswerError
 from mmatune.report.unfinished import command
 from mmatune.store import Store
+from mmatune.tune import compiler_pool as compilers
+from mmatune.tune import trials
+from mmatune.tune.finals import Finals
+from mmatune.tune.request import SearchRequest
+from mmatune.tune.tuner import Tuner
 from tests.cli import mmatune, words
 from tests.field_cases.mishaps import die_at_call, in_child
 from tests.store.test_database import execute
@@ -76,12 +77,12 @@ def interrupted(*arguments):
 def failed(*arguments):
     """Its --pdl keeps it from reusing another search's trials."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(workshop, "generate", lambda plan: "not PTX")
+        patch.setattr(compilers, "generate", lambda plan: "not PTX")
         search(*arguments, "--pdl", status=1)
 
 
 def workload_stopped_at(shape, *arguments, error=KeyboardInterrupt, status=130):
-    patch = raising(Tuner, "tune", error, lambda _, brief, *rest: brief.problem.shape == shape)
+    patch = raising(Tuner, "tune", error, lambda _, request, *rest: request.problem.shape == shape)
     try:
         workload(*arguments, status=status)
     finally:
@@ -212,7 +213,7 @@ def test_a_shape_that_a_stricter_command_of_several_never_began():
 @pytest.mark.parametrize("command", [lambda *more: search(HEAVY, *more), workload], ids=["shape", "workload"])
 def test_a_stricter_search_that_is_killed_while_it_sets_up(command):
     def doomed():
-        Brief.feasible = Brief.error = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        SearchRequest.feasible = SearchRequest.error = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         command(*STRICT)
 
     command(*LOOSE)

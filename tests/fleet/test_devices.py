@@ -10,11 +10,11 @@ from collections import Counter
 import msgspec
 import pytest
 
-from mmatune.api import devices
-from mmatune.api.campaign import Campaign
-from mmatune.api.machine import Machine, describe
 from mmatune.errors import InputError
+from mmatune.runtime import selection as devices
+from mmatune.runtime.machine import Machine, describe
 from mmatune.runtime.values import Device
+from mmatune.tune.campaign import Campaign
 from tests.cli import spawn
 from tests.fleet import SEARCH, SHAPES, parent_of, query, results_of, started
 from tests.kernels import plan_for

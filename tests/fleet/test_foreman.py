@@ -9,27 +9,27 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from mmatune.api import campaign as campaigns
-from mmatune.api.brief import Brief
-from mmatune.api.campaign import Campaign, Job, unwatched
-from mmatune.api.fleet import crew
-from mmatune.api.fleet.messages import Hire, Ready, Report, Won
-from mmatune.api.machine import Machine, describe
-from mmatune.api.workload_log import WorkloadLog
-from mmatune.api.workloads import latest_workload
 from mmatune.cli.interrupts import Interrupts
 from mmatune.cli.running import Run
 from mmatune.errors import NoAnswerError, ToolError
 from mmatune.problem import parse_problem
-from mmatune.records import Counts, Request, Result, Use, Workload, WorkloadShape
+from mmatune.records import Counts, Result, SearchKey, Use, Workload, WorkloadShape
 from mmatune.report.console import console
 from mmatune.report.page.workload import workload_part
 from mmatune.report.workload import print_workload
 from mmatune.runtime.footprint import NoRoomError
+from mmatune.runtime.machine import Machine, describe
 from mmatune.runtime.pool import Pool
 from mmatune.runtime.values import SPOILED, Device
 from mmatune.search.study import Budget
 from mmatune.store import Store
+from mmatune.tune import campaign as campaigns
+from mmatune.tune.campaign import Campaign, Job, unwatched
+from mmatune.tune.distributed import pool as crew
+from mmatune.tune.distributed.messages import Hire, Ready, Report, Won
+from mmatune.tune.request import SearchRequest
+from mmatune.tune.workload_log import WorkloadLog
+from mmatune.workload.stored import latest_workload
 from tests.kernels import plan_for
 
 DB = Path("runs.db")
@@ -38,8 +38,8 @@ H100 = Machine(describe(CARD), CARD)
 OTHER = Machine(H100.gpu, replace(CARD, name="NVIDIA H100 NVL"))
 NO_CARD = Machine(H100.gpu, why_predicted="the card here is an A100, not h100")
 PROBLEMS = [parse_problem(f"64x{n}x64", "bf16") for n in (48, 32, 16)]
-BRIEFS = [Brief(problem, H100.gpu) for problem in PROBLEMS]
-JOBS = [Job(brief, Budget(1)) for brief in BRIEFS]
+REQUESTS = [SearchRequest(problem, H100.gpu) for problem in PROBLEMS]
+JOBS = [Job(request, Budget(1)) for request in REQUESTS]
 WORKLOAD = Workload("w.csv", tuple(WorkloadShape(p, (Use("", 1, None, "w.csv"),)) for p in PROBLEMS))
 
 
@@ -47,7 +47,7 @@ def stored(problem, machine=H100, **notes):
     measured, counts = machine.device is not None, Counts(1, 0, 0, 0)
     result = Result(problem, machine.target, plan_for().config, measured, 2.0, 0, "gpu", counts, notes=notes)
     with Store(DB, create=True) as store:
-        search = store.begin(Request(problem, machine.target, measured, "code", False, "", 1, None, 0))
+        search = store.begin(SearchKey(problem, machine.target, measured, "code", False, "", 1, None, 0))
         store.finish(search, result, [])
     return result
 
@@ -69,7 +69,7 @@ class Link:
 
 
 def win(job):
-    return Won(stored(job.brief.problem), None)
+    return Won(stored(job.request.problem), None)
 
 
 def full(_):
@@ -120,9 +120,9 @@ def test_a_winner_is_kept_though_an_earlier_shape_never_ends(monkeypatch, capsys
     stopped, rows = threading.Event(), []
 
     def search(job):
-        if job.brief.problem == PROBLEMS[1]:
+        if job.request.problem == PROBLEMS[1]:
             return win(job)
-        if job.brief.problem == PROBLEMS[0]:
+        if job.request.problem == PROBLEMS[0]:
             rows.append(latest_workload(DB))
             stopped.wait(60)
         stopped.set()
@@ -131,7 +131,7 @@ def test_a_winner_is_kept_though_an_earlier_shape_never_ends(monkeypatch, capsys
     monkeypatch.setattr(campaigns, "choose_cards", lambda *_: [H100, H100])
     monkeypatch.setattr(campaigns, "LocalLink", lambda _: Link(search))
     campaign, run = Campaign(H100, DB, devices="all"), Run(Interrupts(), DB, as_json=False)
-    run.tune(campaign, JOBS, WorkloadLog(WORKLOAD, BRIEFS, Budget(1), campaign))
+    run.tune(campaign, JOBS, WorkloadLog(WORKLOAD, REQUESTS, Budget(1), campaign))
     with pytest.raises(ToolError):
         run.conclude()
     assert rows[0].source == "w.csv"
@@ -140,7 +140,7 @@ def test_a_winner_is_kept_though_an_earlier_shape_never_ends(monkeypatch, capsys
 
 
 def on_a_cluster(machine=NO_CARD, budget=None):
-    return WorkloadLog(WORKLOAD, BRIEFS, budget or Budget(1), Campaign(machine, DB, ray="unused:1"))
+    return WorkloadLog(WORKLOAD, REQUESTS, budget or Budget(1), Campaign(machine, DB, ray="unused:1"))
 
 
 @pytest.mark.parametrize("earlier", [NO_CARD, OTHER])
@@ -157,8 +157,8 @@ def test_times_of_another_kind_or_card_are_not_summed(earlier):
 
 def test_the_chosen_cards_name_the_workload(monkeypatch):
     monkeypatch.setattr(campaigns, "choose_cards", lambda *_: [OTHER])
-    WorkloadLog(WORKLOAD, BRIEFS, Budget(1), Campaign(H100, DB)).won(stored(PROBLEMS[0]))
-    log = WorkloadLog(WORKLOAD, BRIEFS, Budget(1), Campaign(H100, DB, devices="1"))
+    WorkloadLog(WORKLOAD, REQUESTS, Budget(1), Campaign(H100, DB)).won(stored(PROBLEMS[0]))
+    log = WorkloadLog(WORKLOAD, REQUESTS, Budget(1), Campaign(H100, DB, devices="1"))
     assert log.workload.totals[0].finished == 0
 
 
@@ -166,7 +166,7 @@ def test_the_chosen_cards_name_the_workload(monkeypatch):
 def test_a_shape_has_its_time_again_only_on_another_card(earlier, again):
     budget, given = Budget(None, 600), []
     on_a_cluster(budget=budget).won(stored(PROBLEMS[0], earlier))
-    jobs = [job for job in on_a_cluster(budget=budget).jobs if job.brief.problem == PROBLEMS[0]]
+    jobs = [job for job in on_a_cluster(budget=budget).jobs if job.request.problem == PROBLEMS[0]]
     deal([lambda job: given.append(job.budget.seconds) or win(job)], jobs=jobs)
     assert [seconds is not None for seconds in given] == [again]
 

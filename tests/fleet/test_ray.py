@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mmatune.api.fleet.cluster import connected
 from mmatune.errors import InputError, ToolError
+from mmatune.tune.distributed.cluster import connected
 from tests.cli import spawn
 from tests.fleet import SEARCH, SHAPES, parent_of, query, results_of, started
 from tests.fleet.local_ray import local_ray
@@ -26,7 +26,7 @@ from tests.stub_driver.options import CARDS
 # For a test that counts the workers, which a slow machine may start more than 30 s apart.
 PATIENT = [
     "-c",
-    "from mmatune.api.fleet import crew; crew._STRAGGLER_S = crew._START_LIMIT_S = 600; import mmatune.__main__",
+    "from mmatune.tune.distributed import crew; crew._STRAGGLER_S = crew._START_LIMIT_S = 600; import mmatune.__main__",
 ]
 
 
@@ -147,7 +147,7 @@ def test_with_no_gpus_predicted_searches_are_spread_and_data_files_travel():
 
 @needs_ray
 def test_an_address_that_is_not_rays(monkeypatch):
-    monkeypatch.setattr("mmatune.api.fleet.cluster._ANSWER_LIMIT_S", 0.5)
+    monkeypatch.setattr("mmatune.tune.distributed.cluster._ANSWER_LIMIT_S", 0.5)
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{server.getsockname()[1]}"

@@ -9,13 +9,14 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from mmatune.api import machine, settled
-from mmatune.api.brief import Brief
-from mmatune.api.machine import Machine
-from mmatune.api.trials import Trials
 from mmatune.isa.gpus import GPUS
 from mmatune.records import Baseline, Counts, Result, Target, Trial
+from mmatune.runtime import machine
+from mmatune.runtime.machine import Machine
 from mmatune.runtime.values import Timing
+from mmatune.tune import settled
+from mmatune.tune.request import SearchRequest
+from mmatune.tune.trials import Trials
 from tests.cli import spawn
 from tests.fleet import SEARCH, SHAPES, query, results_of
 from tests.kernels import plan_for
@@ -108,7 +109,7 @@ def test_a_result_stands_only_on_the_grounds_that_it_was_settled_on(monkeypatch,
 def test_a_duplicate_does_not_stand_for_its_binary(monkeypatch, resumed, status):
     plan = plan_for()
     card = SimpleNamespace(measure=lambda *_, **__: Timing(1.0, 0.0, 1, 1))
-    trials = Trials(Brief(plan.problem, plan.gpu), None, card)
+    trials = Trials(SearchRequest(plan.problem, plan.gpu), None, card)
     monkeypatch.setattr(trials, "assemble", lambda trial: (replace(trial, binary="same"), None))
     trials.note(Trial(replace(plan.config, stages=plan.config.stages + 1), resumed, binary="same"))
     assert trials.evaluate(plan.config).status == status
@@ -118,7 +119,7 @@ def test_a_duplicate_does_not_stand_for_its_binary(monkeypatch, resumed, status)
 def test_only_what_the_card_found_is_kept_for_a_binary(monkeypatch, reason, status):
     plan, card = plan_for(), SimpleNamespace(measure=lambda *_, **__: Timing(1.0, 0.0, 1, 1))
     known = [Trial(plan.config, "failed", reason, binary="same")]
-    trials = Trials(Brief(plan.problem, plan.gpu), None, card, known=known)
+    trials = Trials(SearchRequest(plan.problem, plan.gpu), None, card, known=known)
     monkeypatch.setattr(trials, "assemble", lambda trial: (replace(trial, binary="same"), None))
     assert trials.evaluate(plan.config).status == status
 

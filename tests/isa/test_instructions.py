@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from mmatune.codegen.ptxas import run_ptxas
-from mmatune.codegen.toolchain import disassemble
+from mmatune.codegen.ptx.ptxas import run_ptxas
+from mmatune.codegen.ptx.toolchain import disassemble
 from mmatune.isa.instructions import ARCHS, FAMILIES, instructions, shapes
 from tests.isa.one_instruction import kernel
 from tests.shared_data import SHARED, needs_shared

@@ -8,7 +8,7 @@ import sqlite3
 import pytest
 
 import mmatune
-from mmatune.codegen.toolchain import tool_version
+from mmatune.codegen.ptx.toolchain import tool_version
 from mmatune.export import write_bundle
 from mmatune.records import Counts, Result, Target
 from mmatune.verify.rules import check

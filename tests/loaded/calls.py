@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import mmatune
-from mmatune.loaded import scratch
 from mmatune.runtime import driver
+from mmatune.serve import scratch
 from mmatune.verify.compare import Reference
 from mmatune.verify.operands import random_operands
 from tests.kernels import plan_for

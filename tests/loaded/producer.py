@@ -8,7 +8,7 @@ from cuda.bindings import driver as cu
 
 from mmatune.isa.types import FOUR_BIT, TYPES
 from mmatune.runtime import driver
-from mmatune.verify.operands import from_memory, is_transposed, row_bytes, to_memory
+from mmatune.verify.operands import from_memory, to_memory
 
 # DLDataTypeCode, by the header of DLPack 1.3.
 CODES = {"s": 0, "u": 1, "f": 2, "tf": 2, "bf": 4, "e4m3": 10, "e5m2": 12}
@@ -137,7 +137,9 @@ def read(address, nbytes, stream=LEGACY):
 
 def _reach(problem, tensor):
     """An allocation ends with the last element, as that of a slice may, so that reading the padding faults."""
-    return problem.nbytes(tensor) - problem.stride_bytes(tensor) + row_bytes(problem, tensor)
+    return (
+        problem.tensor(tensor).nbytes - problem.tensor(tensor).stride_bytes + problem.tensor(tensor).row_bytes
+    )
 
 
 def fill(array, problem, tensor, values, stream=LEGACY, wait=True):
@@ -146,14 +148,16 @@ def fill(array, problem, tensor, values, stream=LEGACY, wait=True):
 
 def put(problem, tensor, values=None, kind=Array):
     """Logical values as a user's view of them. With none, the memory holds 0xFF."""
-    rows, columns = problem.stored_shape(tensor)
-    shape, strides = [rows, columns], [problem.leading(tensor), 1]
-    if is_transposed(problem, tensor) or (tensor.startswith("scale") and problem.scales == "block"):
+    rows, columns = problem.tensor(tensor).stored_shape
+    shape, strides = [rows, columns], [problem.tensor(tensor).leading, 1]
+    if problem.tensor(tensor).transposed or (tensor.startswith("scale") and problem.scales == "block"):
         shape, strides = shape[::-1], strides[::-1]
-    if problem.copies(tensor) > 1:
-        shape, strides = [problem.batch, *shape], [rows * problem.leading(tensor), *strides]
+    if problem.tensor(tensor).copies > 1:
+        shape, strides = [problem.batch, *shape], [rows * problem.tensor(tensor).leading, *strides]
     nbytes = _reach(problem, tensor)
-    array = kind(driver.allocate(nbytes), element(problem.dtype(tensor)), tuple(shape), tuple(strides))
+    array = kind(
+        driver.allocate(nbytes), element(problem.tensor(tensor).dtype.name), tuple(shape), tuple(strides)
+    )
     if values is None:
         write(array.data, np.full(nbytes, 0xFF, np.uint8))
     else:
@@ -174,4 +178,4 @@ def in_bytes(array):
 
 def output(problem, array, stream=LEGACY):
     raw = read(array.data + array.byte_offset, _reach(problem, "c"), stream)
-    return from_memory(problem, "c", np.pad(raw, (0, problem.nbytes("c") - raw.size)))
+    return from_memory(problem, "c", np.pad(raw, (0, problem.tensor("c").nbytes - raw.size)))

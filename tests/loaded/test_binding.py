@@ -13,7 +13,7 @@ from mmatune.bundle import FILES
 from mmatune.bundle.plans import config_of, contradiction
 from mmatune.config import DEFAULTS, Config
 from mmatune.launch import Launch
-from mmatune.loaded.bundle import read_bundle
+from mmatune.serve.bundle import read_bundle
 from tests.cli import mmatune, spawn
 from tests.kernels import plan_for
 from tests.loaded.bundles import WGMMA, bundle_for, edit, refusal, released_bundle, without_digests

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import mmatune
-from mmatune.api.cases import varied_plans
+from mmatune.bench.cases import varied_plans
 from mmatune.isa.gpus import GPUS
-from mmatune.loaded.bundle import read_bundle
+from mmatune.serve.bundle import read_bundle
 from tests.kernels import plan_for
 from tests.loaded.bundles import MMA, WGMMA, bundle_for, edit, refusal, released_bundle, without_digests
 from tests.stub_driver import ROOT

@@ -6,10 +6,10 @@ import sys
 import pytest
 
 import mmatune
-from mmatune.api.machine import find_machine
 from mmatune.config import Config, parse_pins
 from mmatune.plan import Plan
 from mmatune.problem import parse_problem
+from mmatune.runtime.machine import find_machine
 from tests.loaded.bundles import bundle_for
 from tests.stub_driver import ROOT
 

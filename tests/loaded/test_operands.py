@@ -1,9 +1,9 @@
 import pytest
 
 from mmatune.errors import InputError
-from mmatune.loaded.dlpack import View
-from mmatune.loaded.operands import Operand
 from mmatune.problem import parse_problem
+from mmatune.serve.dlpack import View
+from mmatune.serve.operands import Operand
 
 
 def advice(tensor, strides, shape="8x256x256", **options):

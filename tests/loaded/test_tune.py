@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 import mmatune
-from mmatune.api import public
+from mmatune import api as public
 from mmatune.cli import options
 from mmatune.cli.problems import ProblemOptions
 from mmatune.config import DEFAULTS, format_pins
-from mmatune.loaded.bundle import read_bundle
+from mmatune.serve.bundle import read_bundle
 from tests import cli
 from tests.stub_driver import ROOT
 
@@ -145,4 +145,4 @@ def test_type_checkers_see_the_lazy_names(tmp_path):
     code = "import mmatune\nreveal_type(mmatune.tune('1x1x1').load())\nmmatune.lode\nmmatune.tune('1x1x1', bais=True)"
     command = [sys.executable, "-m", "mypy", "--config-file=", "--follow-imports=silent", "-c", code]
     found = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
-    assert "mmatune.loaded.gemm.Gemm" in found and 'no attribute "lode"' in found and '"bais"' in found
+    assert "mmatune.serve.gemm.Gemm" in found and 'no attribute "lode"' in found and '"bais"' in found

@@ -13,8 +13,8 @@ from mmatune.records import (
     Counts,
     FrontPoint,
     Leader,
-    Request,
     Result,
+    SearchKey,
     Target,
     Trial,
     Use,
@@ -100,7 +100,7 @@ def add_search(
     problem, measured = parse_problem(shape), bool(target.device)
     generator = f"{code} for {fields['consumer']}" if "consumer" in fields else code
     with Store(db, create=True) as store, store.writing() as tables:
-        search = store.begin(Request(problem, target, measured, generator, False, "", 1e-2, None, seed))
+        search = store.begin(SearchKey(problem, target, measured, generator, False, "", 1e-2, None, seed))
         rows = [_row(trial) | {"search_id": search, "measured": measured} for trial in trials]
         if rows:
             names, places = '", "'.join(rows[0]), ", ".join("?" * len(rows[0]))

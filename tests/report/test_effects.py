@@ -7,8 +7,8 @@ import statistics
 import pytest
 from msgspec.structs import asdict, replace
 
-from mmatune.api.effects import Effects, knob_effects
-from mmatune.api.insight import course_of
+from mmatune.analysis.effects import Effects, knob_effects
+from mmatune.analysis.insight import course_of
 from mmatune.records import Trial
 from mmatune.report.why import notable
 from tests.report.invented import START, climb, history_of, planted_us

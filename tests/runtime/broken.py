@@ -2,7 +2,7 @@
 
 import msgspec
 
-from mmatune.codegen.ptxas import assemble
+from mmatune.codegen.ptx.ptxas import assemble
 from mmatune.launch import Kernel, Param
 
 IDLE = ""

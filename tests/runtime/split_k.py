@@ -1,6 +1,6 @@
 """A tiny split-K GEMM that reduces through a workspace, and ways of getting that wrong."""
 
-from mmatune.codegen.ptxas import assemble
+from mmatune.codegen.ptx.ptxas import assemble
 from mmatune.launch import Kernel, Launch, Param
 from mmatune.problem import parse_problem
 

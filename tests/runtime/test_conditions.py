@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from mmatune.api.conditions import Conditions, disturbances
 from mmatune.records import Trial
 from mmatune.runtime import monitor, nvml
 from mmatune.runtime.values import SPOILED, Condition, Device
+from mmatune.tune.conditions import Conditions, disturbances
 
 DEVICE = Device("H100", "sm_90a", 132, 232_448, 2**25, 2**36, 1980, 3e12, "580.0")
 

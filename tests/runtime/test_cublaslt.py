@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 from mmatune.problem import parse_problem
-from mmatune.runtime.audition import ranking
+from mmatune.runtime.baselines.preselection import ranking
 from mmatune.runtime.values import Timing
 from tests.runtime.split_k import split_k
 
@@ -154,7 +154,7 @@ import contextlib
 import numpy as np
 from nvmath.bindings import cublasLt as lt
 from mmatune.problem import parse_problem
-from mmatune.runtime.cublaslt import describe
+from mmatune.runtime.baselines.cublaslt import describe
 
 with contextlib.ExitStack() as cleanup:
     problem = parse_problem("24x32x512", "e4m3", scales="block", bias=True, relu=True)

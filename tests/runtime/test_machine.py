@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from mmatune.api import machine
 from mmatune.errors import InputError
 from mmatune.isa.gpus import GPUS, parse_gpu
+from mmatune.runtime import machine
 from mmatune.runtime.values import Device
 from tests.cli import TINY, mmatune, result_of, spawn, words
 from tests.shared_data import SHARED, needs_shared

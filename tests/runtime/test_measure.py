@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mmatune.arithmetic import ceil_div
-from mmatune.codegen.ptxas import assemble
+from mmatune.codegen.ptx.ptxas import assemble
 from mmatune.errors import InputError
 from mmatune.launch import Kernel, parse_launch
 from mmatune.runtime.values import Failure, Timing
@@ -134,7 +134,7 @@ def test_kernels_that_really_misbehave(open_card, stub, kernels):
 def test_data_that_fits_in_l2_is_still_read_from_dram(open_card, stub, kernels, l2_bytes):
     kernel = kernel_for(plan_for(shape="8x24x80")) if l2_bytes == 2**20 else kernels[0]
     card = open_card(l2_bytes=l2_bytes, memory_clock_khz=100, times_us={1: 1.0})
-    nbytes = sum(map(kernel.launch.problem.nbytes, "abc"))
+    nbytes = kernel.launch.problem.total_bytes
     timing = card.measure(kernel)
     assert timing.time_us >= 1e6 * nbytes / card.device.dram_bytes_per_s > 10
     slots = min(1 + ceil_div(2 * l2_bytes, nbytes), 256)

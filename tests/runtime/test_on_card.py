@@ -88,4 +88,4 @@ def test_cublas_is_timed_beside_us_and_neither_beats_dram(card, dtype, out):
     for timing in (*final.timings, *final.baselines.values()):
         assert isinstance(timing, Timing), timing
         assert timing.overlapped is not None  # the driver showed its graph's edges
-        assert timing.time_us >= 1e6 * plan.problem.nbytes("b") / card.device.dram_bytes_per_s
+        assert timing.time_us >= 1e6 * plan.problem.tensor("b").nbytes / card.device.dram_bytes_per_s

@@ -3,7 +3,7 @@
 import pytest
 
 from mmatune.problem import parse_problem
-from mmatune.runtime.peers import peers, refusal
+from mmatune.runtime.baselines.peers import peers, refusal
 
 
 def problem(dtype="bf16", shape="64x64x512", **options):

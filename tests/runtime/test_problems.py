@@ -7,8 +7,8 @@ import msgspec
 import numpy as np
 import pytest
 
-from mmatune.api.cases import kinds_of_product, varied_plans
-from mmatune.api.checklist.bits import summation_plans
+from mmatune.bench.cases import kinds_of_product, varied_plans
+from mmatune.bench.checklist.bits import summation_plans
 from mmatune.errors import InputError
 from mmatune.isa.gpus import GPUS
 from mmatune.runtime.values import Timing
@@ -115,7 +115,9 @@ def test_the_cards_sample_gives_every_kind_of_product_a_legal_plan_in_each_round
     assert seen == {(*kind, a, b) for kind in kinds for a in ("row", "col") for b in ("row", "col")}
     assert not any(map(check, plans))
     assert (
-        {bool(plan.repacked) for plan in plans} == {plan.problem.is_plain for plan in plans} == {False, True}
+        {bool(plan.repacked) for plan in plans}
+        == {plan.problem.epilogue.is_identity for plan in plans}
+        == {False, True}
     )
 
 

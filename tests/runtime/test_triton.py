@@ -4,7 +4,7 @@ import pytest
 
 from mmatune.isa.gpus import GPUS
 from mmatune.problem import parse_problem
-from mmatune.runtime.triton_gemm import Recipe, build, recipes
+from mmatune.runtime.baselines.triton_gemm import Recipe, build, recipes
 from mmatune.runtime.values import Timing
 from mmatune.verify.emulator import emulate
 from tests.runtime.split_k import split_k

@@ -36,13 +36,13 @@ def exercise(problem):
 
     operands = {}
     for tensor in problem.inputs:
-        stream.download(raw := np.empty(problem.nbytes(tensor), np.uint8), slot.address(tensor))
+        stream.download(raw := np.empty(problem.tensor(tensor).nbytes, np.uint8), slot.address(tensor))
         operands[tensor] = from_memory(problem, tensor, raw)
-        if TYPES[problem.dtype(tensor)].bits > 4:  # half a byte of padding repeats the pattern too
+        if problem.tensor(tensor).dtype.bits > 4:  # half a byte of padding repeats the pattern too
             assert np.array_equal(to_memory(problem, tensor, operands[tensor]), raw), tensor
 
-    right = np.full(problem.nbytes("c"), poison_byte(problem), np.uint8).view(out.storage)
-    right = right.reshape(-1, problem.leading("c"))
+    right = np.full(problem.tensor("c").nbytes, poison_byte(problem), np.uint8).view(out.storage)
+    right = right.reshape(-1, problem.tensor("c").leading)
     exact = [Reference.of(problem, operands, product).exact for product in range(problem.batch)]
     right[:, : problem.n] = out.encode(np.concatenate(exact))
 

@@ -3,24 +3,25 @@ from itertools import islice
 
 import pytest
 
-from mmatune.api.brief import Brief
-from mmatune.api.consumers import note_on, triton
-from mmatune.api.trials import Trials
 from mmatune.config import parse_pins
 from mmatune.errors import InputError, NoAnswerError
+from mmatune.export.compilers import note_on
 from mmatune.export.cutlass import expressible
-from mmatune.export.triton_mapping import nearest
+from mmatune.export.triton import limits as triton
+from mmatune.export.triton.mapping import nearest
 from mmatune.isa.gpus import GPUS
 from mmatune.problem import parse_problem
 from mmatune.search.model import predicted_us
 from mmatune.search.model import triton as model
 from mmatune.search.model.formula import evaluate
 from mmatune.search.study import Budget, explore
+from mmatune.tune.request import SearchRequest
+from mmatune.tune.trials import Trials
 
 
-def brief(consumer, shape="1024x768x2048", dtype="bf16", gpu="h100", pins=(), max_error=1e-2, **options):
+def request(consumer, shape="1024x768x2048", dtype="bf16", gpu="h100", pins=(), max_error=1e-2, **options):
     problem = parse_problem(shape, dtype, **options)
-    return Brief(problem, GPUS[gpu], parse_pins(pins), max_error, consumer=consumer)
+    return SearchRequest(problem, GPUS[gpu], parse_pins(pins), max_error, consumer=consumer)
 
 
 def lacks(consumer, plan):
@@ -36,7 +37,7 @@ def lacks(consumer, plan):
     ids=str,
 )
 def test_every_way_into_the_space_keeps_to_the_consumer(consumer, problem):
-    space, rng = brief(consumer, **problem).legal, random.Random(0)
+    space, rng = request(consumer, **problem).legal, random.Random(0)
     configs = [next(space.walk()), *(space.sample(rng) for _ in range(6)), *islice(space.shuffled(rng), 6)]
     configs += space.neighbours(configs[0])
     assert len(set(configs)) > 15
@@ -44,7 +45,7 @@ def test_every_way_into_the_space_keeps_to_the_consumer(consumer, problem):
 
 
 def test_the_proposals_that_triton_lacks_are_rejected_by_name():
-    asked = brief("triton", pins=["tile=128x128x32"])
+    asked = request("triton", pins=["tile=128x128x32"])
     evaluator = Trials(asked, None, None)
     trials = list(explore(asked.space, evaluator.guesses, evaluator, (), Budget(60), 0))
     assert sum(trial.counts for trial in trials) == 60
@@ -70,10 +71,10 @@ def test_the_proposals_that_triton_lacks_are_rejected_by_name():
 )
 def test_pins_that_it_lacks_are_refused_with_the_reason_and_a_config_that_it_has(consumer, pins, reason):
     with pytest.raises(NoAnswerError, match=f"(?i)^{consumer} cannot express these settings") as refusal:
-        brief(consumer, pins=[pins]).feasible()
+        request(consumer, pins=[pins]).feasible()
     reasons, _, offered = str(refusal.value).partition("; the nearest is ")
     assert reason in reasons
-    assert not brief(consumer, pins=[offered]).legal.obstacles()
+    assert not request(consumer, pins=[offered]).legal.obstacles()
 
 
 @pytest.mark.parametrize(
@@ -88,20 +89,20 @@ def test_pins_that_it_lacks_are_refused_with_the_reason_and_a_config_that_it_has
 )
 def test_problems_and_names_are_refused_up_front(consumer, problem, reason):
     with pytest.raises(InputError, match=reason):
-        brief(consumer, **problem)
+        request(consumer, **problem)
 
 
 def test_the_error_budget_has_only_tritons_promotions_to_use():
-    hopper = brief(" Triton", "256x256x2048", "e4m3", pins=["family=wgmma"], max_error=1e-3)
+    hopper = request(" Triton", "256x256x2048", "e4m3", pins=["family=wgmma"], max_error=1e-3)
     config = next(hopper.space.walk())
     assert hopper.consumer == "triton"
     assert 32 <= config.promote_k <= config.tile[2]
     with pytest.raises(NoAnswerError, match="no Triton config"):
-        brief("triton", "256x256x2048", "e4m3", "l40s", max_error=1e-3).feasible()
+        request("triton", "256x256x2048", "e4m3", "l40s", max_error=1e-3).feasible()
 
 
 def test_with_no_card_the_cost_is_that_of_tritons_fitted_model():
-    asked = brief("triton", gpu="a100", pins=["tile=128x64x32 warps=2x2 stages=4"])
+    asked = request("triton", gpu="a100", pins=["tile=128x64x32 warps=2x2 stages=4"])
     config, gpu = next(asked.space.walk()), GPUS["a100"]
     work = model.describe(
         model.Shape(1024, 768, 2048, True, True, 2048, 2048), model.Blocks(128, 64, 32, 4, 4), gpu
@@ -112,7 +113,7 @@ def test_with_no_card_the_cost_is_that_of_tritons_fitted_model():
 
 
 def test_the_guesses_find_the_best_of_tritons_whole_space():
-    asked = brief("triton", "512x4096x1024", gpu="a100", pins=["group=8"])
+    asked = request("triton", "512x4096x1024", gpu="a100", pins=["group=8"])
     evaluator = Trials(asked, None, None)
     best = min(map(evaluator.cost, asked.space.shuffled(random.Random(0))))
     assert evaluator.cost(evaluator.guesses()[0]) == pytest.approx(best, rel=0.005)
@@ -120,7 +121,7 @@ def test_the_guesses_find_the_best_of_tritons_whole_space():
 
 @pytest.mark.parametrize("dtype", ["bf16", "tf32", "e4m3", "s8", "f64"])
 def test_no_prediction_for_triton_beats_the_peak(dtype):
-    space = brief("triton", "4096x4096x2048", dtype, batch=3).legal
+    space = request("triton", "4096x4096x2048", dtype, batch=3).legal
     plan = space.plan(next(space.walk()))
     least_us = 1e6 * plan.problem.flops / plan.gpu.peak_for(dtype, plan.problem.acc)
     assert least_us < triton.predict(plan).time_us < 4 * least_us

@@ -84,9 +84,7 @@ def varied_plans(shape, count, seed=0):
 def test_no_prediction_beats_the_roofline(shape):
     plans = varied_plans(shape, 150)
     problem, gpu = plans[0].problem, plans[0].gpu
-    floor_s = max(
-        problem.flops / gpu.peak_for("bf16", "f32"), sum(map(problem.nbytes, "abc")) / gpu.dram_bytes_per_s
-    )
+    floor_s = max(problem.flops / gpu.peak_for("bf16", "f32"), problem.total_bytes / gpu.dram_bytes_per_s)
     # Not even with the most hopeful constants that a fit could reach.
     rates = {name: 1e6 for name in DEFAULT._fields if name.endswith("_rate")}
     delays = {name: 1e-6 for name in DEFAULT._fields if name.endswith(("_us", "_clocks", "_latency"))}

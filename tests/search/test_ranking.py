@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from mmatune.api.brief import Brief
-from mmatune.api.ranking import Finalist, ranked
-from mmatune.api.scout import accurate_rivals
-from mmatune.api.trials import Trials
 from mmatune.config import parse_pins
 from mmatune.errors import NoAnswerError
 from mmatune.isa.gpus import GPUS
 from mmatune.problem import parse_problem
 from mmatune.records import Trial
 from mmatune.runtime.values import Timing
+from mmatune.tune.ranking import Finalist, ranked
+from mmatune.tune.request import SearchRequest
+from mmatune.tune.scout import accurate_rivals
+from mmatune.tune.trials import Trials
 from mmatune.verify.accuracy import Summation, relative_error
 from tests.cli import mmatune, result_of, words
 from tests.kernels import plan_for
@@ -23,8 +23,8 @@ from tests.kernels import plan_for
 H100 = GPUS["h100"]
 
 
-def brief_for(shape, dtype, pins="", inputs=None, gpu=H100, **options):
-    return Brief(
+def request_for(shape, dtype, pins="", inputs=None, gpu=H100, **options):
+    return SearchRequest(
         parse_problem(shape, dtype, **options), gpu, parse_pins([pins] if pins else []), inputs=inputs
     )
 
@@ -40,30 +40,30 @@ def brief_for(shape, dtype, pins="", inputs=None, gpu=H100, **options):
     ],
 )
 def test_the_default_budget_is_cublas_own_error(dtype, options, gpu, family, promote_k):
-    brief = brief_for("64x64x1024", dtype, gpu=GPUS[gpu], **options)
-    theirs = relative_error(Summation.by(brief.problem, brief.gpu, family, 32, promote_k), 1024)
-    assert theirs <= brief.error_budget <= 1.16 * theirs
-    assert (brief.space.regions[0].values("promote_k") or [None])[-1] == promote_k
+    request = request_for("64x64x1024", dtype, gpu=GPUS[gpu], **options)
+    theirs = relative_error(Summation.by(request.problem, request.gpu, family, 32, promote_k), 1024)
+    assert theirs <= request.error_budget <= 1.16 * theirs
+    assert (request.space.regions[0].values("promote_k") or [None])[-1] == promote_k
 
 
 def test_the_default_is_never_above_a_hundredth():
-    brief = brief_for("64x64x131072", "f16", acc="f16", gpu=GPUS["a100"])
-    assert brief.error_budget == 1e-2
-    assert None not in brief.space.regions[0].values("promote_k")
+    request = request_for("64x64x131072", "f16", acc="f16", gpu=GPUS["a100"])
+    assert request.error_budget == 1e-2
+    assert None not in request.space.regions[0].values("promote_k")
 
 
 def test_on_a_users_tensors_fp8_is_still_promoted(tmp_path):
     np.save(path := tmp_path / "x.npy", np.random.default_rng(0).standard_normal((40, 2048)))
-    brief = brief_for("64x64x2048", "e4m3", "family=wgmma", f"{path},{path}")
-    assert brief.space.regions[0].values("promote_k")[-1] == 128
+    request = request_for("64x64x2048", "e4m3", "family=wgmma", f"{path},{path}")
+    assert request.space.regions[0].values("promote_k")[-1] == 128
 
 
 def test_pins_that_choose_an_accuracy_are_honoured_and_others_do_not_give_it_away():
-    assert brief_for("64x64x1024", "e4m3", "promote_k=512").feasible().error_budget == 1e-2
-    assert None in brief_for("64x64x1024", "bf16", "instr=16x8x8").space.regions[0].values("promote_k")
+    assert request_for("64x64x1024", "e4m3", "promote_k=512").feasible().error_budget == 1e-2
+    assert None in request_for("64x64x1024", "bf16", "instr=16x8x8").space.regions[0].values("promote_k")
     no_room = "instr=64x256x32 tile=128x256x128 warps=8x1 split_k=1"
     with pytest.raises(NoAnswerError, match="--max-error"):
-        brief_for("256x256x1024", "e4m3", no_room).feasible()
+        request_for("256x256x1024", "e4m3", no_room).feasible()
 
 
 @pytest.mark.parametrize(
@@ -94,11 +94,11 @@ def test_among_the_fastest_a_clearly_more_accurate_config_wins(times_and_errors,
 
 def test_a_search_looks_for_accuracy_that_its_fastest_trial_could_have_for_nothing():
     settings = "instr=64x16x16 tile=64x16x64 warps=4x1 stages=8 split_k=1 swap=no"
-    evaluator = Trials(brief_for("16x8192x2048", "bf16", settings), None, None)
+    evaluator = Trials(request_for("16x8192x2048", "bf16", settings), None, None)
     plain = plan_for(settings).config
     rivals = accurate_rivals(evaluator, [evaluator.evaluate(plain)])
     assert rivals
-    assert all(2 * evaluator.brief.error(each) <= evaluator.brief.error(plain) for each in rivals)
+    assert all(2 * evaluator.request.error(each) <= evaluator.request.error(plain) for each in rivals)
     assert all(evaluator.cost(each) <= 1.025 * evaluator.cost(plain) for each in rivals)
 
 

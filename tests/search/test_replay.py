@@ -3,10 +3,10 @@
 import json
 
 from benchmarks import replay
-from mmatune.api.checklist.rows import append_row
-from mmatune.api.checklist.steps import Item
-from mmatune.api.landscapes import sub_grid
-from mmatune.api.suite import quick_suite
+from mmatune.bench.checklist.rows import append_row
+from mmatune.bench.checklist.steps import Item
+from mmatune.bench.landscapes import sub_grid
+from mmatune.bench.suite import quick_suite
 from tests.search.test_space import GPU
 
 

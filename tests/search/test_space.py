@@ -3,7 +3,6 @@ from itertools import product
 
 import pytest
 
-from mmatune.api.workshop import build
 from mmatune.config import parse_pins
 from mmatune.isa.gpus import GPUS
 from mmatune.problem import parse_problem
@@ -11,6 +10,7 @@ from mmatune.search.guesses import best_guesses, opening
 from mmatune.search.model import predict
 from mmatune.search.nearest import nearest_legal, with_implied
 from mmatune.search.space import Space
+from mmatune.tune.compiler_pool import build
 from mmatune.verify.rules import check
 
 PROBLEM, GPU = parse_problem("4096x4096x4096"), GPUS["h100"]

@@ -1,15 +1,15 @@
-"""Narrowing to an error budget: on a made-up error, and then through a brief on the real model."""
+"""Narrowing to an error budget: on a made-up error, and then through a request on the real model."""
 
 import random
 
 import pytest
 
-from mmatune.api.brief import Brief
 from mmatune.config import parse_pins
 from mmatune.errors import NoAnswerError
 from mmatune.isa.gpus import GPUS
 from mmatune.problem import parse_problem
 from mmatune.search.tolerance import tolerate
+from mmatune.tune.request import SearchRequest
 from tests.search.test_families import space_for, values
 
 
@@ -39,26 +39,28 @@ def test_only_splits_are_left_if_nothing_else_will_do(shape, reduce):
     assert (region.values("split_k")[0], first.split_k, first.reduce) == (4, 4, reduce)
 
 
-def brief_for(settings, max_error, gpu="h100", dtype="e4m3", **problem):
-    return Brief(parse_problem("64x64x1024", dtype, **problem), GPUS[gpu], parse_pins([settings]), max_error)
+def request_for(settings, max_error, gpu="h100", dtype="e4m3", **problem):
+    return SearchRequest(
+        parse_problem("64x64x1024", dtype, **problem), GPUS[gpu], parse_pins([settings]), max_error
+    )
 
 
 def test_each_family_keeps_what_is_within_the_budget():
-    brief, rng = brief_for("split_k=1", 1e-4, "a100", "f16"), random.Random(0)
-    assert brief.refusals == []
-    brief = brief_for("split_k=1", 5e-4, "a100", "f16", acc="f16")
-    assert values(brief.space, "family") == ("mma",)  # wmma cannot promote
-    assert max(brief.error(brief.space.sample(rng)) for _ in range(20)) <= 5e-4
-    assert "family=wmma instr=16x16x16 promote_k=never gives" in brief.refusals[0].example
+    request, rng = request_for("split_k=1", 1e-4, "a100", "f16"), random.Random(0)
+    assert request.refusals == []
+    request = request_for("split_k=1", 5e-4, "a100", "f16", acc="f16")
+    assert values(request.space, "family") == ("mma",)  # wmma cannot promote
+    assert max(request.error(request.space.sample(rng)) for _ in range(20)) <= 5e-4
+    assert "family=wmma instr=16x16x16 promote_k=never gives" in request.refusals[0].example
 
 
 def test_a_split_is_found_where_promotion_is_pinned_off():
     settings = "family=wgmma promote_k=never"
-    unsplit = brief_for(settings, 1).error(next(brief_for(settings, 1).space.walk()))
-    brief = brief_for(settings, unsplit / 1.5)
-    assert 1 not in values(brief.space, "split_k")
-    assert brief.error(next(brief.space.walk())) <= brief.max_error
+    unsplit = request_for(settings, 1).error(next(request_for(settings, 1).space.walk()))
+    request = request_for(settings, unsplit / 1.5)
+    assert 1 not in values(request.space, "split_k")
+    assert request.error(next(request.space.walk())) <= request.max_error
     with pytest.raises(
         NoAnswerError, match=r"the best error that can be had is .* promote_k=never split_k=4"
     ):
-        brief_for(settings, unsplit / 100).feasible()
+        request_for(settings, unsplit / 100).feasible()

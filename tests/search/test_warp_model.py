@@ -62,7 +62,7 @@ def test_no_prediction_of_any_family_or_type_beats_the_roofline(gpu):
         for shape, options in [(CUBE, {}), ("3x1001x1001", {"batch": 9, "beta": 1, "b_layout": "row"})]:
             space = Space(problem := parse_problem(shape, a, acc=acc, **options), gpu, {})
             elements = problem.batch * (problem.m + problem.n) * problem.k
-            nbytes = elements * TYPES[a].bits / 8 + problem.nbytes("c") * (1 + problem.beta)
+            nbytes = elements * TYPES[a].bits / 8 + problem.tensor("c").nbytes * (1 + problem.beta)
             floor_s = max(problem.flops / gpu.peak_for(a, acc), nbytes / gpu.dram_bytes_per_s)
             work = stack([describe(space.plan(space.sample(rng))) for _ in range(6)])
             assert min(evaluate(work, c).time_us.min() for c in (DEFAULT, hopeful)) >= floor_s * 1e6

@@ -6,12 +6,12 @@ import pytest
 from msgspec.structs import replace
 
 from mmatune.errors import InputError
-from mmatune.records import Request, Target, Trial
+from mmatune.records import SearchKey, Target, Trial
 from mmatune.store import Store
 from tests.kernels import plan_for
 
 PLAN = plan_for()
-REQUEST = Request(PLAN.problem, Target("h100", "sm_90a", "13.0"), False, "digest", False, "", 1e-2, None, 0)
+KEY = SearchKey(PLAN.problem, Target("h100", "sm_90a", "13.0"), False, "digest", False, "", 1e-2, None, 0)
 TRIAL = Trial(PLAN.config, "ok", detail="'); drop table trials; --", time_us=5.0, rel_error=1e-6)
 
 
@@ -26,11 +26,11 @@ def execute(path, sql):
 
 def test_a_trial_is_there_at_once_in_columns_that_a_person_can_query(tmp_path):
     with Store(tmp_path / "t.db", create=True) as store:
-        search = store.begin(REQUEST)
+        search = store.begin(KEY)
         store.record(search, False, TRIAL)
         rows = execute(tmp_path / "t.db", "select m, tile, stages, promote_k, time_us from trials, searches")
         assert rows == [(256, "64x32x64", 2, None, 5.0)]
-        assert store.trials(store.begin(REQUEST)) == [TRIAL]
+        assert store.trials(store.begin(KEY)) == [TRIAL]
         store.record(search, False, replace(TRIAL, status="failed"))
         assert [trial.status for trial in store.trials(search)] == ["failed"]
 
@@ -50,8 +50,8 @@ def test_a_trial_is_there_at_once_in_columns_that_a_person_can_query(tmp_path):
 )
 def test_results_carry_over_only_where_they_still_hold(tmp_path, change, reused):
     with Store(tmp_path / "t.db", create=True) as store:
-        store.record(store.begin(REQUEST), False, TRIAL)
-        other = store.begin(replace(REQUEST, **change))
+        store.record(store.begin(KEY), False, TRIAL)
+        other = store.begin(replace(KEY, **change))
         assert store.trials(other) == []
         assert store.trials_of_like_searches(other) == [TRIAL] * reused
 
@@ -84,7 +84,7 @@ import sys
 from tests.store.test_database import *
 from pathlib import Path
 with Store(Path(sys.argv[1]), create=True) as store:
-    search = store.begin(replace(REQUEST, seed=int(sys.argv[2])))
+    search = store.begin(replace(KEY, seed=int(sys.argv[2])))
     for stages in range(2, 22):
         store.record(search, False, replace(TRIAL, config=replace(PLAN.config, stages=stages)))
 """
@@ -97,14 +97,14 @@ with Store(Path(sys.argv[1]), create=True) as store:
 
 def test_a_search_succeeds_only_one_that_was_asked_the_same_and_the_latest_outcome_comes_last(tmp_path):
     plan, target = plan_for(), Target("h100", "sm_90a", "13.0", "H100", "580")
-    request = Request(plan.problem, target, True, "aaa", False, "", 1e-2, None, 0, "method")
+    key = SearchKey(plan.problem, target, True, "aaa", False, "", 1e-2, None, 0, "method")
     timed, faulted = Trial(plan.config, "ok", time_us=1.0), Trial(plan.config, "failed", "fault")
     with Store(tmp_path / "trials.db", create=True) as store:
-        first, for_triton = store.begin(request), store.begin(replace(request, generator="aaa for triton"))
+        first, for_triton = store.begin(key), store.begin(replace(key, generator="aaa for triton"))
         store.record(first, True, faulted)
         store.record(for_triton, True, replace(faulted, detail="Triton's"))
         store.record(first, True, timed)
-        later = store.begin(replace(request, generator="bbb", target=replace(target, ptxas="13.1")))
+        later = store.begin(replace(key, generator="bbb", target=replace(target, ptxas="13.1")))
         assert store.trials_of_predecessor(later) == store.trials_of_like_searches(later)[-1:] == [timed]
-        assert store.trials_of_predecessor(store.begin(replace(request, seed=1))) == []
-        assert store.trials_of_like_searches(store.begin(replace(request, method="another"))) == []
+        assert store.trials_of_predecessor(store.begin(replace(key, seed=1))) == []
+        assert store.trials_of_like_searches(store.begin(replace(key, method="another"))) == []

@@ -4,10 +4,10 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from mmatune.api.stored import Selection, latest_searches
 from mmatune.errors import InputError
 from mmatune.store import Store, schema
-from tests.store.test_database import REQUEST, TRIAL, execute
+from mmatune.store.selection import Selection, latest_searches
+from tests.store.test_database import KEY, TRIAL, execute
 from tests.store.test_released_formats import VERSION_1, VERSION_2, database
 
 
@@ -75,7 +75,7 @@ from tests.store.test_database import *
 print(flush=True)
 sys.stdin.read()
 with Store(Path(sys.argv[1]), create=True) as store:
-    store.record(store.begin(replace(REQUEST, seed=int(sys.argv[2]))), False, TRIAL)
+    store.record(store.begin(replace(KEY, seed=int(sys.argv[2]))), False, TRIAL)
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     writers = [subprocess.Popen([sys.executable, "-c", script, old, str(seed)], **pipes) for seed in range(3)]
@@ -90,8 +90,8 @@ with Store(Path(sys.argv[1]), create=True) as store:
 
 def test_searches_and_measurements_carry_the_whole_problem(old):
     fused = {"alpha": 0.1, "beta": -2.0, "bias": True, "relu": True, "batch": 3, "scales": "block"}
-    problem = replace(REQUEST.problem, a="e4m3", b="e5m2", lda=9000, ldb=9008, ldd=9016, **fused)
-    request = replace(REQUEST, problem=problem, measured=True, target=replace(REQUEST.target, device="H100"))
+    problem = replace(KEY.problem, a="e4m3", b="e5m2", lda=9000, ldb=9008, ldd=9016, **fused)
+    request = replace(KEY, problem=problem, measured=True, target=replace(KEY.target, device="H100"))
     with Store(old, create=True) as store:
         search = store.begin(request)
         store.record(search, True, TRIAL)

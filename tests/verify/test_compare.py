@@ -78,7 +78,7 @@ def fused_result(problem, operands, promote_k=None, split_length=None, depth=Non
     """The last product of the batch, as a kernel for Ada makes it."""
     a, b = (operands[t][-1].astype(np.float64) for t in "ab")
     summation = Summation("sm_89", "mma", problem.a, problem.b, problem.acc, promote_k, split_length, depth)
-    work = TYPES[problem.work_type].storage.type
+    work = TYPES[problem.epilogue.work_type].storage.type
     scales = [operands[t][-1] for t in ("scale_a", "scale_b") if t in operands]
     if problem.scales == "block":
         total = summation.product(a, b.T, scales[0].T, np.repeat(scales[1], 128, axis=0)[: problem.n])

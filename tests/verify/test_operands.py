@@ -24,9 +24,9 @@ def test_operands_come_back_from_memory(problem):
     assert (operands["a"].shape, operands["b"].shape) == ((problem.batch, 5, 133), (problem.batch, 133, 131))
     for tensor, array in operands.items():
         raw = to_memory(problem, tensor, array)
-        assert (raw.dtype, raw.shape) == (np.uint8, (problem.nbytes(tensor),))
+        assert (raw.dtype, raw.shape) == (np.uint8, (problem.tensor(tensor).nbytes,))
         back = from_memory(problem, tensor, raw.tobytes())
-        assert back.dtype == array.dtype == TYPES[problem.dtype(tensor)].storage
+        assert back.dtype == array.dtype == problem.tensor(tensor).dtype.storage
         np.testing.assert_array_equal(back.astype(float), array.astype(float))
 
 
@@ -34,7 +34,7 @@ def test_operands_come_back_from_memory(problem):
 def test_a_computed_operand_is_what_its_bytes_say(problem):
     for tensor in problem.inputs:
         operand = ComputedOperand(problem, tensor, 0)
-        whole = from_memory(problem, tensor, operand.read(np.arange(problem.nbytes(tensor)), 1))
+        whole = from_memory(problem, tensor, operand.read(np.arange(problem.tensor(tensor).nbytes), 1))
         picked = operand.pick(len(whole) - 1, None, None)
         np.testing.assert_array_equal(picked.astype(float), whole[-1].astype(float))
 

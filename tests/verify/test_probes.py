@@ -116,7 +116,7 @@ def test_a_repeated_operand_is_what_its_bytes_say(problem):
     pattern = pattern_of(problem)
     for tensor, values in random_operands(pattern, 0).items():
         operand = RepeatedOperand(problem, tensor, pattern, values)
-        whole = from_memory(problem, tensor, operand.read(np.arange(problem.nbytes(tensor)), 1))
+        whole = from_memory(problem, tensor, operand.read(np.arange(problem.tensor(tensor).nbytes), 1))
         picked = operand.pick(len(whole) - 1, None, None)
         np.testing.assert_array_equal(picked.astype(float), whole[-1].astype(float))
 

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import asdict
 
 from mmatune.codegen import generate
-from mmatune.codegen.ptxas import assemble
+from mmatune.codegen.ptx.ptxas import assemble
 from mmatune.config import Config, parse_pins
 from mmatune.verify.assembly import read_report
 from mmatune.verify.rules import RULES, check

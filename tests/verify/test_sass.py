@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from mmatune.codegen.toolchain import disassemble
+from mmatune.codegen.ptx.toolchain import disassemble
 from mmatune.errors import ToolError
 from mmatune.search.model import predict
 from mmatune.search.model.loop import step_counts

@@ -13,13 +13,13 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from mmatune.api.tuner import Tuner
-from mmatune.api.workloads import latest_workload
 from mmatune.cli.interrupts import Interrupts
 from mmatune.config import DEFAULTS, format_pins
 from mmatune.errors import NoAnswerError, ToolError
 from mmatune.records import to_json
+from mmatune.tune.tuner import Tuner
 from mmatune.verify import accuracy
+from mmatune.workload.stored import latest_workload
 from tests.cli import mmatune, words
 from tests.cli.test_search import query
 from tests.store.test_released_formats import VERSION_1, VERSION_2, database
@@ -43,10 +43,10 @@ def search(*arguments, **options):
 def fail_at(monkeypatch, shape, error):
     tune = Tuner.tune
 
-    def failing(self, brief, *arguments, **options):
-        if brief.problem.shape == shape:
+    def failing(self, request, *arguments, **options):
+        if request.problem.shape == shape:
             raise error
-        return tune(self, brief, *arguments, **options)
+        return tune(self, request, *arguments, **options)
 
     monkeypatch.setattr(Tuner, "tune", failing)
 

@@ -69,7 +69,7 @@ def test_tunableop_as_pytorch_reads_it(letters, padded, monkeypatch):
     ((a, b),), ours = calls, read(line).shapes[0].problem
     assert (a.shape, b.shape) == ((ours.m, ours.k), (ours.k, ours.n))
     for tensor, name, layout in ((a, "a", ours.a_layout), (b, "b", ours.b_layout)):
-        assert tensor.stride() == (ours.leading(name), 1)[:: 1 if layout == "row" else -1]
+        assert tensor.stride() == (ours.tensor(name).leading, 1)[:: 1 if layout == "row" else -1]
 
 
 def entry(**changes):

@@ -29,11 +29,11 @@ def operand_types(problem: Problem, swap: bool) -> dict[str, str]:
     layouts = {"a": problem.a_layout, "b": problem.b_layout, "c": "row"}
     types = {}
     for theirs, ours in zip("ABD", "bac" if swap else "abc", strict=True):
-        types[f"Element{theirs}"] = ELEMENTS[problem.dtype(ours)]
+        types[f"Element{theirs}"] = ELEMENTS[problem.tensor(ours).dtype.name]
         types[f"Layout{theirs}"] = LAYOUTS[TRANSPOSED[layouts[ours]] if swap else layouts[ours]]
     return types | {
         "ElementAccumulator": ELEMENTS[problem.acc],
-        "ElementCompute": ELEMENTS[problem.work_type],
+        "ElementCompute": ELEMENTS[problem.epilogue.work_type],
     }
 
 
@@ -53,14 +53,14 @@ def declarations(values: dict[str, str | int]) -> str:
 def operands(problem: Problem) -> str:
     """The struct that a caller fills in."""
     factors = {"alpha": problem.alpha} | ({"beta": problem.beta} if problem.beta else {})
-    spell = int if problem.work_type == "s32" else float
+    spell = int if problem.epilogue.work_type == "s32" else float
     return f"""\
 // The problem as it was tuned, whichever way round CUTLASS takes it. Leading dimensions count elements.
 struct Operands {{
   void const {", ".join(f"*{tensor} = nullptr" for tensor in problem.inputs)};
   void *d = nullptr;
   int m = {problem.m}, n = {problem.n}, k = {problem.k}, batch = {problem.batch};
-  int64_t lda = {problem.leading("a")}, ldb = {problem.leading("b")}, ldd = {problem.leading("c")};
+  int64_t lda = {problem.tensor("a").leading}, ldb = {problem.tensor("b").leading}, ldd = {problem.tensor("c").leading};
   ElementCompute {", ".join(f"{name} = ElementCompute({spell(value)!r})" for name, value in factors.items())};
 }};"""
 
@@ -69,5 +69,5 @@ def batch_stride(problem: Problem, tensor: str) -> str:
     """The expression for the elements from one product's matrix to the next."""
     if tensor == "c":
         return "x.m * x.ldd"
-    outer = "k" if not problem.k_major(tensor) else "m" if tensor == "a" else "n"
+    outer = "k" if not problem.tensor(tensor).k_major else "m" if tensor == "a" else "n"
     return f"x.{outer} * x.ld{tensor}"

@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from mmatune.arithmetic import round_up
 from mmatune.config import DEFAULTS, KNOBS, Config
-from mmatune.isa.types import TYPES
 from mmatune.problem import Problem
 
 VECTOR_BYTES = 16  # of the widest load, and what TMA needs
@@ -29,13 +28,13 @@ def power_below(value: int) -> int:
 
 def alignment(problem: Problem, tensor: str) -> int:
     """In elements, up to a vector. CUTLASS holds a row's length to it, as well as the distance between rows."""
-    vector = 8 * VECTOR_BYTES // TYPES[problem.dtype(tensor)].bits
-    every = problem.stored_shape(tensor)[1] | problem.leading(tensor) | vector
+    vector = 8 * VECTOR_BYTES // problem.tensor(tensor).dtype.bits
+    every = problem.tensor(tensor).stored_shape[1] | problem.tensor(tensor).leading | vector
     return every & -every
 
 
 def alignment_bytes(problem: Problem, tensor: str) -> int:
-    return alignment(problem, tensor) * TYPES[problem.dtype(tensor)].bits // 8
+    return alignment(problem, tensor) * problem.tensor(tensor).dtype.bits // 8
 
 
 class Draft:
@@ -79,9 +78,9 @@ class Draft:
 
     def make_k_major(self) -> None:
         why = f"with K contiguous: this CUTLASS kernel does not transpose {self.problem.a}"
-        if not self.problem.k_major("a"):
+        if not self.problem.tensor("a").k_major:
             self.restate(f"A must be given row-major, {why}", a_layout="row", lda=None)
-        if not self.problem.k_major("b"):
+        if not self.problem.tensor("b").k_major:
             self.restate(f"B must be given column-major, {why}", b_layout="col", ldb=None)
 
     def pad_extent(self, letter: str, multiple: int, why: str) -> None:
@@ -89,14 +88,18 @@ class Draft:
         problem, name = self.problem, letter.lower()
         if (extent := getattr(problem, name)) % multiple:
             padded = round_up(extent, multiple)
-            short = [t for t in "abc" if problem.contiguous(t) == letter and problem.leading(t) <= padded]
+            short = [
+                t
+                for t in "abc"
+                if problem.tensor(t).contiguous == letter and problem.tensor(t).leading <= padded
+            ]
             line = f"{letter} = {extent} must be padded with zeros to {padded}: {why}"
             self.restate(line, **{name: padded}, **{_LEADING[tensor]: None for tensor in short})
 
     def align(self, tensor: str, why: str) -> None:
         """Pads the rows of "a", "b" or "c" to whole vectors."""
-        vector = 8 * VECTOR_BYTES // TYPES[self.problem.dtype(tensor)].bits
-        self.pad_extent(self.problem.contiguous(tensor), vector, why)
-        if (leading := self.problem.leading(tensor)) % vector:
+        vector = 8 * VECTOR_BYTES // self.problem.tensor(tensor).dtype.bits
+        self.pad_extent(self.problem.tensor(tensor).contiguous, vector, why)
+        if (leading := self.problem.tensor(tensor).leading) % vector:
             name, padded = _LEADING[tensor], round_up(leading, vector)
             self.restate(f"{name} = {leading} must be padded to {padded}: {why}", **{name: padded})

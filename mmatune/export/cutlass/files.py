@@ -1,7 +1,7 @@
 """The two files of a CUTLASS export."""
 
 from mmatune.export.accuracy import ErrorBudget
-from mmatune.export.c_names import DEFAULT_NAME, check_name
+from mmatune.export.c.names import DEFAULT_NAME, check_name
 from mmatune.export.cutlass import common, sm80_header, sm90_header
 from mmatune.export.cutlass.accuracy import summation, within
 from mmatune.export.cutlass.draft import Draft

@@ -72,7 +72,11 @@ def _storage(draft: Draft) -> None:
             draft.align(
                 tensor, f"CUTLASS's cp.async needs rows of whole {_LEAST_COPY} B, and it repacks nothing"
             )
-    strides = draft.problem.stride_bytes("a") | draft.problem.stride_bytes("b") | draft.config.copy_bytes
+    strides = (
+        draft.problem.tensor("a").stride_bytes
+        | draft.problem.tensor("b").stride_bytes
+        | draft.config.copy_bytes
+    )
     draft.set("CUTLASS reads the inputs in place", copy_bytes=strides & -strides)
 
 
@@ -102,7 +106,7 @@ def geometries(
 
 def _geometry(draft: Draft) -> None:
     problem, config, bits = draft.problem, draft.config, TYPES[draft.problem.a].bits
-    k_major = problem.k_major("a"), problem.k_major("b")
+    k_major = problem.tensor("a").k_major, problem.tensor("b").k_major
     legal = geometries(bits, TYPES[problem.acc].size, k_major, draft.shared_limit)
 
     def distance(geometry: Geometry) -> float:

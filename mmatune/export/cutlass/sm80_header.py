@@ -59,7 +59,7 @@ def _kernel_name(problem: Problem, config: Config) -> str | None:
         problem.b * (problem.b != problem.acc),
         problem.a * (problem.a != problem.b),
         "{}x{}_{}x{}".format(*config.tile, config.stages),
-        "nt"[problem.k_major("b")] + "tn"[problem.k_major("a")],
+        "nt"[problem.tensor("b").k_major] + "tn"[problem.tensor("a").k_major],
         f"align{max(_alignments(problem)[name] for name in ('AlignmentA', 'AlignmentB'))}",
     ]
     return "_".join(filter(None, words))

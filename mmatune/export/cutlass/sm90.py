@@ -129,7 +129,7 @@ def _derived(draft: Draft) -> None:
 
     # The contiguous and the strided extent of each operand's tile
     a, b = (
-        (depth, extent) if problem.k_major(tensor) else (extent, depth)
+        (depth, extent) if problem.tensor(tensor).k_major else (extent, depth)
         for tensor, extent in zip("ba" if config.swap else "ab", (rows, columns), strict=True)
     )
     widest = gcd(a[0] * size, b[0] * size, 128)

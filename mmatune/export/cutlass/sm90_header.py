@@ -60,11 +60,11 @@ def settings(problem: Problem, config: Config) -> dict[str, Any]:
 def _kernel_name(problem: Problem, config: Config) -> str:
     """The profiler's kernels all have an automatic count of stages, which their names give as 0."""
     first, second = "ba" if config.swap else "ab"
-    inputs = [problem.dtype(first), problem.dtype(second)]
+    inputs = [problem.tensor(first).dtype.name, problem.tensor(second).dtype.name]
     if problem.scales == "block":
         rows = (SCALE_BLOCK, 1) if config.swap else (1, SCALE_BLOCK)
         inputs = [f"{each}x{SCALE_BLOCK}f32x{dtype}" for each, dtype in zip(rows, inputs, strict=True)]
-    layouts = "nt"[problem.k_major(first)] + "tn"[problem.k_major(second)] + "tn"[config.swap]
+    layouts = "nt"[problem.tensor(first).k_major] + "tn"[problem.tensor(second).k_major] + "tn"[config.swap]
     words = [
         *(
             "cutlass3x_sm90_tensorop_gemm",
@@ -133,7 +133,7 @@ def _stride(leading: str, second_contiguous: bool, batch: str) -> str:
 def _statements(problem: Problem, swap: bool, arguments: dict[str, Any]) -> list[str]:
     lines = [f"args.problem_shape = {{{'x.n, x.m' if swap else 'x.m, x.n'}, x.k, x.batch}};"]
     for theirs, ours in zip("AB", "ba" if swap else "ab", strict=True):
-        stride = _stride(f"x.ld{ours}", problem.k_major(ours), common.batch_stride(problem, ours))
+        stride = _stride(f"x.ld{ours}", problem.tensor(ours).k_major, common.batch_stride(problem, ours))
         lines += [
             f"args.mainloop.ptr_{theirs} = static_cast<Element{theirs} const *>(x.{ours});",
             f"args.mainloop.d{theirs} = {stride};",

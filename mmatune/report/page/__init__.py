@@ -6,9 +6,8 @@ from math import log
 from xml.etree.ElementTree import Element, tostring
 
 from mmatune import __version__
-from mmatune.api.comparison import Comparison
-from mmatune.api.insight import Insight
-from mmatune.api.unfinished import Outstanding
+from mmatune.analysis.comparison import Comparison
+from mmatune.analysis.insight import Insight
 from mmatune.records import Workload
 from mmatune.report.comparison import comparison, ratio_of, shown_pairs
 from mmatune.report.listing import brief_problem, searches
@@ -19,6 +18,7 @@ from mmatune.report.page.workload import workload_part
 from mmatune.report.sections import Section
 from mmatune.report.unfinished import unfinished_lines
 from mmatune.store.queries import Run
+from mmatune.store.unfinished import Outstanding
 
 __all__ = ["DETAILED", "page"]
 

@@ -7,7 +7,7 @@ from math import ceil, floor, log10
 from string import ascii_uppercase
 from xml.etree.ElementTree import Element
 
-from mmatune.api.insight import Course
+from mmatune.analysis.insight import Course
 from mmatune.records import OVERFLOW, Result
 from mmatune.report.console import error_figure, microseconds
 from mmatune.report.page.markup import tag

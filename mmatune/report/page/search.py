@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
-from mmatune.api.insight import Insight
+from mmatune.analysis.insight import Insight
 from mmatune.records import Result
 from mmatune.report import why
 from mmatune.report.console import microseconds

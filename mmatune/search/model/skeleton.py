@@ -4,7 +4,6 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from mmatune.isa.gpus import Gpu
-from mmatune.isa.types import TYPES
 from mmatune.plan import Plan, ceil_div
 from mmatune.problem import Problem
 from mmatune.search.model.work import SCHEDULERS, Number, readings
@@ -59,9 +58,9 @@ def card(gpu: Gpu) -> dict[str, Number]:
 @lru_cache(maxsize=256)
 def _unpadded_bytes(problem: Problem) -> dict[str, float]:
     """Of each tensor, for the whole batch. The padding of rows is neither read nor written."""
-    shapes = {tensor: problem.stored_shape(tensor) for tensor in (*problem.inputs, "c")}
+    shapes = {tensor: problem.tensor(tensor).stored_shape for tensor in problem.tensors}
     return {
-        tensor: problem.copies(tensor) * outer * inner * TYPES[problem.dtype(tensor)].bits / 8
+        tensor: problem.tensor(tensor).copies * outer * inner * problem.tensor(tensor).dtype.bits / 8
         for tensor, (outer, inner) in shapes.items()
     }
 
@@ -127,7 +126,7 @@ def finish(plan: Plan, store_instructions: float, owned: float = 1.0) -> dict[st
     output_bytes = min(tile_m, rows) * min(tile_n, columns) * plan.output_size * owned
     each = store_instructions + _PIECES_INSTRUCTIONS * (not plan.output_aligned)
     by_row = problem.scales == "row"
-    if not problem.is_plain:
+    if not problem.epilogue.is_identity:
         each += 1 + problem.relu + by_row + 3 * bool(problem.beta) + (problem.bias or by_row)
     # One warp leaves gaps between its instructions, but several on one scheduler queue for it.
     each *= max(plan.team * _ISSUE_SHARE, 1) if plan.config.family != "wgmma" else 1

@@ -26,7 +26,7 @@ def encode_params(
 
 def _encode(param: Param, declared: Variable, problem: Problem, addresses: Mapping[str, int]) -> bytes:
     if spec := param.tensor_map:
-        dtype = problem.dtype(spec.tensor)
+        dtype = spec.dtype(problem)
         shape = spec.dims, spec.stride_bytes, spec.box
         try:
             raw = encode_tensor_map(

@@ -2,16 +2,12 @@
 
 import numpy as np
 
-from mmatune.isa.types import TYPES
 from mmatune.problem import Problem
 from mmatune.verify.emulator.memory import Array
 from mmatune.verify.operands import (
-    is_transposed,
-    logical_shape,
     pack_nibbles,
     padding_byte,
     random_values,
-    row_bytes,
     to_memory,
 )
 
@@ -26,13 +22,13 @@ class ComputedOperand:
     """
 
     def __init__(self, problem: Problem, tensor: str, seed: int) -> None:
-        self._dtype, rng = TYPES[problem.dtype(tensor)], np.random.default_rng([seed, *tensor.encode()])
+        self._dtype, rng = problem.tensor(tensor).dtype, np.random.default_rng([seed, *tensor.encode()])
         count = (8 * _PIECE << _POOL_BITS) // self._dtype.bits
         pool = random_values(rng, problem, tensor, count).view(np.uint8)
         self._pool = pack_nibbles(pool) if self._dtype.bits == 4 else pool
-        self._shape, leading = logical_shape(problem, tensor)[1:], problem.leading(tensor)
-        self._strides = (1, leading) if is_transposed(problem, tensor) else (leading, 1)
-        self._batch_stride = problem.stored_shape(tensor)[0] * leading
+        self._shape, leading = problem.tensor(tensor).logical_shape[1:], problem.tensor(tensor).leading
+        self._strides = (1, leading) if problem.tensor(tensor).transposed else (leading, 1)
+        self._batch_stride = problem.tensor(tensor).stored_shape[0] * leading
 
     def read(self, offsets: Array, width: int) -> Array:
         """A row of `width` bytes for each byte offset, which must be a multiple of it."""
@@ -57,10 +53,15 @@ class RepeatedOperand:
     """One that repeats `values`, the same tensor of a small `pattern` problem."""
 
     def __init__(self, problem: Problem, tensor: str, pattern: Problem, values: Array) -> None:
-        self._values, self._shape = values, logical_shape(problem, tensor)[1:]
-        self._stored = to_memory(pattern, tensor, values).reshape(len(values), -1, row_bytes(pattern, tensor))
-        self._rows, self._stride = problem.stored_shape(tensor)[0], problem.stride_bytes(tensor)
-        self._used, self._padding = row_bytes(problem, tensor), padding_byte(TYPES[problem.dtype(tensor)])
+        self._values, self._shape = values, problem.tensor(tensor).logical_shape[1:]
+        self._stored = to_memory(pattern, tensor, values).reshape(
+            len(values), -1, pattern.tensor(tensor).row_bytes
+        )
+        self._rows, self._stride = problem.tensor(tensor).stored_shape[0], problem.tensor(tensor).stride_bytes
+        self._used, self._padding = (
+            problem.tensor(tensor).row_bytes,
+            padding_byte(problem.tensor(tensor).dtype),
+        )
 
     def read(self, offsets: Array, width: int) -> Array:
         line, column = np.divmod(offsets[..., None] + np.arange(width), self._stride)

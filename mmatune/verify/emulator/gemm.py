@@ -28,7 +28,7 @@ from mmatune.verify.emulator.output import compare_all, compare_written, read_ou
 from mmatune.verify.emulator.parser import parse
 from mmatune.verify.emulator.schedules import Exploration, Schedule
 from mmatune.verify.emulator.syntax import Module
-from mmatune.verify.operands import as_operands, random_operands, row_bytes, to_memory
+from mmatune.verify.operands import as_operands, random_operands, to_memory
 from mmatune.verify.pattern import pattern_of
 from mmatune.verify.probes import ON_A_PROBE, normal_shows_a_step, probes
 
@@ -131,7 +131,7 @@ class _Stream:
         self.module, self.launch, self.ctas = module, launch, ctas
         self.strict, self.count_conflicts = strict, count_conflicts
         self.memory, problem = GlobalMemory(), launch.problem
-        sizes = {tensor: problem.nbytes(tensor) for tensor in (*problem.inputs, "c")} | launch.scratch
+        sizes = {tensor: problem.tensor(tensor).nbytes for tensor in problem.tensors} | launch.scratch
         self.addresses = {
             name: self.memory.allocate(nbytes, _NAMES.get(name, name), read_only=name in problem.inputs)
             for name, nbytes in sizes.items()
@@ -139,8 +139,8 @@ class _Stream:
         self.buffers = {name: self.memory.allocation(address) for name, address in self.addresses.items()}
         if launch.workspace_bytes:
             self.memory.write(self.addresses["workspace"], np.zeros(launch.workspace_bytes, np.uint8))
-        if row_bytes(problem, "c") < problem.stride_bytes("c"):
-            self.buffers["c"].padded_rows = row_bytes(problem, "c"), problem.stride_bytes("c")
+        if problem.tensor("c").row_bytes < problem.tensor("c").stride_bytes:
+            self.buffers["c"].padded_rows = problem.tensor("c").row_bytes, problem.tensor("c").stride_bytes
         entry = find_entry(module, launch.entry)
         self.params = encode_params(entry, launch.params, problem, self.addresses)
         program = link(module, entry, choose_arch(module, launch.arch))

@@ -19,7 +19,7 @@ _LARGEST_TILE = 256
 
 
 def input_bytes(problem: Problem) -> int:
-    return sum(map(problem.nbytes, problem.inputs))
+    return sum(problem.tensor(name).nbytes for name in problem.inputs)
 
 
 def _running(launch: Launch, ctas: Sequence[Dim3] | None) -> int:
@@ -42,7 +42,7 @@ def check_size(launch: Launch, ctas: Sequence[Dim3] | None) -> None:
             ("bytes of input", input_bytes(problem), MAX_INPUT_BYTES, advice),
             ("products", outputs * problem.k, MAX_PRODUCTS, advice),
             ("outputs", outputs, MAX_OUTPUT_ELEMENTS, advice),
-            ("bytes of output", problem.nbytes("c"), MAX_INPUT_BYTES, advice),
+            ("bytes of output", problem.tensor("c").nbytes, MAX_INPUT_BYTES, advice),
         ]
     else:
         advice = f"choose fewer CTAs, give a persistent kernel a larger grid, or {smaller}"

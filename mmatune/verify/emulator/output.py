@@ -53,7 +53,7 @@ def compare_written(c: Allocation, problem: Problem, inputs: Inputs, drawn: bool
     ]
     if not pieces:
         return Comparison(False, math.nan, "the chosen CTAs wrote nothing"), 0
-    rows, columns = np.divmod(np.concatenate(pieces), problem.leading("c"))
+    rows, columns = np.divmod(np.concatenate(pieces), problem.tensor("c").leading)
     distinct, starts = np.unique(rows, return_index=True)
     rectangles: dict[tuple[int, bytes], list[int]] = {}
     for row, part in zip(distinct.tolist(), np.split(columns, starts[1:]), strict=True):

@@ -53,7 +53,7 @@ def types(plan: Plan) -> str | None:
 def stride_size(plan: Plan) -> str | None:
     strides = {"A": plan.source("a").stride_bytes, "B": plan.source("b").stride_bytes}
     for tensor, name in zip("abc", ("A", "B", "the output"), strict=True):
-        if (stride := max(plan.problem.stride_bytes(tensor), strides.get(name, 0))) > MAX_STRIDE_BYTES:
+        if (stride := max(plan.problem.tensor(tensor).stride_bytes, strides.get(name, 0))) > MAX_STRIDE_BYTES:
             return f"the rows of {name} are {stride} B apart; the limit is {MAX_STRIDE_BYTES} B"
     return None
 

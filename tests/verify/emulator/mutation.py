@@ -15,7 +15,7 @@ from mmatune.codegen import generate
 from mmatune.errors import InputError
 from mmatune.launch import Launch
 from mmatune.verify.emulator import emulate
-from mmatune.verify.rehearsal import small_launch
+from mmatune.verify.emulator_check import small_launch
 from mmatune.verify.rules import check
 from tests.kernels import plan_for
 from tests.verify.emulator.excuses import Site, why_harmless, why_map_is_harmless

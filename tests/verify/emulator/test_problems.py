@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from mmatune.api.foreign import emulate_files
+from mmatune.analysis.kernel_files import emulate_files
 from mmatune.codegen import generate
 from mmatune.errors import InputError
 from mmatune.isa.types import TYPES

@@ -1,0 +1,1 @@
+"""Questions about stored searches and single kernels: why a winner won, comparisons, errors."""

@@ -1,0 +1,124 @@
+"""Two runs side by side. A prediction is never divided by a measurement, nor averaged with one."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import geometric_mean
+
+import msgspec
+
+from mmatune.analysis.insight import overlap
+from mmatune.errors import InputError
+from mmatune.store.queries import Run
+from mmatune.store.selection import all_searches, latest_searches
+
+
+class Pair(msgspec.Struct, frozen=True):
+    """`ratio` is the other's time over this one's; null unless both have a time, of the same kind."""
+
+    this: Run
+    other: Run
+    ratio: float | None
+    within_noise: bool | None
+    differences: dict[str, tuple[str, str]]
+
+
+class Comparison(msgspec.Struct, frozen=True):
+    """`mean_ratios` are geometric, over finished searches of equal problems, by the kind of time."""
+
+    this_db: str
+    other_db: str
+    pairs: tuple[Pair, ...]
+    mean_ratios: dict[str, float]
+    only_this: tuple[Run, ...] = ()
+    only_other: tuple[Run, ...] = ()
+
+
+def compare(
+    db: Path, other: str, shape: str | None, dtype: str | None, search_id: int | None, gpu: str | None
+) -> Comparison:
+    """With another search of `db` if `other` is an id, or else problem by problem with the database there."""
+    if not other:
+        raise InputError("--compare needs a search's id or a database")
+    if re.fullmatch(r"[0-9]{1,19}", other):
+        ((_, theirs),) = all_searches(db, search_id=int(other))
+        rest = [run for _, run in all_searches(db, shape, dtype, search_id, gpu) if run.id != theirs.id]
+        if not rest:
+            raise InputError(
+                f"there is no other search to compare with {theirs.id}; `report --list` has the ids"
+            )
+        last = ([run for run in rest if run.problem == theirs.problem] or rest)[-1]
+        pair = _pair(last, theirs)
+        return Comparison(str(db), str(db), (pair,), _means([pair]))
+
+    ours = [run for _, run in latest_searches(db, shape, dtype, search_id, gpu)]
+    by_problem = defaultdict(list)
+    for _, run in latest_searches(Path(other), shape, dtype):
+        by_problem[run.problem].append(run)
+    pairs = tuple(
+        _pair(run, _likest(run, by_problem[run.problem])) for run in ours if run.problem in by_problem
+    )
+    if not pairs:
+        raise InputError(f"{db} and {other} have no problem in common; `report --list` shows what each has")
+    problems = {run.problem for run in ours}
+    only_other = [run for problem, runs in by_problem.items() if problem not in problems for run in runs]
+    return Comparison(
+        str(db),
+        other,
+        pairs,
+        _means(pairs),
+        tuple(run for run in ours if run.problem not in by_problem),
+        tuple(only_other) if search_id is None else (),
+    )
+
+
+def _likest(run: Run, others: Sequence[Run]) -> Run:
+    return max(
+        reversed(others),
+        key=lambda other: (
+            other.measured == run.measured,
+            other.consumer == run.consumer,
+            other.target.gpu == run.target.gpu,
+        ),
+    )
+
+
+def _pair(this: Run, other: Run) -> Pair:
+    ours, theirs = _circumstances(this), _circumstances(other)
+    differences = {name: (ours[name], theirs[name]) for name in ours if ours[name] != theirs[name]}
+    if not (this.time_us and other.time_us and this.measured == other.measured):
+        return Pair(this, other, None, None, differences)
+    tied = overlap(this.time_us, this.spread_us, other.time_us, other.spread_us)
+    return Pair(this, other, other.time_us / this.time_us, tied, differences)
+
+
+def _circumstances(run: Run) -> dict[str, str]:
+    """All that a search is given, and so all that can explain a difference but chance and the trials spent."""
+    return {
+        "problem": str(run.problem),
+        "times": run.kind,
+        "card": run.target.device or run.target.gpu,
+        "driver": run.target.driver or "none",
+        "ptxas": run.target.ptxas,
+        "code": run.code,
+        "for": run.consumer or "mmatune",
+        "pins": run.pins or "none",
+        "max error": "none" if run.max_error is None else f"{run.max_error:g}",
+        "inputs": run.inputs or "the default",
+        "pdl": "yes" if run.pdl else "no",
+        "seed": str(run.seed),
+    }
+
+
+def _means(pairs: Sequence[Pair]) -> dict[str, float]:
+    ratios = defaultdict(list)
+    for pair in pairs:
+        if (
+            pair.ratio
+            and pair.this.finished
+            and pair.other.finished
+            and pair.this.problem == pair.other.problem
+        ):
+            ratios[pair.this.kind].append(pair.ratio)
+    return {kind: geometric_mean(each) for kind, each in ratios.items()}

@@ -1,0 +1,119 @@
+"""Why a stored search ended where it did: its progress, its knobs and its runners-up."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mmatune.analysis.effects import Effects, knob_effects
+from mmatune.arithmetic import ceil_div
+from mmatune.config import Config
+from mmatune.records import Result
+from mmatune.store import Store
+from mmatune.store.database import StoredSearch
+from mmatune.store.queries import History, Run, history
+
+CLOSE = 0.01  # of the best time
+_STEPS, _SAMPLE, _RUNNERS_UP = 100, 300, 5
+
+
+@dataclass(frozen=True)
+class Step:
+    trial: int
+    time_us: float
+    config: Config
+
+
+@dataclass(frozen=True)
+class Course:
+    """`steps` are the trials that beat all before them, or the largest such gains. `sample` is of all trials."""
+
+    total: int
+    steps: Sequence[Step]
+    close_at: int  # the first trial within CLOSE of the best
+    sample: Sequence[Step]
+
+
+@dataclass(frozen=True)
+class RunnerUp:
+    """`tied` is null for a prediction, and `limit` until the search has finished."""
+
+    config: Config
+    time_us: float
+    tied: bool | None
+    limit: str | None
+
+
+@dataclass(frozen=True)
+class Insight:
+    run: Run
+    result: Result | None
+    course: Course | None
+    effects: Effects
+    runners_up: Sequence[RunnerUp]
+
+
+def insights(db: Path, searches: Sequence[tuple[StoredSearch, Run]]) -> Iterator[Insight]:
+    with Store(db) as store:
+        for search, run in searches:
+            trials = history(store, search.id)
+            others = _finalists(search.result) if search.result else _next_best(trials, run)
+            yield Insight(run, search.result, course_of(trials), knob_effects(trials), others)
+
+
+def course_of(trials: History) -> Course | None:
+    if not trials.configs:
+        return None
+    best = np.minimum.accumulate(trials.times_us)
+
+    def step(index: int) -> Step:
+        return Step(trials.numbers[index], trials.times_us[index], trials.configs[index])
+
+    steps = [step(int(index)) for index in np.flatnonzero(np.append(True, best[1:] < best[:-1]))]
+    close = int(np.argmax(best <= best[-1] * (1 + CLOSE)))
+    sample = [step(index) for index in range(0, len(best), ceil_div(len(best), _SAMPLE))]
+    return Course(trials.total, largest_gains(steps, _STEPS), trials.numbers[close], sample)
+
+
+def largest_gains(steps: Sequence[Step], most: int) -> Sequence[Step]:
+    """The first and the last always stay."""
+    if len(steps) <= most:
+        return steps
+    inner = heapq.nsmallest(
+        most - 2, range(1, len(steps) - 1), lambda i: steps[i].time_us / steps[i - 1].time_us
+    )
+    return [steps[0], *(steps[index] for index in sorted(inner)), steps[-1]]
+
+
+def overlap(
+    time_us: float, spread_us: float | None, other_us: float, other_spread_us: float | None
+) -> bool | None:
+    """Whether the interquartile ranges of two timings meet. It is all that judges times from separate races."""
+    if spread_us is None or other_spread_us is None:
+        return None
+    return abs(time_us - other_us) <= (spread_us + other_spread_us) / 2
+
+
+def _finalists(result: Result) -> list[RunnerUp]:
+    return [
+        RunnerUp(leader.config, leader.time_us, leader.tied if result.measured else None, leader.bound)
+        for leader in result.leaders[1:]
+    ]
+
+
+def _next_best(trials: History, run: Run) -> list[RunnerUp]:
+    if run.time_us is None:
+        return []
+    fastest = heapq.nsmallest(_RUNNERS_UP + 1, range(len(trials.configs)), trials.times_us.__getitem__)
+    return [
+        RunnerUp(
+            trials.configs[index],
+            trials.times_us[index],
+            overlap(trials.times_us[index], trials.spreads_us[index], run.time_us, run.spread_us),
+            None,
+        )
+        for index in fastest
+        if trials.configs[index] != run.config
+    ][:_RUNNERS_UP]

@@ -1,0 +1,134 @@
+"""Running a kernel from its files, whoever made it: in the emulator, or on the card."""
+
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mmatune.bundle.digests import is_unchanged
+from mmatune.bundle.plans import config_of, contradiction
+from mmatune.codegen.ptx.ptxas import assemble
+from mmatune.errors import InputError, notice
+from mmatune.files import Kind, Output, held_still
+from mmatune.launch import Kernel, Launch, parse_launch
+from mmatune.problem import Problem
+from mmatune.records import EmulationReport, Remark
+from mmatune.runtime.card import Card
+from mmatune.runtime.machine import find_machine
+from mmatune.runtime.values import Failure, Timing
+from mmatune.verify.compare import Array, Comparison
+from mmatune.verify.emulator import emulate
+from mmatune.verify.operands import Operands, as_operands, clipping, require_input
+from mmatune.verify.tensors import File, mapped
+
+MAX_FILE_BYTES = 2**24
+_NPY = Kind.matching("a .npy file", rb"\x93NUMPY")
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"cannot read {path}: it is not UTF-8 text") from None
+    if len(text) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_FILE_BYTES} bytes")
+    return text
+
+
+def read_kernel(ptx: Path, launch: Path) -> tuple[str, Launch]:
+    with held_still(ptx.parent, (ptx, launch)) as paths:
+        source, description = map(_read, paths)
+    try:
+        return source, parse_launch(description)
+    except InputError as error:
+        raise InputError(f"{launch}: {error}") from None
+
+
+def _mismatch(ptx: Path, source: str, launch: Path, description: Launch) -> str | None:
+    """How the launch contradicts the config that a PTX of ours names. Either may be edited on purpose."""
+    if (config := config_of(source)) and (found := contradiction(config, source, description)):
+        return f"{launch} is not for the config that {ptx} names: {found}"
+    return None
+
+
+def _read_inputs(problem: Problem, paths: Mapping[str, Path]) -> tuple[Operands, list[str]]:
+    """The values in the problem's types, and a remark on each file that had some clipped."""
+    operands: Operands = {}
+    remarks = []
+    for name, path in paths.items():
+        require_input(problem, name)
+        array = mapped(File.at(str(path)), problem.tensor(name).dtype.name)
+        try:
+            operands |= as_operands(problem, {name: array})
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+        if count := (dtype := problem.tensor(name).dtype).clipped(array):
+            remarks.append(f"in {path.name}, {clipping(count, dtype)}")
+    return operands, remarks
+
+
+def _save(output: Output, result: Array) -> None:
+    """A .npy file cannot name bf16 or fp8, so those are saved as the float32 that holds them exactly."""
+    content = io.BytesIO()
+    np.save(content, result if result.dtype.isbuiltin == 1 else result.astype(np.float32))
+    output.write(content.getvalue())
+
+
+def emulate_files(
+    ptx: Path,
+    launch: Path,
+    *,
+    strict: bool,
+    seed: int,
+    ctas: Sequence[tuple[int, int, int]] | None,
+    inputs: Mapping[str, Path] | None = None,
+    output: Path | None = None,
+    force: bool = False,
+) -> EmulationReport:
+    """`inputs` are .npy files for any of the problem's inputs. `output` gets the result, right or wrong."""
+    source, description = read_kernel(ptx, launch)
+    if output and ctas is not None:
+        raise InputError("chosen CTAs write only a part of the result; to save it, run them all")
+    saved = output and Output(output, _NPY, force, (ptx, launch, *(inputs or {}).values()))
+    given, clipped = _read_inputs(description.problem, inputs or {})
+    try:
+        run = emulate(source, description, strict=strict, seed=seed, inputs=given, ctas=ctas)
+    except InputError as error:
+        raise InputError(f"{ptx}: {error}") from None
+    if not run.ok and (mismatch := _mismatch(ptx, source, launch, description)):
+        notice(mismatch)
+    if saved and run.output is not None:
+        _save(saved, run.output)
+    faults, warnings = (
+        tuple(Remark(f.kind, f.line, f.message) for f in found) for found in (run.faults, run.warnings)
+    )
+    if run.comparison is None:
+        return EmulationReport(
+            False, description.problem, "a fault stopped the kernel", None, faults, warnings
+        )
+    detail = run.comparison.detail + (", but the kernel has a fault" if run.comparison.ok and faults else "")
+    detail = "; ".join([detail, *clipped])
+    return EmulationReport(run.ok, description.problem, detail, run.comparison.rel_error, faults, warnings)
+
+
+def run_files(
+    ptx: Path, launch: Path, *, once: bool, seed: int, limit_s: float
+) -> Timing | Comparison | Failure:
+    """Check a kernel on the card and time it. With `once`, it is only checked, for a profiler."""
+    source, description = read_kernel(ptx, launch)
+    if mismatch := _mismatch(ptx, source, launch, description):
+        # Only a text that is as we wrote it is sure to have the config that it names.
+        if is_unchanged(ptx) and not (launch.parent == ptx.parent and is_unchanged(launch)):
+            raise InputError(f"{mismatch}; it could hang the card, so try it with `mmatune emulate`")
+        notice(mismatch)
+    device = find_machine().require_device("run")
+    assembly = assemble(source, description.arch)
+    if not assembly.cubin:
+        raise InputError(f"ptxas refuses {ptx}: {assembly.log}")
+    kernel = Kernel(source, assembly.cubin, description)
+    with Card(device, seed=seed, time_limit_s=limit_s) as card:
+        return card.check(kernel, seed) if once else card.measure(kernel)

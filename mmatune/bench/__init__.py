@@ -1,0 +1,1 @@
+"""The suite of shapes, its scorecard, and the hardware checklist."""

@@ -1,0 +1,103 @@
+"""Seeded random legal kernels, for sweeps in the emulator and on the card."""
+
+import random
+from collections.abc import Iterator
+from itertools import count, cycle, product
+from typing import Any
+
+from mmatune.config import DEFAULTS
+from mmatune.isa.gpus import Gpu
+from mmatune.isa.instructions import instructions
+from mmatune.isa.types import FP8
+from mmatune.plan import Plan
+from mmatune.problem import Problem, parse_problem
+from mmatune.search.space import Space
+from mmatune.verify.rules import OUTPUT_TYPES
+from mmatune.verify.rules.problems import output_types
+
+# Longer intervals and more splits make the emulator's check long. A knob whose turn it is takes every value.
+_QUICK: dict[str, list[Any]] = {
+    "split_k": [1, 2, 3],
+    "promote_k": [32, 64, 128, 256, None],
+    "unroll": [1, 2, 3],
+}
+_NAMED_KNOBS = ("instr", "warps", "swizzle", "promote_k")
+_WGMMA = {"family": "wgmma"}
+_LAYOUTS = tuple(product(("row", "col"), repeat=2))
+_EPILOGUES: tuple[dict[str, Any], ...] = (
+    {},
+    {"bias": True, "relu": True},
+    {"alpha": -2.0, "beta": 3.0},
+    {"batch": 3},
+    {"alpha": 2.0, "beta": -1.0, "bias": True, "relu": True, "batch": 2},
+)
+
+
+def random_plans(gpu: Gpu, seed: int = 0) -> Iterator[Plan]:
+    """Endless wgmma plans for plain products of 16-bit and fp8 types.
+
+    The instruction, warps, swizzle and promote_k take turns to step through their values while the
+    other knobs are drawn at random, so the first 128 plans cover every value of those four.
+    """
+    rng = random.Random(seed)
+    for turn in count():
+        for knob in _NAMED_KNOBS:
+            # A value can be out of reach for one type or layout, so go on until it is met.
+            yield next(plan for _ in count() if (plan := _draw(_random_problem(rng), gpu, knob, turn, rng)))
+
+
+def _random_problem(rng: random.Random) -> Problem:
+    a, out, m = rng.choice(("f16", "bf16", *FP8)), rng.choice(OUTPUT_TYPES), rng.choice((16, 1024))
+    if a in FP8:
+        return Problem(m, 1024, 4096, a, rng.choice((a, a, "e4m3", "e5m2")), "f32", out, "row", "col")
+    return Problem(m, 1024, 4096, a, a, "f32", out, rng.choice(("row", "col")), rng.choice(("row", "col")))
+
+
+def _draw(problem: Problem, gpu: Gpu, knob: str, turn: int, rng: random.Random) -> Plan | None:
+    whole = Space(problem, gpu, _WGMMA)
+    axis = next(axis for axis in whole.axes if axis.knob == knob)
+    wanted = whole.config({axis.name: axis.values[turn % len(axis.values)]})
+    # Half of the techniques are left out of each draw, or those drawn first would crowd out the rest.
+    plain = {axis.name: [axis.usual] for axis in whole.axes if axis.knob in DEFAULTS and rng.random() < 0.5}
+    config = Space(problem, gpu, _WGMMA | {knob: getattr(wanted, knob)}, _QUICK | plain).sample(rng)
+    return whole.plan(config) if config else None
+
+
+def kinds_of_product(gpu: Gpu) -> list[tuple[str, str, str, str]]:
+    """Each family with each A, B and accumulator that it has on the card."""
+    return list(dict.fromkeys((i.family, i.a, i.b, i.acc) for i in instructions(gpu.arch)))
+
+
+def varied_plans(gpu: Gpu, seed: int = 0) -> Iterator[Plan]:
+    """Endless plans on small ragged problems. Every round has each kind of product once, in a shuffled order.
+
+    A kind moves on to another layout and epilogue in each round, so four rounds give it every layout.
+    """
+    rng = random.Random(seed)
+    kinds = kinds_of_product(gpu)
+    rng.shuffle(kinds)
+    for turn, (family, a, b, acc) in enumerate(cycle(kinds)):
+        step = sum(divmod(turn, len(kinds)))
+        a_layout, b_layout = _LAYOUTS[step % len(_LAYOUTS)]
+        options = _EPILOGUES[step % len(_EPILOGUES)] | {
+            "b_dtype": b,
+            "acc": acc,
+            "out_dtype": rng.choice(output_types(acc)),
+            "a_layout": a_layout,
+            "b_layout": b_layout,
+            "scales": rng.choice(("none", "tensor", "row", "block")) if a in FP8 else "none",
+        }
+        space = Space(_ragged(rng, a, options), gpu, {"family": family}, _QUICK)
+        if config := space.sample(rng):
+            yield space.plan(config)
+
+
+def _ragged(rng: random.Random, dtype: str, options: dict[str, Any]) -> Problem:
+    """Half of them have rows that every path can read in place, and a third have padded rows."""
+    unit = rng.choice((1, 32))
+    shape = "x".join(str(rng.randrange(most // 2, most) // unit * unit) for most in (200, 200, 400))
+    tight = parse_problem(shape, dtype, **options)
+    if rng.random() > 1 / 3:
+        return tight
+    lda, ldb, ldd = (tight.tensor(tensor).leading + max(unit, 2) for tensor in "abc")
+    return parse_problem(shape, dtype, **options, lda=lda, ldb=ldb, ldd=ldd)

@@ -1,0 +1,192 @@
+"""Everything that only a card can settle, in one run, with the first measured winner at its start.
+
+Each step has its own share of the time and appends a row to its CSV file as each item ends. A second
+run skips the rows that are there, so a run that is cut short loses nothing.
+"""
+
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from mmatune.bench.checklist.archive import (
+    PROVENANCE,
+    Provenance,
+    packed,
+    read_archive,
+    read_provenance,
+    restore,
+)
+from mmatune.bench.checklist.rows import (
+    UNAVAILABLE,
+    UNCOMPARED,
+    UNFINISHED,
+    UNMODELLED,
+    Row,
+    append_row,
+    read_rows,
+)
+from mmatune.bench.checklist.steps import Item, Steps
+from mmatune.errors import InputError, MmatuneError, StorageError
+from mmatune.files import write_atomically
+from mmatune.problem import Problem
+from mmatune.records import to_json
+from mmatune.runtime.doctor import examine
+from mmatune.runtime.machine import Machine, generator_digest
+from mmatune.tune.tuner import Tuner
+
+# Shares of the time.
+STEPS = {
+    "first": 0.2,
+    "tests": 0.18,
+    "right": 0.08,
+    "families": 0.07,
+    "numerics": 0.04,
+    "fast": 0.25,
+    "record": 0.18,
+}
+_NO_FAULT = ("ok", "refused", UNMODELLED, UNAVAILABLE)
+_TO_REPEAT = (UNCOMPARED, UNFINISHED)
+_ARCHIVE_EVERY_S = 10
+
+
+@dataclass(frozen=True)
+class Outcome:
+    step: str
+    done: int
+    total: int
+    rows: list[dict[str, str]]
+
+    @property
+    def wrong(self) -> list[dict[str, str]]:
+        """Rows to see to. One that ptxas refused is no fault, nor is a new card's arithmetic or a missing tool."""
+        return [row for row in self.rows if row["status"] not in _NO_FAULT]
+
+    @property
+    def raced(self) -> list[dict[str, str]]:
+        return [row for row in self.rows if row["cublas_us"]]
+
+    @property
+    def unchecked(self) -> list[dict[str, str]]:
+        return [row for row in self.rows if row["status"] == UNAVAILABLE]
+
+
+def choose_steps(names: Sequence[str], seconds: float) -> Iterator[tuple[str, float]]:
+    """Each step with its seconds, worked out as it starts: time that one leaves goes to the rest."""
+    for name in names:
+        if name not in STEPS:
+            raise InputError(f"unknown step {name!r}; the steps are {', '.join(STEPS)}")
+    chosen, deadline = [step for step in STEPS if step in names or not names], time.monotonic() + seconds
+    return (
+        (step, (deadline - time.monotonic()) * STEPS[step] / sum(STEPS[later] for later in chosen[i:]))
+        for i, step in enumerate(chosen)
+    )
+
+
+def prepare(machine: Machine, folder: Path, archive: Path) -> None:
+    """Refuse a folder or an archive that holds another run's records, and take up this one's."""
+
+    def require_ours(theirs: Provenance, path: Path, option: str) -> None:
+        if (theirs.target, theirs.generator) != (machine.target, generator_digest(True)):
+            raise InputError(
+                f"{path} holds results of another card, driver, ptxas or code; give another {option}"
+            )
+
+    if (path := folder / PROVENANCE).exists():
+        require_ours(read_provenance(path.read_bytes(), path), folder, "--out")
+    if archive.exists():
+        provenance, files = read_archive(archive)
+        require_ours(provenance, archive, "--archive")
+        restore(files, folder, archive)
+    folder.mkdir(parents=True, exist_ok=True)
+    archive.parent.mkdir(parents=True, exist_ok=True)
+
+
+class Checklist:
+    """The records go in `folder`, and a copy of them in `archive`, from which a run on a bare machine resumes."""
+
+    def __init__(
+        self,
+        tuner: Tuner,
+        folder: Path,
+        archive: Path,
+        problems: Sequence[Problem] = (),
+        tests: Path | None = None,
+        commit: str | None = None,
+    ) -> None:
+        tuner.machine.require_device("checklist")
+        self._tuner, self._folder, self._steps = tuner, folder, Steps(tuner, folder, problems, tests)
+        self._archive, self._archived_at = archive, 0.0
+        if not (path := folder / PROVENANCE).exists():
+            doctor = {
+                check.name: check.detail.split(" at ")[0] for check in examine() if check.name != "cache"
+            }
+            commit, date = commit or commit_of(Path(__file__).parent), f"{datetime.now(UTC):%Y-%m-%d}"
+            path.write_bytes(
+                to_json(Provenance(tuner.machine.target, generator_digest(True), date, commit, doctor))
+            )
+
+    def save(self) -> None:
+        write_atomically(self._archive, packed(self._folder))
+        self._archived_at = time.monotonic()
+
+    def run(
+        self, step: str, seconds: float, on_item: Callable[[int, int], None] = lambda *_: None
+    ) -> Outcome:
+        """Work on one step until it is done or its time is up. At least one item is done, and all of `first`."""
+        deadline, path = time.monotonic() + seconds, self._folder / f"{step}.csv"
+        items: list[Item] = list(getattr(self._steps, step)())
+        if not items:
+            return Outcome(step, 0, 0, [])
+        names = tuple(items[0].key)
+        had = {
+            tuple(row[name] for name in names) for row in read_rows(path) if row["status"] not in _TO_REPEAT
+        }
+        todo = [item for item in items if tuple(item.key.values()) not in had]
+        done = len(items) - len(todo)
+        for index, item in enumerate(todo):
+            on_item(done, len(items))
+            for ahead in todo[index : index + 2 * (os.cpu_count() or 1)]:
+                if ahead.plan:
+                    self._tuner.compilers.order(ahead.plan)
+            append_row(
+                path, item.key | self._do(step, item, (deadline - time.monotonic()) / (len(todo) - index))
+            )
+            done += 1
+            if time.monotonic() > self._archived_at + _ARCHIVE_EVERY_S:  # the machine may be taken away
+                self.save()
+            if time.monotonic() > deadline and step != "first":
+                break
+        self.save()
+        latest = {tuple(row[name] for name in names): row for row in read_rows(path)}
+        return Outcome(step, done, len(items), list(latest.values()))
+
+    def _do(self, step: str, item: Item, seconds: float) -> Row:
+        try:
+            return self._attempt(step, item, seconds)
+        except StorageError:
+            raise
+        except MmatuneError as error:  # one item's trouble must not waste the card's time for the rest
+            return {"status": UNFINISHED, "detail": str(error)}
+        except Exception as error:  # nor must a bug of ours
+            return {"status": UNFINISHED, "detail": f"a bug in mmatune: {type(error).__name__}: {error}"}
+
+    def _attempt(self, step: str, item: Item, seconds: float) -> Row:
+        if item.plan is None:
+            return item.run(None, seconds)
+        built = self._tuner.compilers.collect(item.plan)
+        # A kernel that spills is not worth timing, but it must still be right.
+        if built.report.rejection and (step == "record" or not built.kernel.cubin):
+            return {"status": "refused", "detail": str(built.report.rejection)}
+        return item.run(built.kernel, seconds)
+
+
+def commit_of(folder: Path) -> str | None:
+    if not shutil.which("git"):
+        return None
+    command = ["git", "-C", str(folder), "describe", "--always", "--dirty"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None

@@ -1,0 +1,214 @@
+"""The items of each step."""
+
+import hashlib
+import random
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice, product
+from pathlib import Path
+
+import msgspec
+
+from mmatune.bench.cases import kinds_of_product, random_plans, varied_plans
+from mmatune.bench.checklist.bits import differing_bits, summation_plans
+from mmatune.bench.checklist.programs import sanitized, tested
+from mmatune.bench.checklist.rows import UNCOMPARED, UNMODELLED, Row
+from mmatune.bench.landscapes import sub_grid
+from mmatune.bench.scorecard import PEERS, TRIALS_S, Raced, bench
+from mmatune.bench.suite import quick_suite, within_reach
+from mmatune.errors import NoAnswerError
+from mmatune.isa.instructions import ARCHS, arch_version
+from mmatune.launch import Kernel
+from mmatune.plan import Plan
+from mmatune.problem import Problem, parse_problem
+from mmatune.records import to_json
+from mmatune.runtime.baselines.peers import peers, refusal
+from mmatune.runtime.values import Failure
+from mmatune.search.study import Budget
+from mmatune.tune.request import SearchRequest
+from mmatune.tune.tuner import Tuner
+from mmatune.verify.accuracy import INPUTS
+from mmatune.verify.emulator_check import small_launch
+
+_FIRST = (("4096x4096x4096", "bf16"), ("4096x4096x4096", "e4m3"))
+_RIGHT_CASES = 128
+_ROUNDS = 4  # of every kind of product, which gives each every layout
+_SANITIZED_CASES = (31, 79, 127)  # each takes as long as dozens of others
+_IN_COLUMNS = ("a", "b", "out", "a_layout", "b_layout")
+_LANDSCAPES = 6
+_REPEAT_EVERY = 10  # configs of a landscape, of which one is timed twice to show the noise
+_SHAPE_OVERHEAD_S = 8  # two finals, the peers and the emulator, beside a shape's trials
+
+
+@dataclass(frozen=True)
+class Item:
+    """One row to be had. `plan` is assembled ahead; `run` is given the seconds that it may spend."""
+
+    problem: Problem | None
+    case: str
+    plan: Plan | None
+    run: Callable[[Kernel | None, float], Row]
+
+    @property
+    def key(self) -> Row:
+        if (p := self.problem) is None:
+            return {"case": self.case}
+        key: Row = {"shape": p.shape} | {name: getattr(p, name) for name in _IN_COLUMNS}
+        return (
+            key
+            | {"case": " ".join([self.case, *_options(p)])}
+            | ({"config": str(self.plan.config)} if self.plan else {})
+        )
+
+
+class Steps:
+    def __init__(self, tuner: Tuner, folder: Path, problems: Sequence[Problem], tests: Path | None) -> None:
+        """`problems`, if there are any, stand in for the usual ones."""
+        assert tuner.card
+        self._tuner, self._card, self._gpu = tuner, tuner.card, tuner.machine.gpu
+        # If the card can do none of them, a step says why.
+        self._first, self._problems = (
+            within_reach(each, self._gpu) or each
+            for each in (problems[:1] or [parse_problem(*case) for case in _FIRST], problems or quick_suite())
+        )
+        self._folder, self._tests = folder, tests
+
+    def _compared(self, plan: Plan, clusters: int | None, kernel: Kernel | None, _: float) -> Row:
+        assert kernel
+        outcome = self._card.check(Kernel(kernel.ptx, kernel.cubin, plan.launch(clusters)))
+        if isinstance(outcome, Failure):
+            return _failure(outcome)
+        return {"status": "ok" if outcome.ok else "wrong", "detail": outcome.detail}
+
+    def first(self) -> Iterator[Item]:
+        """A measured winner beside cuBLAS, before anything else can use up the card's time."""
+        for problem in self._first:
+            yield Item(problem, "bench", None, partial(self._raced, "first", problem, ("cublas", "cublaslt")))
+
+    def tests(self) -> Iterator[Item]:
+        def run(tests: Path, file: Path, _: Kernel | None, seconds: float) -> Row:
+            self._card.close()  # they have the card to themselves
+            return tested(tests, file, self._folder / f"tests-{file.parent.name}.log", seconds)
+
+        if tests := self._tests and self._tests.resolve():
+            for file in on_card_tests(tests):
+                yield Item(None, str(file.relative_to(tests)), None, partial(run, tests, file))
+
+    def right(self) -> Iterator[Item]:
+        """Random kernels on ragged shapes: all tiles through one cluster, then a grid of several."""
+        if self._gpu.arch == "sm_90a":
+            drawn = (replace(plan, problem=small_launch(plan).problem) for plan in random_plans(self._gpu))
+        else:
+            drawn = (plan for plan in varied_plans(self._gpu, seed=1) if plan.config.family == "mma")
+        plans = list(islice(drawn, _RIGHT_CASES))
+        for index, plan in enumerate(plans):
+            yield Item(plan.problem, "one cluster", plan, partial(self._compared, plan, 1))
+            yield Item(plan.problem, "whole grid", plan, partial(self._compared, plan, None))
+            if index in _SANITIZED_CASES and shutil.which("compute-sanitizer"):
+                yield Item(plan.problem, "compute-sanitizer", plan, sanitized)
+
+    def families(self) -> Iterator[Item]:
+        """Every family with each of its types, through the layouts and the epilogues."""
+        for plan in islice(varied_plans(self._gpu), _ROUNDS * len(kinds_of_product(self._gpu))):
+            yield Item(plan.problem, "whole grid", plan, partial(self._compared, plan, None))
+
+    def numerics(self) -> Iterator[Item]:
+        modelled = arch_version(self._gpu.arch) <= arch_version(ARCHS[-1])
+
+        def compared(plan: Plan, inputs: str, kernel: Kernel | None, _: float) -> Row:
+            assert kernel
+            differing = differing_bits(self._card, plan, kernel, inputs)
+            if isinstance(differing, Failure):
+                return _failure(differing)
+            detail = f"{differing} of {plan.problem.m * plan.problem.n} elements differ from the model"
+            return {
+                "status": "ok" if not differing else "wrong" if modelled else UNMODELLED,
+                "detail": detail,
+            }
+
+        for plan, inputs in product(summation_plans(self._gpu), INPUTS):
+            yield Item(plan.problem, inputs, plan, partial(compared, plan, inputs))
+
+    def _raced(
+        self, step: str, problem: Problem, rivals: Sequence[str], _: Kernel | None, seconds: float
+    ) -> Row:
+        """Without PyTorch, the time beside ours is cuBLASLt's best, and the row's detail says so."""
+        budget = Budget(seconds=min(max(seconds - _SHAPE_OVERHEAD_S, seconds / 2), TRIALS_S))
+        try:
+            result = self._benched(SearchRequest(problem, self._gpu), budget, rivals)
+        except NoAnswerError as error:
+            return {"status": "failed", "detail": str(error)}
+        (self._folder / _file_name(step, problem)).write_bytes(to_json(result))
+        baselines = {each.name: each for each in result.baselines}
+        usual, other = baselines[peers(problem)[0]], baselines["cublaslt"]
+        cublas = other if other.time_us and not usual.time_us else usual
+        remarks = [f"{result.trials.new + result.trials.reused} trials", usual.detail]
+        if cublas.time_us and cublas.name != "cublas":
+            remarks.append(f"timed beside {cublas.name}")
+        if cublas.pdl:
+            remarks.append(f"{'both' if result.pdl else 'only cuBLAS'} with programmatic launch")
+        elif cublas.against_us:
+            remarks.append("both without programmatic launch")
+        return {
+            "config": str(result.config),
+            "status": "ok" if cublas.time_us or refusal(cublas.name, problem) else UNCOMPARED,
+            "time_us": cublas.against_us or result.time_us,
+            "spread_us": None if cublas.against_us else result.leaders[0].spread_us,
+            "cublas_us": cublas.time_us,
+            "cublas_spread_us": cublas.spread_us,
+            "detail": "; ".join(filter(None, remarks)),
+        }
+
+    def _benched(self, request: SearchRequest, budget: Budget, rivals: Sequence[str]) -> Raced:
+        """If no kernel works under programmatic launch, one without it is still worth having."""
+        try:
+            return bench(self._tuner, request, budget, rivals=rivals)
+        except NoAnswerError:
+            if not self._tuner.on_this_card(request, rivals).pdl:
+                raise
+        return bench(self._tuner, replace(request, pdl=False), budget, rivals=rivals)
+
+    def fast(self) -> Iterator[Item]:
+        for problem in self._problems:
+            yield Item(problem, "bench", None, partial(self._raced, "fast", problem, PEERS))
+
+    def record(self) -> Iterator[Item]:
+        def timed(kernel: Kernel | None, _: float) -> Row:
+            assert kernel
+            timing = self._card.measure(kernel)
+            if isinstance(timing, Failure):
+                return _failure(timing)
+            return {"status": "ok", "time_us": timing.time_us, "spread_us": timing.spread_us}
+
+        for problem in self._problems[:_LANDSCAPES]:
+            plans = sub_grid(problem, self._tuner.on_this_card(SearchRequest(problem, self._gpu), ()).gpu)
+            random.Random(0).shuffle(plans)  # so that a card warming up favours no corner of the grid
+            for case, chosen in (("first", plans), ("again", plans[::_REPEAT_EVERY])):
+                yield from (Item(problem, case, plan, timed) for plan in chosen)
+
+
+def on_card_tests(tests: Path) -> list[Path]:
+    return sorted(tests.rglob("test_on_card.py"), reverse=True)  # the runtime's go ahead of what builds on it
+
+
+def _options(problem: Problem) -> list[str]:
+    """What sets the problem apart from others that have the same columns in a file."""
+    usual = parse_problem(problem.shape, problem.a)
+    fields = msgspec.structs.asdict(problem).items()
+    return [
+        f"{name}={value}"
+        for name, value in fields
+        if name not in _IN_COLUMNS and value != getattr(usual, name)
+    ]
+
+
+def _file_name(step: str, problem: Problem) -> str:
+    plain = problem == parse_problem(problem.shape, problem.a)
+    digest = "" if plain else f"-{hashlib.sha256(to_json(problem)).hexdigest()[:6]}"
+    return f"{'bench' if step == 'fast' else step}-{problem.shape}-{problem.a}{digest}.json"
+
+
+def _failure(failure: Failure) -> Row:
+    return {"status": failure.kind, "detail": failure.detail}

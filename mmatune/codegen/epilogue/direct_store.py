@@ -1,0 +1,137 @@
+"""Epilogues in which the threads store the output themselves, whatever its alignment."""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from mmatune.codegen.accumulator import Accumulator, Cell, cells
+from mmatune.codegen.epilogue.fused import FusedEpilogue
+from mmatune.codegen.matrices import Window
+from mmatune.codegen.ptx.builder import Address, Builder, Reg
+from mmatune.codegen.ptx.numbers import load_into, pack, singly, store
+from mmatune.codegen.scheduler import Tile
+from mmatune.codegen.threads import Consumer
+from mmatune.plan import Plan
+from mmatune.plan.sources import CHUNK
+from mmatune.plan.staging import STRIP_ROWS, OutputSlab
+
+Owns = Callable[[OutputSlab], Reg | None]
+
+_QUAD = 4  # the lanes that share a row
+
+
+class OutputWriter(Protocol):
+    def store(self, tile: Tile, sums: Accumulator, owns: Owns) -> None: ...
+
+    def drain(self) -> None:
+        """Emitted before the member leaves."""
+
+
+class Scatter:
+    """For a transposed output. Eight lanes hold neighbours, so elements go straight from the registers."""
+
+    def __init__(self, ptx: Builder, plan: Plan, thread: Consumer) -> None:
+        self._ptx, self._plan, self._thread = ptx, plan, thread
+
+    def store(self, tile: Tile, sums: Accumulator, owns: Owns) -> None:
+        ptx, plan = self._ptx, self._plan
+        output = Window(ptx, plan, "c", tile, *self._thread.first_element(tile))
+        finish = FusedEpilogue(ptx, plan, self._thread, tile)
+        for first in sums.columns[::8]:
+            for band in range(len(sums.bands)):
+                places = cells(plan, band, columns := range(first, first + 8))
+                values = singly(finish(places, sums.values(band, columns)), plan.problem.out)
+                for cell, value in zip(places, values, strict=True):
+                    address, inside = output.at(cell)
+                    store(ptx, "global", address, [value], inside)
+
+    def drain(self) -> None:
+        pass
+
+
+class Strips:
+    """Each warp turns its rows round in a `buffer` of its own, eight at a time, and stores 16 bytes a lane."""
+
+    def __init__(self, ptx: Builder, plan: Plan, thread: Consumer, buffer: Reg) -> None:
+        self._ptx, self._plan, self._thread, self._buffer = ptx, plan, thread, buffer
+
+    def store(self, tile: Tile, sums: Accumulator, owns: Owns) -> None:
+        plan = self._plan
+        rows = _Rows(self._ptx, plan, self._thread, tile, self._buffer)
+        pitch, height = plan.band_rows
+        for first in sums.columns[:: plan.strip.columns]:
+            columns, finish = (
+                sums.columns[first:][: plan.strip.columns],
+                FusedEpilogue(self._ptx, plan, self._thread, tile),
+            )
+            for band in range(len(sums.bands)):
+                values = self._finished(finish, sums, band, columns)
+                for row in range(band * pitch, band * pitch + height, STRIP_ROWS):
+                    rows.store(row, columns, values)
+
+    def _finished(
+        self, finish: FusedEpilogue, sums: Accumulator, band: int, columns: range
+    ) -> dict[Cell, Reg]:
+        places = cells(self._plan, band, columns)
+        return dict(zip(places, finish(places, sums.values(band, columns)), strict=True))
+
+    def drain(self) -> None:
+        pass
+
+
+class _Rows:
+    """A row lies as far into a 16-byte chunk of the buffer as it will into one of the output.
+
+    Whole chunks are then aligned at both ends of the copy, and only the elements at a row's two ends go
+    singly. That shift is the same in every strip of a tile.
+    """
+
+    def __init__(self, ptx: Builder, plan: Plan, thread: Consumer, tile: Tile, buffer: Reg) -> None:
+        self._ptx, self._plan, self._thread, self._size = ptx, plan, thread, plan.output_size
+        (top, left), (row, pair), strip = thread.corner(tile), thread.quad(), plan.strip
+        # Eight lanes read two rows at once, and these two are 64 bytes apart in the banks.
+        apart, quad = _QUAD * CHUNK // strip.skew, thread.lane // _QUAD
+        read_row = quad % 2 * apart + quad // 2 % apart + quad // (2 * apart) * (2 * apart)
+        self._output = Window(ptx, plan, "c", tile, top + read_row, left)
+        self._columns = self._output.columns_left.clamped(plan.part[1])
+        self._place = thread.lane % _QUAD
+        self._written = buffer + row * strip.pitch + pair * (2 * self._size)
+        self._read, self._head = buffer + read_row * strip.pitch, ptx.variable(0)
+        if not plan.output_aligned:
+            self._written += Window(ptx, plan, "c", tile, top + row, left).pointer.narrowed() % CHUNK
+            shift = self._output.pointer.narrowed() % CHUNK
+            self._read, self._head = self._read + shift, (self._head - shift) % CHUNK
+
+    def store(self, row: int, columns: range, values: Mapping[Cell, Reg]) -> None:
+        self._thread.sync_warp()
+        for column in columns[::8]:
+            self._write(column - columns.start, [values[row, column], values[row, column + 1]])
+        self._thread.sync_warp()
+        wanted = (self._columns - columns.start).clamped(len(columns)) * self._size
+        length = self._output.rows_left.exceeds(row).select(wanted, 0)
+        target = Address(self._output.row(row), columns.start * self._size)
+        chunks = range(0, len(columns) * self._size, _QUAD * CHUNK)
+        self._copy(target, self._head + self._place * CHUNK, chunks, CHUNK, length)
+        if not self._plan.output_aligned:
+            singles, first = range(0, CHUNK - self._size, _QUAD * self._size), self._place * self._size
+            tail = self._head + (length.at_least(self._head) - self._head) // CHUNK * CHUNK
+            self._copy(target, first, singles, self._size, length.at_most(self._head))
+            self._copy(target, tail + first, singles, self._size, length)
+
+    def _write(self, column: int, pair: list[Reg]) -> None:
+        out, address = self._plan.problem.out, Address(self._written, column * self._size)
+        if self._plan.output_aligned:
+            store(self._ptx, "shared", address, pack(pair, out))
+            return
+        for index, value in enumerate(singly(pair, out)):
+            store(self._ptx, "shared", address + index * self._size, [value])
+
+    def _copy(self, target: Address, first: Reg, offsets: range, nbytes: int, end: Reg) -> None:
+        """The pieces at these offsets from `first`, of those that stop at `end` or sooner."""
+        ptx, room = self._ptx, end - first
+        source, target = Address(self._read + first), Address(target.base.advanced(first, 1), target.offset)
+        kind, count = ("b32", 4) if nbytes == CHUNK else (f"b{8 * nbytes}", 1)
+        for offset in offsets:
+            registers, inside = [ptx.reg(kind) for _ in range(count)], room.exceeds(offset + nbytes - 1)
+            # Under the predicate too, it would leave ptxas to keep the registers alive through the main loop.
+            load_into(ptx, "shared", source + offset, registers)
+            store(ptx, "global", target + offset, registers, inside)

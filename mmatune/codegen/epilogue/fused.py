@@ -1,0 +1,109 @@
+"""From sums to output values, in registers: scales, alpha, beta times the addend, the bias, and ReLU."""
+
+from collections.abc import Sequence
+
+from mmatune.codegen.accumulator import Cell
+from mmatune.codegen.matrices import Window
+from mmatune.codegen.ptx.builder import Address, Builder, Reg
+from mmatune.codegen.ptx.numbers import convert, kind_of, load, multiply_add, relu
+from mmatune.codegen.scheduler import Tile
+from mmatune.codegen.threads import Consumer
+from mmatune.isa.types import TYPES
+from mmatune.plan import Plan
+
+
+class _Vector:
+    """One value for each row, or each column, from a thread's `first` on. Each is loaded once."""
+
+    def __init__(
+        self, plan: Plan, name: str, batch: Reg | None, first: Reg, extent: Reg, together: int
+    ) -> None:
+        self._ptx, self._together, self._dtype = first.ptx, together, plan.problem.tensor(name).dtype.name
+        self._size, self._left = TYPES[self._dtype].size, extent - first
+        start = self._ptx.pointer(name)
+        self._pointer = (start.advanced(batch * self._size, extent) if batch else start).advanced(
+            first, self._size
+        )
+        self._loaded: dict[int, list[Reg]] = {}
+
+    def __getitem__(self, index: int) -> Reg:
+        first = index - index % self._together
+        if first not in self._loaded:
+            address, inside = Address(self._pointer, first * self._size), self._left.exceeds(first)
+            self._loaded[first] = load(
+                self._ptx, self._ptx.read_only, address, self._dtype, self._together, inside
+            )
+        return self._loaded[first][index - first]
+
+
+class FusedEpilogue:
+    """It keeps what it has loaded, so each stretch of straight-line code needs its own.
+
+    For a plain product it emits nothing.
+    """
+
+    def __init__(self, ptx: Builder, plan: Plan, thread: Consumer, tile: Tile) -> None:
+        self._ptx, self._problem = ptx, (problem := plan.problem)
+        self._step, self._work = -1 if plan.config.swap else 1, problem.epilogue.work_type
+        # Neighbours in a thread's registers are neighbours in memory unless the output is transposed.
+        self._together = 2 if plan.output_aligned and not plan.config.swap else 1
+        self._factor = self._scalar("alpha") if problem.alpha != 1 else None
+        if problem.scales == "tensor":
+            for name in ("scale_a", "scale_b"):
+                address = ptx.pointer(name).advanced(tile.batch, 4) if tile.batch else ptx.pointer(name)
+                (scale,) = load(ptx, ptx.read_only, Address(address), "f32", 1)
+                self._factor = multiply_add(scale, self._factor, None)
+        if not (problem.beta or problem.bias or problem.scales == "row"):
+            return
+        first = thread.first_element(tile)
+        m, n = zip(first[:: self._step], (ptx.parameter("m"), ptx.parameter("n")), strict=True)
+        if problem.beta:
+            self._beta, self._addend = self._scalar("beta"), Window(ptx, plan, "addend", tile, *first)
+        if problem.bias:
+            self._bias = _Vector(plan, "bias", None, *n, self._together)
+        if problem.scales == "row":
+            self._scale_a = _Vector(plan, "scale_a", tile.batch, *m, 1)
+            self._scale_b = _Vector(plan, "scale_b", tile.batch, *n, self._together)
+
+    def _scalar(self, name: str) -> Reg:
+        return self._ptx.compute(kind_of(self._work), f"ld.param.{self._work}", f"[param_{name}]")
+
+    def __call__(self, cells: Sequence[Cell], sums: Sequence[Reg]) -> list[Reg]:
+        values = [convert(each, self._work) for each in sums]
+        if self._problem.scales != "row":
+            return self.combine(values, self.terms(cells))
+        places = [cell[:: self._step] for cell in cells]
+        by_row = {
+            m: multiply_add(self._scale_a[m], self._factor, None) for m in sorted({m for m, _ in places})
+        }
+        scaled = [multiply_add(value, by_row[m], None) for value, (m, _) in zip(values, places, strict=True)]
+        return self._activated(scaled, [self._scale_b[n] for _, n in places], self.terms(cells))
+
+    def combine(self, values: Sequence[Reg], terms: Sequence[Reg] | None) -> list[Reg]:
+        """The part that need not know where the values lie."""
+        return self._activated(values, [self._factor] * len(values), terms)
+
+    def terms(self, cells: Sequence[Cell]) -> list[Reg] | None:
+        """beta times the addend, plus the bias."""
+        problem, work = self._problem, self._work
+        biases = (
+            [convert(self._bias[cell[:: self._step][1]], work) for cell in cells] if problem.bias else None
+        )
+        if not problem.beta:
+            return biases
+        addends = []
+        for cell in cells[:: self._together]:
+            address, inside = self._addend.at(cell)
+            addends += load(self._ptx, "global", address, problem.out, self._together, inside)
+        return [
+            multiply_add(convert(addend, work), self._beta, biases[i] if biases else None)
+            for i, addend in enumerate(addends)
+        ]
+
+    def _activated(
+        self, values: Sequence[Reg], factors: Sequence[Reg | None], terms: Sequence[Reg] | None
+    ) -> list[Reg]:
+        results = [
+            multiply_add(value, factors[i], terms[i] if terms else None) for i, value in enumerate(values)
+        ]
+        return list(map(relu, results)) if self._problem.relu else results

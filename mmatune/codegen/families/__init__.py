@@ -1,0 +1,1 @@
+"""Each instruction family's main loop, and its choice of the other parts."""

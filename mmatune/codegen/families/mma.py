@@ -1,0 +1,147 @@
+"""mma.sync, and the loading of its fragments.
+
+Every operand but f16 m8n8k4's is a grid of blocks of 8 rows, each of which gives a lane one register: A's
+are taken down and then along K, B's along K. A block is 16 bytes of K, or 4 elements of f64.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import product
+from math import gcd
+from typing import Protocol
+
+from mmatune.codegen.loads.cp_async import offset_in
+from mmatune.codegen.ptx.builder import Address, Builder, Reg
+from mmatune.codegen.threads import Consumer
+from mmatune.isa.warp_tile import MATRIX_ROW, WarpTile
+from mmatune.plan import WarpPlan
+
+Fragments = list[
+    list[Reg]
+]  # of one slice of K: an operand for each instruction along a warp's rows or columns
+
+
+class Reader(Protocol):
+    def load(self, fragments: Fragments, stage: Reg, k: int) -> None: ...
+
+
+class Multiplier(Protocol):
+    """One of the two families that a warp issues by itself."""
+
+    readers: tuple[Reader, Reader]
+
+    def issue(self, d: Sequence[Reg], a: Sequence[Reg], b: Sequence[Reg], c: Sequence[Reg]) -> None: ...
+
+
+class Addresses:
+    """A lane's addresses in a tile, at `spots` (rows and ks) from its own first `row` and `k`.
+
+    Spots that the swizzle treats alike share a register and differ by a constant.
+    """
+
+    def __init__(self, tile: WarpTile, base: Reg, row: Reg, k: Reg, spots: Iterable[tuple[int, int]]) -> None:
+        self._tile = tile
+        outer, inner = (row, k) if tile.k_major else (k, row)
+        self._registers = {
+            (down, across): base + offset_in(tile, outer + down, inner * tile.bits // 8 + across)
+            for down, across in sorted({self._split(*spot)[0] for spot in spots})
+        }
+
+    def _split(self, row: int, k: int) -> tuple[tuple[int, int], int]:
+        tile = self._tile
+        outer, inner = (row, k * tile.bits // 8) if tile.k_major else (k, row * tile.bits // 8)
+        if tile.padded:
+            return (0, 0), outer * tile.pitch + inner
+        down, (slab, across) = outer % tile.period, divmod(inner, tile.width)
+        return (down, across), (outer - down) * tile.pitch + slab * tile.slab_pitch
+
+    def at(self, stage: Reg, spots: Sequence[tuple[int, int]]) -> list[Address]:
+        split = [self._split(*spot) for spot in spots]
+        moved = {key: self._registers[key] + stage for key in sorted({key for key, _ in split})}
+        return [Address(moved[key], offset) for key, offset in split]
+
+
+class _Blocks:
+    """By ldmatrix, as many as four blocks at once; or else an element at a time."""
+
+    def __init__(self, ptx: Builder, plan: WarpPlan, side: int, base: Reg, thread: Consumer) -> None:
+        self._ptx, self._tile = ptx, (tile := (plan.a, plan.b)[side])
+        self._height, self._depth = (
+            plan.block[side] // 8,
+            8 * MATRIX_ROW // tile.bits if tile.by_ldmatrix else 4,
+        )
+        tall, deep, lane = plan.part[side] // 8, plan.config.instr[2] // self._depth, thread.lane
+        if tile.by_ldmatrix:
+            down = gcd(tall, 4 // deep)
+            # An instruction's registers must be consecutive, or ptxas has to move them.
+            self._pattern = [
+                (i % down, i // down) if side == 0 else divmod(i, deep) for i in range(down * deep)
+            ]
+            index = lane // 8 % len(self._pattern)
+            row, k = (index % down, index // down) if side == 0 else (index // deep, index % deep)
+            row, k = row * 8, k * self._depth
+            row, k = (row + lane % 8, k) if tile.k_major else (row, k + lane % 8)
+            self._corners = list(product(range(0, tall, down), [0]))
+        else:
+            self._pattern, (row, k) = [(0, 0)], thread.quad()
+            self._corners = list(product(range(tall), range(deep)))
+        every = [spot for k in range(0, tile.depth, plan.config.instr[2]) for spot in self._spots(k)]
+        self._addresses = Addresses(tile, base, row + thread.part[side] * plan.part[side], k, every)
+
+    def _spots(self, k: int) -> list[tuple[int, int]]:
+        return [(8 * down, k + along * self._depth) for down, along in self._corners]
+
+    def load(self, fragments: Fragments, stage: Reg, k: int) -> None:
+        tile, height = self._tile, self._height
+        for (top, first), address in zip(
+            self._corners, self._addresses.at(stage, self._spots(k)), strict=True
+        ):
+            blocks = [(top + down, first + along) for down, along in self._pattern]
+            registers = [fragments[row // height][along * height + row % height] for row, along in blocks]
+            if tile.by_ldmatrix:
+                opcode = (
+                    f"ldmatrix.sync.aligned.m8n8.x{len(registers)}{'.trans' * (not tile.k_major)}.shared.b16"
+                )
+                self._ptx.emit(opcode, registers, address)
+            else:
+                self._ptx.emit(f"ld.shared.{registers[0].kind}", registers[0], address)
+
+
+class _QuadPairRows:
+    """In f16 m8n8k4 a lane holds all four ks of one row. Which row follows from `Consumer.quad`."""
+
+    def __init__(self, ptx: Builder, plan: WarpPlan, side: int, base: Reg, thread: Consumer) -> None:
+        self._ptx, self._rows = ptx, range(0, plan.part[side], plan.block[side])
+        (row, pair), lane = thread.quad(), thread.lane
+        if plan.problem.acc == "f16":
+            own = (row, row // 2 * 8 + pair * 2 + row % 2)[side]
+        else:
+            own = (row + lane // 2 % 2 * 8, lane // 16 * 8 + pair * 2 + lane % 2)[side]
+        first, spots = (
+            own + thread.part[side] * plan.part[side],
+            product(self._rows, range(0, plan.config.tile[2], 4)),
+        )
+        self._addresses = Addresses((plan.a, plan.b)[side], base, first, ptx.variable(0), spots)
+
+    def load(self, fragments: Fragments, stage: Reg, k: int) -> None:
+        for registers, address in zip(
+            fragments, self._addresses.at(stage, [(r, k) for r in self._rows]), strict=True
+        ):
+            self._ptx.emit("ld.shared.v2.b32", registers, address)
+
+
+class Mma:
+    def __init__(self, ptx: Builder, plan: WarpPlan, bases: tuple[Reg, Reg], thread: Consumer) -> None:
+        (m, n, k), problem, kind = (
+            plan.config.instr,
+            plan.problem,
+            _QuadPairRows if plan.quad_pairs else _Blocks,
+        )
+        self._ptx, self._opcode = ptx, f"mma.sync.aligned.m{m}n{n}k{k}.row.col"
+        self._opcode += f".{problem.acc}.{problem.a}.{problem.b}.{problem.acc}"
+        self.readers: tuple[Reader, Reader] = (
+            kind(ptx, plan, 0, bases[0], thread),
+            kind(ptx, plan, 1, bases[1], thread),
+        )
+
+    def issue(self, d: Sequence[Reg], a: Sequence[Reg], b: Sequence[Reg], c: Sequence[Reg]) -> None:
+        self._ptx.emit(self._opcode, d, a, b, c)

@@ -1,0 +1,1 @@
+"""The wgmma kernel."""

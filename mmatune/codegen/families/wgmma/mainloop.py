@@ -1,0 +1,124 @@
+"""A consumer's main loop: the plan's order of operations, spelled as PTX."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from mmatune.codegen.accumulator import Accumulator, block_columns
+from mmatune.codegen.families.wgmma.operands import Descriptors, Fragments
+from mmatune.codegen.loads.ring import Cursor, Releaser, Ring
+from mmatune.codegen.ptx.builder import Builder, Reg, Value
+from mmatune.codegen.ptx.hopper import Wgmma, wgmma_group, wgmma_wait
+from mmatune.codegen.reduction.promotion import Promotion
+from mmatune.codegen.scheduler import Tile
+from mmatune.codegen.threads import Consumer
+from mmatune.plan import WgmmaPlan
+from mmatune.plan.order import Op
+
+
+class MainLoop:
+    def __init__(
+        self, ptx: Builder, plan: WgmmaPlan, ring: Ring, cursor: Cursor, releaser: Releaser, thread: Consumer
+    ) -> None:
+        self._ptx, self._plan, self._loop = ptx, plan, plan.loop
+        self._cursor, self._releaser = cursor, releaser
+        a_type, b_type = (plan.problem.tensor(name).dtype.name for name in plan.tensors)
+        self._mma = Wgmma(
+            plan.config.instr, a_type, b_type, plan.problem.acc, (not plan.a.k_major, not plan.b.k_major)
+        )
+        a = ring.data + thread.part[0] * plan.a.offset(plan.part[0], 0)
+        b = ring.data + plan.a.nbytes + thread.part[1] * plan.b.offset(plan.part[1], 0)
+        self._a: Descriptors | Fragments = (
+            Fragments(ptx, plan.a, a, plan.stage_bytes, thread)
+            if self._loop.fragment_buffers
+            else Descriptors(ptx, plan.a, a, plan.stage_bytes)
+        )
+        self._b = Descriptors(ptx, plan.b, b, plan.stage_bytes)
+        self._thread = thread
+        self._partials = [
+            Accumulator.declare(ptx, plan, plan.problem.acc) for _ in range(self._loop.partials)
+        ]
+
+        # Where the emission of a pass has got to.
+        self._slots: dict[int, Reg] = {}
+        self._loaded: dict[int, Mapping[tuple[int, int], Reg | Sequence[Reg]]] = {}
+        self._started: Reg | None = None
+        self._issued = self._retired = 0
+
+    def compute(self, tile: Tile, all_issued: Callable[[], None]) -> Accumulator:
+        """`all_issued` is emitted as early as it is known that the tile has no more wgmmas to issue."""
+        promote_k, passes = self._plan.config.promote_k, tile.passes
+        if promote_k is None:
+            self._run(passes, all_issued)
+            return self._partials[0]
+        self._promotion = Promotion(self._ptx, self._plan, self._thread, tile)
+        if self._loop.promotes:
+            self._run(passes, all_issued)
+            return self._promotion.totals
+        each = promote_k // self._plan.body_k
+        with self._ptx.loop("promotion", 0, passes, each) as done:
+            self._run((passes - done).at_most(each), lambda: None)
+            self._promotion.add_all(self._partials[0])
+        all_issued()
+        return self._promotion.totals
+
+    def _run(self, passes: Reg, all_issued: Callable[[], None]) -> None:
+        ptx, loop = self._ptx, self._loop
+        carried = {op.of: ptx.variable(0) for op in loop.drain if op.kind == "release"}
+        self._slots = dict(carried)
+        with ptx.loop("pass", 0, passes) as index:
+            self._started = None if loop.promotes else index > 0
+            self._emit(loop.body)
+            for step, slot in carried.items():
+                slot.set(self._slots[step + loop.steps])
+        all_issued()
+        self._started = None
+        self._emit(loop.drain)
+
+    def _emit(self, ops: Sequence[Op]) -> None:
+        self._issued, self._retired = -1, -len(self._loop.groups) - 1
+        emitters = {
+            "acquire": self._acquire,
+            "load": self._load,
+            "issue": self._issue,
+            "retire": self._retire,
+            "release": self._release,
+            "promote": self._promote,
+        }
+        for op in ops:
+            emitters[op.kind](op.of)
+
+    def _acquire(self, step: int) -> None:
+        self._slots[step] = self._cursor.acquire()
+
+    def _load(self, g: int) -> None:
+        group = self._loop.groups[g]
+        self._loaded[g] = self._a.at(
+            self._slots[group.step], [band * self._mma.shape[0] for band in group.bands], group.ks
+        )
+
+    def _issue(self, g: int) -> None:
+        group, (m, n, _) = self._loop.groups[g], self._mma.shape
+        if not self._loop.fragment_buffers:
+            self._load(g)
+        a = self._loaded.pop(g)
+        b = self._b.at(self._slots[group.step], sorted({j * n for _, j in group.blocks}), group.ks)
+        # A sum starts through scale-d, and not by zeroing. One that spans passes starts only in the first.
+        keep: Value = (self._started or 0) if group.opens else 1
+        with wgmma_group(self._ptx):
+            for k in group.ks:
+                for i, j in group.blocks:
+                    d = self._partials[group.partial].registers(i, block_columns(self._plan, j))
+                    self._mma.issue(self._ptx, d, a[i * m, k], b[j * n, k], keep if k == group.ks[0] else 1)
+        self._issued = g
+
+    def _retire(self, g: int) -> None:
+        if g > self._retired:  # groups finish in order
+            wgmma_wait(self._ptx, pending=self._issued - g)
+            self._retired = g
+
+    def _release(self, step: int) -> None:
+        self._releaser.release(self._slots[step], when=self._started if step < 0 else None)
+
+    def _promote(self, g: int) -> None:
+        group = self._loop.groups[g]
+        for band, across in group.blocks:
+            self._promotion.add(self._partials[group.partial], band, block_columns(self._plan, across))

@@ -1,0 +1,107 @@
+"""wmma. Its fragments are opaque, so they meet memory only through wmma.load and wmma.store."""
+
+from collections.abc import Sequence
+from itertools import product
+
+from mmatune.codegen.accumulator import Accumulator, Cell, cells
+from mmatune.codegen.epilogue.direct_store import Strips
+from mmatune.codegen.epilogue.fused import FusedEpilogue
+from mmatune.codegen.families.mma import Addresses, Fragments, Reader
+from mmatune.codegen.ptx.builder import Address, Builder, Reg
+from mmatune.codegen.ptx.numbers import convert, kind_of, load, store
+from mmatune.codegen.threads import Consumer
+from mmatune.plan import WarpPlan
+
+
+def _shape(plan: WarpPlan) -> str:
+    return "m{}n{}k{}".format(*plan.config.instr)
+
+
+def _layout(plan: WarpPlan, side: int) -> str:
+    return "row" if (plan.a.k_major, not plan.b.k_major)[side] else "col"
+
+
+class _Operand:
+    def __init__(self, ptx: Builder, plan: WarpPlan, side: int, base: Reg, thread: Consumer) -> None:
+        tile, self._rows = (plan.a, plan.b)[side], range(0, plan.part[side], plan.block[side])
+        self._ptx, self._stride = ptx, tile.pitch * 8 // tile.bits
+        matrix, dtype = "ab"[side], plan.problem.a
+        self._opcode = f"wmma.load.{matrix}.sync.aligned.{_layout(plan, side)}.{_shape(plan)}.shared.{dtype}"
+        self._addresses = Addresses(
+            tile, base, thread.part[side] * plan.part[side], ptx.variable(0), [(0, 0)]
+        )
+
+    def load(self, fragments: Fragments, stage: Reg, k: int) -> None:
+        addresses = self._addresses.at(stage, list(product(self._rows, [k])))
+        for registers, address in zip(fragments, addresses, strict=True):
+            self._ptx.emit(self._opcode, registers, address, self._stride)
+
+
+class Wmma:
+    def __init__(self, ptx: Builder, plan: WarpPlan, bases: tuple[Reg, Reg], thread: Consumer) -> None:
+        a, acc = plan.problem.a, plan.problem.acc
+        types = f"{acc}.{acc}" if a == "f16" else f"{acc}.{a}.{a}.{acc}"
+        self._ptx = ptx
+        self._opcode = f"wmma.mma.sync.aligned.{_layout(plan, 0)}.{_layout(plan, 1)}.{_shape(plan)}.{types}"
+        self.readers: tuple[Reader, Reader] = (
+            _Operand(ptx, plan, 0, bases[0], thread),
+            _Operand(ptx, plan, 1, bases[1], thread),
+        )
+
+    def issue(self, d: Sequence[Reg], a: Sequence[Reg], b: Sequence[Reg], c: Sequence[Reg]) -> None:
+        self._ptx.emit(self._opcode, d, a, b, c)
+
+
+class FragmentStrips(Strips):
+    """The bias and the addend are loaded as a fragment of the accumulator's own type, and applied to it there.
+
+    Two fragments of one type lie alike, so that needs no layout. An s32 fragment carries f32 results as bits.
+    An f16 fragment has no room for them, so it is stored as it is and finished as an mma's sums would be.
+    """
+
+    def __init__(self, ptx: Builder, plan: WarpPlan, thread: Consumer, buffer: Reg) -> None:
+        super().__init__(ptx, plan, thread, buffer)
+        self._strip, self._scratch = plan.fragment_strip, buffer + plan.strip.nbytes
+        self._stride = self._strip.pitch // self._strip.size
+        self._form = f"sync.aligned.row.{_shape(plan)}.shared.{plan.problem.acc}"
+        self._carried = "f16" if plan.problem.acc == "f16" else plan.problem.epilogue.work_type
+
+    def _finished(
+        self, finish: FusedEpilogue, sums: Accumulator, band: int, columns: range
+    ) -> dict[Cell, Reg]:
+        ptx, plan, strip, sync = self._ptx, self._plan, self._strip, self._thread.sync_warp
+        row, pair = self._thread.quad()
+        own = self._scratch + row * strip.pitch + pair * (2 * strip.size)
+        pairs = [
+            Address(own, r * strip.pitch + c * strip.size)
+            for r, c in cells(plan, 0, range(strip.columns))[::2]
+        ]
+        finished: dict[Cell, Reg] = {}
+        narrow = self._carried == "f16"
+        for first in columns[:: strip.columns]:
+            places = cells(plan, band, span := range(first, first + strip.columns))
+            fragment = sums.registers(band, span)
+            sync()
+            if not narrow:
+                terms = finish.terms(places)
+                values = [convert(value, self._carried) for value in fragment]
+                results = finish.combine(values, terms and self._as_fragment(terms, pairs, fragment))
+                fragment = self._as_bits_of(plan.problem.acc, results)
+            ptx.emit(f"wmma.store.d.{self._form}", Address(self._scratch), fragment, self._stride)
+            sync()
+            loaded = [value for address in pairs for value in load(ptx, "shared", address, self._carried, 2)]
+            finished |= zip(places, finish(places, loaded) if narrow else loaded, strict=True)
+        return finished
+
+    def _as_fragment(self, terms: Sequence[Reg], pairs: Sequence[Address], like: Sequence[Reg]) -> list[Reg]:
+        for index, address in enumerate(pairs):
+            store(self._ptx, "shared", address, terms[2 * index : 2 * index + 2])
+        self._thread.sync_warp()
+        fragment = [self._ptx.reg(register.kind) for register in like]
+        self._ptx.emit(f"wmma.load.c.{self._form}", fragment, Address(self._scratch), self._stride)
+        self._thread.sync_warp()
+        return self._as_bits_of(self._carried, fragment)
+
+    def _as_bits_of(self, dtype: str, registers: Sequence[Reg]) -> list[Reg]:
+        kind = kind_of(dtype)
+        return [each if each.kind == kind else self._ptx.compute(kind, "mov.b32", each) for each in registers]

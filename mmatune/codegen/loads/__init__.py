@@ -1,0 +1,1 @@
+"""From global memory into the ring of stages."""

@@ -1,0 +1,95 @@
+"""Loads by cp.async, in which every thread takes part. What lies outside a matrix is filled with zeros."""
+
+from collections.abc import Callable
+from functools import partial
+
+from mmatune.codegen.matrices import row_address
+from mmatune.codegen.ptx.builder import Address, Builder, Reg
+from mmatune.codegen.scheduler import Tile
+from mmatune.isa.warp_tile import BANK_LINE, WarpTile
+from mmatune.plan import WarpPlan
+from mmatune.plan.sources import Input
+
+
+def offset_in(tile: WarpTile, outer: Reg, inner: Reg) -> Reg:
+    """Of a stored row's byte `inner`, from the start of the tile."""
+    if tile.padded:
+        return outer * tile.pitch + inner
+    within = inner % tile.width
+    if tile.flips > 1:
+        within ^= outer // (BANK_LINE // tile.width) % tile.flips * tile.unit
+    return inner // tile.width * tile.slab_pitch + outer * tile.pitch + within
+
+
+def commit_copies(ptx: Builder) -> None:
+    ptx.emit("cp.async.commit_group")
+
+
+def wait_for_copies(ptx: Builder, pending: int) -> None:
+    """Until every thread's groups have landed, all but the last `pending`."""
+    ptx.emit("cp.async.wait_group", pending)
+    ptx.emit("bar.sync", 0)
+
+
+class Feed:
+    """One operand of one tile, a step of K at a time. `base` is its place in the ring's first stage."""
+
+    def __init__(
+        self, ptx: Builder, plan: WarpPlan, tensor: Input, thread: Reg, base: Reg, tile: Tile
+    ) -> None:
+        self._ptx, self._copies, self._source = (
+            ptx,
+            (copies := plan.copies(tensor)),
+            (source := plan.source(tensor)),
+        )
+        self._tile, self._stride = copies.tile, ptx.parameter(f"{tensor}_stride")
+        self._elements = 8 * copies.nbytes // source.bits
+        # Only a copy that K ends in needs a size, which costs several instructions more than a predicate.
+        self._sized = source.k_major and not source.why_repacked and source.inner % self._elements > 0
+        self._active = thread < copies.threads if copies.threads < plan.threads else None
+
+        line = thread // copies.across
+        outer = line % copies.rows
+        chunk = thread % copies.across + line // copies.rows % copies.slabs * copies.across
+        self._offset = offset_in(self._tile, outer, chunk * copies.nbytes)
+        self._base = base
+
+        k, extent = ptx.parameter("k"), ptx.parameter("m" if tensor == "a" else "n")
+        end = k.at_most(tile.passes * plan.body_k + tile.k)
+        along_rows, along_k = (tile.row if tensor == "a" else tile.column, extent), (tile.k, end)
+        (top, bottom), (left, right) = (along_rows, along_k) if source.k_major else (along_k, along_rows)
+        outer, inner = outer + top, chunk * self._elements + left
+        start = row_address(ptx, tensor, tile.batch, extent if source.k_major else k, outer, self._stride)
+        self._pointer = ptx.variable(start.advanced(inner // self._elements, copies.nbytes), "b64")
+        self._row = self._pointer
+        self._outer_left, self._inner_left = ptx.variable(bottom - outer), ptx.variable(right - inner)
+
+    def rounds(self, stage: Reg) -> list[Callable[[], None]]:
+        """Each emits one copy into the stage at this offset. Call them in order."""
+        return [partial(self._copy, stage, slab, row) for slab, row in self._copies.rounds]
+
+    def _copy(self, stage: Reg, slab: int, row: int) -> None:
+        tile, nbytes = self._tile, self._copies.nbytes
+        # The thread's row and the round's have no bit in common, so each flips the address by itself.
+        to = Address(
+            (self._offset ^ tile.flip(row)) + self._base + stage, slab * tile.slab_pitch + row * tile.pitch
+        )
+        if slab == 0:  # from row to row: ptxas would keep each multiple of the stride in registers of its own
+            self._row = self._row.advanced(self._stride, self._copies.rows) if row else self._pointer
+        origin = Address(self._row, slab * tile.width)
+        before, in_rows = slab * tile.width * 8 // tile.bits, self._outer_left.exceeds(row)
+        if self._sized:
+            limit = in_rows.select((self._inner_left - before).clamped(self._elements) * tile.bits // 8, 0)
+        else:
+            limit = ~(in_rows & self._inner_left.exceeds(before))
+        opcode = f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global.L2::128B"
+        self._ptx.emit(opcode, to, origin, nbytes, limit, when=self._active)
+
+    def advance(self) -> None:
+        depth = self._tile.depth
+        if self._source.k_major:
+            self._ptx.emit("add.u64", self._pointer, self._pointer, self._tile.row_bytes)
+            self._inner_left.set(self._inner_left - depth)
+        else:
+            self._pointer.set(self._pointer.advanced(self._stride, depth))
+            self._outer_left.set(self._outer_left - depth)

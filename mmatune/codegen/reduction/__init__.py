@@ -1,0 +1,1 @@
+"""Adding partial sums: promotion within a CTA, and split-K across CTAs."""

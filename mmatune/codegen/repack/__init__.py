@@ -1,0 +1,1 @@
+"""The entry that copies inputs into buffers which the kernel can read."""

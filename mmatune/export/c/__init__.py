@@ -1,0 +1,1 @@
+"""A cubin with a C header that launches it."""

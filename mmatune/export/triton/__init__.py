@@ -1,0 +1,1 @@
+"""A winner as Triton configs, and the configs that Triton can express."""

@@ -1,0 +1,172 @@
+"""What Triton derives from a config: the instruction, the warps' layout and the shared-memory layouts.
+
+It holds for a kernel with one `tl.dot` in its loop, whose operands come straight from aligned loads. The heavy tests
+compare all of it with the compiler's own output.
+"""
+
+from typing import NamedTuple
+
+from mmatune.isa.instructions import WARP, WARPGROUP_WARPS, WGMMA_K_BYTES, WGMMA_M, arch_version
+from mmatune.isa.types import FP8, TYPES
+from mmatune.problem import Problem
+
+TRITON_VERSION = "3.9"
+
+_BANK_LINE_BITS, _LOAD_BITS = 1024, 128
+_WARP_ROWS = WGMMA_M // WARPGROUP_WARPS
+_TCGEN05 = range(100, 120)
+
+
+class TritonConfig(NamedTuple):
+    """The block is a whole cluster's. `imprecise_acc` is `tl.dot`'s `max_num_imprecise_acc`."""
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    group: int = 8
+    ctas: int = 1
+    imprecise_acc: int | None = None
+
+
+class Shared(NamedTuple):
+    """One operand in shared memory: its type there, its swizzle in bytes, and its TritonGPU attribute."""
+
+    dtype: str
+    swizzle: int
+    attribute: str
+
+
+class Derived(NamedTuple):
+    """`tile` is one CTA's. `operands` is the type that the instruction reads, which may not be the input's."""
+
+    family: str
+    instr: tuple[int, int, int]
+    operands: str
+    tile: tuple[int, int, int]
+    warps: tuple[int, int]
+    cluster: tuple[int, int]
+    a: Shared
+    b: Shared
+    accumulator: str
+    ring_bytes: int
+
+
+def refusal(problem: Problem, arch: str) -> str | None:
+    """Why no Triton config puts this problem on the tensor cores in a way that is described here."""
+    if {problem.a, problem.b} & {"u8", "s4", "u4"}:
+        return f"tl.dot multiplies no integers but s8, and these are {problem.a} and {problem.b}"
+    if arch_version(arch) in _TCGEN05:
+        return f"on {arch} Triton uses tcgen05 instructions, which mmatune does not describe"
+    if problem.a == "f64" and arch_version(arch) not in (80, 90):
+        return f"on {arch} Triton multiplies f64 without the tensor cores"
+    return None
+
+
+def least_block(problem: Problem) -> tuple[int, int, int]:
+    """One mma.sync. Triton pads a smaller M or N, and refuses a smaller K."""
+    return (8, 8, 4) if problem.a == "f64" else (16, 8, WGMMA_K_BYTES // TYPES[problem.a].size)
+
+
+def derive(problem: Problem, arch: str, config: TritonConfig) -> Derived:
+    """For a config whose sizes are powers of two, and no less than `least_block`."""
+    cluster = _cluster(config)
+    rows, columns = config.m // cluster[0], config.n // cluster[1]
+    instr, operands = least_block(problem), problem.a
+    is_hopper = arch_version(arch) == 90
+    is_wgmma = is_hopper and problem.a != "f64" and rows >= WGMMA_M and config.warps >= WARPGROUP_WARPS
+    if is_wgmma:
+        down = min(config.warps, rows // _WARP_ROWS)
+        warps = down, config.warps // down
+        widest = 128 if problem.acc == "s32" else 256  # Triton's list for s8 stops at 224
+        instr = WGMMA_M, min(max(columns // warps[1], 8), widest), instr[2]
+        shape = [_WARP_ROWS, *instr[1:]]
+    else:
+        warps, shape = _mma_warps(rows // 16, columns // 8, config.warps), list(instr[:2])
+        if is_hopper and problem.a in FP8:
+            instr, operands = (16, 8, 16), "f16"
+
+    def shared(tensor: str, side: int) -> Shared:
+        dtype, k_major, cga = (
+            problem.tensor(tensor).dtype.name,
+            problem.tensor(tensor).k_major,
+            _cga(cluster, tensor),
+        )
+        bits = TYPES[dtype].bits
+        if not k_major and side * bits <= _LOAD_BITS and config.k == config.warps * WARP:
+            # Each thread loads one whole line across K, and Triton takes the threads' order for the memory's.
+            # The operand then passes through registers, where it is widened if it has to be.
+            dtype, k_major = "f16" if operands == "f16" else dtype, True
+        if is_wgmma:
+            return _nvmma_shared(tensor, dtype, k_major, (side, config.k), cga)
+        return _swizzled_shared(tensor, dtype, k_major, (side, config.k), cga, 4 * max(32 // bits, 1))
+
+    accumulator = (
+        f"#ttg.nvidia_mma<{{versionMajor = {3 if is_wgmma else 2}, versionMinor = 0, "
+        f"warpsPerCTA = {list(warps)}{_cga(cluster, 'c')}, instrShape = {shape}}}>"
+    )
+    # mma.sync keeps one stage in registers.
+    buffers = config.stages if is_wgmma else max(config.stages - 1, 1)
+    return Derived(
+        family="wgmma" if is_wgmma else "mma",
+        instr=instr,
+        operands=operands,
+        tile=(rows, columns, config.k),
+        warps=warps,
+        cluster=cluster,
+        a=shared("a", rows),
+        b=shared("b", columns),
+        accumulator=accumulator,
+        ring_bytes=buffers * (rows + columns) * config.k * TYPES[problem.a].size,
+    )
+
+
+def _cluster(config: TritonConfig) -> tuple[int, int]:
+    """A CTA gets 128 rows if that leaves it 64 columns, and else 64 rows."""
+    for rows in (128, 64):
+        down = min(max(config.m // rows, 1), config.ctas)
+        if config.n * down // config.ctas >= 64:
+            break
+    return down, config.ctas // down
+
+
+def _cga(cluster: tuple[int, int], tensor: str) -> str:
+    """Where each bit of a CTA's rank moves it, along N first. An operand does not move along the other's side."""
+    down, across = ([1 << bit for bit in range(ctas.bit_length() - 1)] for ctas in cluster)
+    bases = [[0, step * (tensor != "a")] for step in across] + [[step * (tensor != "b"), 0] for step in down]
+    return f", CGALayout = {bases}" if bases else ""
+
+
+def _mma_warps(down: int, across: int, count: int) -> tuple[int, int]:
+    """Each doubling of the warps halves the side on which a warp has more pieces of 16x8, even for f64."""
+    warps = [1, 1]
+    while warps[0] * warps[1] < count:
+        along_n = across // warps[1] > max(down // warps[0], 1)
+        warps[along_n] *= 2
+    return warps[0], warps[1]
+
+
+def _nvmma_shared(tensor: str, dtype: str, k_major: bool, tile: tuple[int, int], cga: str) -> Shared:
+    """wgmma transposes only 16-bit operands, so Triton stores any other with K contiguous."""
+    bits = TYPES[dtype].bits
+    k_major = k_major or bits != 16
+    line = tile[k_major] * bits // 8
+    swizzle = min(line, 128) if line >= 32 else 0
+    transposed = str(k_major == (tensor == "b")).lower()
+    fields = f"swizzlingByteWidth = {swizzle}, transposed = {transposed}, elementBitWidth = {bits}{cga}"
+    return Shared(dtype, swizzle, f"#ttg.nvmma_shared<{{{fields}}}>")
+
+
+def _swizzled_shared(
+    tensor: str, dtype: str, k_major: bool, tile: tuple[int, int], cga: str, along_k: int
+) -> Shared:
+    """A warp reads 8 rows by `along_k` elements at once, and the phases spread those over the banks."""
+    bits = TYPES[dtype].bits
+    vec, lines = (along_k, 8) if k_major or bits == 64 else (8, along_k)
+    per_phase = max(_BANK_LINE_BITS // (bits * tile[k_major]), 1)
+    phases = max(min(lines, _BANK_LINE_BITS // (bits * vec)) // per_phase, 1)
+    order = [1, 0] if k_major == (tensor == "a") else [0, 1]
+    fields = f"vec = {vec}, perPhase = {per_phase}, maxPhase = {phases}, order = {order}{cga}"
+    span = vec * phases * bits // 8
+    return Shared(dtype, span if phases > 1 and span >= 32 else 0, f"#ttg.swizzled_shared<{{{fields}}}>")

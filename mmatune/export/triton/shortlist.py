@@ -1,0 +1,47 @@
+"""The Triton configs that are exported: for one shape, and for a kernel that serves several."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from mmatune.errors import NoAnswerError
+from mmatune.export.accuracy import ErrorBudget
+from mmatune.export.triton.layouts import TritonConfig, least_block, refusal
+from mmatune.export.triton.mapping import Mapped, nearest, tighter
+from mmatune.export.triton.summation import summation
+from mmatune.isa.types import FP8
+from mmatune.problem import SCALE_BLOCK
+
+
+def shortlist(budget: ErrorBudget) -> list[Mapped]:
+    """The leaders as Triton has them, the best first. Of those that become one config, the best stays."""
+    result = budget.result
+    problem, arch = result.problem, result.target.arch
+    if reason := refusal(problem, arch):
+        raise NoAnswerError(f"Triton cannot express {problem}: {reason}")
+    distinct: dict[object, Mapped] = {}
+    for ours in (result.config, *(leader.config for leader in result.leaders[1:])):
+        is_exact = result.consumer == "triton"
+        mapped = nearest(problem, arch, budget.gpu.smem_per_block, ours, is_exact=is_exact, budget=budget)
+        distinct.setdefault(mapped.config._replace(imprecise_acc=None), mapped)
+    return list(distinct.values())
+
+
+def for_every_shape(budgets: Sequence[ErrorBudget], configs: Iterable[TritonConfig]) -> list[TritonConfig]:
+    """An autotuner may give any of these to any shape, so each promotes often enough for all, or is left out."""
+    fp8 = [budget for budget in budgets if budget.result.problem.a in FP8]  # other sums are the same in all
+
+    def ways(config: TritonConfig) -> Iterator[TritonConfig]:
+        yield config
+        yield from (config._replace(imprecise_acc=each) for each in tighter(config) if each <= config.k)
+
+    kept = (
+        next((way for way in ways(config) if all(_suits(budget, way) for budget in fp8)), None)
+        for config in dict.fromkeys(configs)
+    )
+    return list(dict.fromkeys(filter(None, kept)))
+
+
+def _suits(budget: ErrorBudget, config: TritonConfig) -> bool:
+    problem = budget.result.problem
+    if config.k < least_block(problem)[2] or (problem.scales == "block" and config.k > SCALE_BLOCK):
+        return False
+    return budget.keeps(summation(problem, budget.gpu, config))

@@ -1,5 +1,0 @@
-"""Running an exported kernel inside somebody else's program. Nothing here imports the search."""
-
-from mmatune.loaded.gemm import Gemm, load
-
-__all__ = ["Gemm", "load"]

@@ -1,0 +1,21 @@
+"""What to compute: the product, a `TensorSpec` for each of its operands, and its `Epilogue`."""
+
+from mmatune.problem.epilogue import ACTIVATIONS, RELU, Activation, Epilogue, Scales
+from mmatune.problem.gemm import MAX_EXTENT, Problem
+from mmatune.problem.parsing import parse_problem, parse_shape, parse_type
+from mmatune.problem.tensors import SCALE_BLOCK, TensorSpec
+
+__all__ = [
+    "ACTIVATIONS",
+    "MAX_EXTENT",
+    "RELU",
+    "SCALE_BLOCK",
+    "Activation",
+    "Epilogue",
+    "Problem",
+    "Scales",
+    "TensorSpec",
+    "parse_problem",
+    "parse_shape",
+    "parse_type",
+]

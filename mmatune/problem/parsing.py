@@ -1,0 +1,105 @@
+"""A problem from the words that users have for its shape, types and layouts."""
+
+import re
+from typing import get_args
+
+from msgspec.structs import replace
+
+from mmatune.errors import InputError
+from mmatune.isa.types import TYPES
+from mmatune.problem.epilogue import RELU, Scales
+from mmatune.problem.gemm import DEFAULT_ACC, Layout, Problem
+
+_ALIASES = {
+    "float16": "f16", "fp16": "f16", "half": "f16",
+    "bfloat16": "bf16",
+    "fp8": "e4m3", "float8": "e4m3", "float8_e4m3fn": "e4m3", "float8_e4m3": "e4m3", "fp8_e4m3": "e4m3",
+    "float8_e5m2": "e5m2", "fp8_e5m2": "e5m2", "bf8": "e5m2",
+    "float32": "f32", "fp32": "f32", "float": "f32",
+    "float64": "f64", "fp64": "f64", "double": "f64",
+    "int8": "s8", "i8": "s8", "uint8": "u8", "int32": "s32", "i32": "s32",
+    "int4": "s4", "i4": "s4", "uint4": "u4", "tfloat32": "tf32",
+}  # fmt: skip
+_DEFAULT_OUT = {"e4m3": "bf16", "e5m2": "bf16", "tf32": "f32"} | DEFAULT_ACC
+
+
+def parse_type(text: str) -> str:
+    """The PTX name of a type, given that or a name from numpy or PyTorch."""
+    name = text.strip().lower().removeprefix("torch.")
+    name = _ALIASES.get(name, name)
+    if name not in TYPES:
+        raise InputError(f"unknown type {text!r}; the types are {', '.join(TYPES)}")
+    return name
+
+
+def parse_shape(text: str) -> tuple[int, int, int]:
+    match = re.fullmatch(r"([0-9]{1,20})x([0-9]{1,20})x([0-9]{1,20})", text.strip().lower())
+    if not match:
+        raise InputError(f"bad shape {text!r}; write MxNxK in whole numbers, as in 4096x4096x4096")
+    return int(match[1]), int(match[2]), int(match[3])
+
+
+def _parse_layout(text: str) -> Layout:
+    layouts: dict[str, Layout] = {"row": "row", "col": "col", "column": "col"}
+    if text.lower() not in layouts:
+        raise InputError(f"unknown layout {text!r}; use row or col")
+    return layouts[text.lower()]
+
+
+def _parse_scales(text: str) -> Scales:
+    kinds: dict[str, Scales] = {kind: kind for kind in get_args(Scales)}
+    if text.lower() not in kinds:
+        raise InputError(f"unknown scales {text!r}; use tensor, row or block")
+    return kinds[text.lower()]
+
+
+def parse_problem(
+    shape: str,
+    dtype: str = "bf16",
+    *,
+    b_dtype: str | None = None,
+    acc: str | None = None,
+    out_dtype: str | None = None,
+    a_layout: str = "row",
+    b_layout: str = "col",
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    bias: bool = False,
+    relu: bool = False,
+    lda: int | None = None,
+    ldb: int | None = None,
+    ldd: int | None = None,
+    batch: int = 1,
+    scales: str = "none",
+    activation: str | None = None,
+) -> Problem:
+    """A problem from the words of the command line. The default layouts are a linear layer's."""
+    a, activation = parse_type(dtype), None if activation is None else activation.strip().lower()
+    if activation == RELU.name:  # it has a field of its own, so that one problem has one spelling
+        relu, activation = True, None
+    tight = Problem(
+        *parse_shape(shape),
+        a=a,
+        b=a if b_dtype is None else parse_type(b_dtype),
+        acc=DEFAULT_ACC.get(a, "f32") if acc is None else parse_type(acc),
+        out=_DEFAULT_OUT.get(a, a) if out_dtype is None else parse_type(out_dtype),
+        a_layout=_parse_layout(a_layout),
+        b_layout=_parse_layout(b_layout),
+        batch=batch,
+        scales=_parse_scales(scales),
+        bias=bias,
+        relu=relu,
+        activation=activation,
+    )
+    # msgspec leaves a field out of the JSON only if it is the default itself, and not merely equal to it.
+    factors = {"alpha": (alpha, 1), "beta": (beta, 0)}
+    leading = {
+        "lda": (lda, tight.tensor("a")),
+        "ldb": (ldb, tight.tensor("b")),
+        "ldd": (ldd, tight.tensor("c")),
+    }
+    return replace(
+        tight,
+        **{name: float(value) for name, (value, usual) in factors.items() if value != usual},
+        **{name: ld for name, (ld, tensor) in leading.items() if ld != tensor.leading},
+    )

@@ -1,0 +1,106 @@
+"""One operand of a problem. Buffers, the emulator, a loaded kernel's checks and the C header all read this."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from mmatune.arithmetic import ceil_div, round_up
+from mmatune.isa.types import DType
+
+SCALE_BLOCK = 128  # a block scale covers 1 x 128 of A, or 128 x 128 of B
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """It runs along the problem's M, N or K, with one element for each `block` of that extent."""
+
+    letter: Literal["M", "N", "K", ""]
+    extent: int
+    block: int = 1
+
+    @property
+    def size(self) -> int:
+        return ceil_div(self.extent, self.block)
+
+    def in_blocks(self) -> "Dimension":
+        return Dimension(self.letter, self.extent, SCALE_BLOCK)
+
+
+ONE = Dimension("", 1)
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """`copies` matrices one after another, each of `outer` rows of `inner` contiguous elements.
+
+    As an array it has `logical_shape`, whatever the layout: A is M x K, and B is K x N. `role` decides its
+    random values: a `factor` is multiplied, a `scale` scales the sums, and a `term` is added to them, times
+    `weight`. `leading_field` is the field of the problem that can pad its rows, to `padded_to` elements.
+    """
+
+    name: str
+    role: Literal["factor", "scale", "term", "output"]
+    dtype: DType
+    outer: Dimension
+    inner: Dimension
+    copies: int = 1
+    transposed: bool = False
+    leading_field: str | None = None
+    padded_to: int | None = None
+    weight: float = 1.0
+
+    @cached_property
+    def stored_shape(self) -> tuple[int, int]:
+        return self.outer.size, self.inner.size
+
+    @property
+    def dimensions(self) -> tuple[Dimension, Dimension]:
+        """Those of the logical array's rows and columns."""
+        return (self.inner, self.outer) if self.transposed else (self.outer, self.inner)
+
+    @property
+    def logical_shape(self) -> tuple[int, int, int]:
+        rows, columns = self.dimensions
+        return self.copies, rows.size, columns.size
+
+    @property
+    def is_matrix(self) -> bool:
+        return ONE not in (self.outer, self.inner)
+
+    @property
+    def contiguous(self) -> str:
+        """The letter of the extent that is contiguous."""
+        return self.inner.letter
+
+    @property
+    def k_major(self) -> bool:
+        return self.inner.letter == "K"
+
+    @property
+    def tight_leading(self) -> int:
+        """With no padding. Rows start on a byte."""
+        return round_up(self.inner.size, ceil_div(8, self.dtype.bits))
+
+    @cached_property
+    def leading(self) -> int:
+        """Elements from one stored row to the next."""
+        return self.padded_to or self.tight_leading
+
+    @cached_property
+    def stride_bytes(self) -> int:
+        return self.leading * self.dtype.bits // 8
+
+    @property
+    def row_bytes(self) -> int:
+        """Of a stored row, without its padding."""
+        return ceil_div(self.inner.size * self.dtype.bits, 8)
+
+    @property
+    def nbytes(self) -> int:
+        """Of the whole batch, with the padding of every row."""
+        return self.copies * self.outer.size * self.stride_bytes
+
+    @property
+    def unpadded_bytes(self) -> float:
+        """What a launch has to read or write."""
+        return self.copies * self.outer.size * self.inner.size * self.dtype.bits / 8

@@ -1,0 +1,1 @@
+"""Other libraries' kernels, which ours are timed against."""

@@ -1,0 +1,156 @@
+"""The cuBLAS baseline, through PyTorch, on the same buffers and the same stream as our kernels."""
+
+import importlib.metadata
+import os
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from mmatune.isa.types import FP8
+from mmatune.problem import Problem
+from mmatune.runtime.baselines.peers import WORKSPACE_BYTES, refusal
+from mmatune.runtime.buffers import Slot
+from mmatune.runtime.contenders import UnavailableError, first_line
+
+Tensor = Any
+
+_TORCH_TYPES = {
+    "f16": "float16", "bf16": "bfloat16", "f32": "float32", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2",
+    "tf32": "float32", "f64": "float64", "s8": "int8", "s32": "int32",
+}  # fmt: skip
+
+
+def import_torch() -> Any:
+    # PyTorch reads these once, in KiB. By default it gives cuBLASLt 1 MiB, and never more than it gives cuBLAS.
+    kib = WORKSPACE_BYTES // 2**10
+    os.environ.update(CUBLASLT_WORKSPACE_SIZE=str(kib), CUBLAS_WORKSPACE_CONFIG=f":4096:{kib // 4096}")
+    try:
+        import torch
+    except ModuleNotFoundError as error:
+        hint = "install it with `pip install 'mmatune[cublas]'`"
+        raise UnavailableError(f"the cuBLAS baseline needs PyTorch ({error}); {hint}") from None
+    except (ImportError, OSError) as error:
+        raise UnavailableError(f"PyTorch cannot be imported: {error}") from None
+    if torch.version.cuda is None:
+        raise UnavailableError(f"PyTorch {torch.__version__} was built without CUDA")
+    if not torch.cuda.is_available():
+        raise UnavailableError(f"PyTorch {torch.__version__} (CUDA {torch.version.cuda}) cannot use the GPU")
+    return torch
+
+
+def as_operand(torch: Any, raw: Tensor, problem: Problem, tensor: str) -> Tensor:
+    """View a tensor's bytes in the shape that PyTorch takes, without a copy."""
+    outer, inner = problem.tensor(tensor).stored_shape
+    values = raw.view(getattr(torch, _TORCH_TYPES[problem.tensor(tensor).dtype.name]))
+    if tensor == "bias":
+        return values
+    if tensor.startswith("scale"):
+        scales = values.view(outer, inner)
+        if problem.scales == "block":
+            return scales.t()
+        return scales if tensor == "scale_b" else scales.view(inner, 1)
+    stack = values.view(problem.batch, outer, problem.tensor(tensor).leading)[:, :, :inner]
+    if {"a": problem.a_layout, "b": problem.b_layout}.get(tensor) == "col":
+        stack = stack.transpose(1, 2)
+    return stack if problem.batch > 1 else stack[0]
+
+
+def multiplier(
+    torch: Any, problem: Problem, device: Any, *, fast_accum: bool
+) -> Callable[[Mapping[str, Tensor]], object]:
+    """A function that computes the tensor "c" from the others with one library call."""
+    if problem.a in FP8:
+        one = torch.ones((), dtype=torch.float32, device=device)
+        return lambda t: torch._scaled_mm(
+            t["a"], t["b"], t.get("scale_a", one), t.get("scale_b", one), bias=t.get("bias"),
+            out_dtype=t["c"].dtype, use_fast_accum=fast_accum, out=t["c"],
+        )  # fmt: skip
+    if problem.a == "s8":
+        return lambda t: torch._int_mm(t["a"], t["b"], out=t["c"])
+    _set_precision(torch.backends.cuda.matmul, problem)
+    if problem.bias:
+        fused = torch._addmm_activation if problem.relu else torch.addmm
+        return lambda t: fused(t["bias"], t["a"], t["b"], alpha=problem.alpha, out=t["c"])
+    output = _TORCH_TYPES[problem.out]
+    wider = {} if output == _TORCH_TYPES[problem.a] else {"out_dtype": getattr(torch, output)}
+    plain, scaled = (torch.bmm, torch.baddbmm) if problem.batch > 1 else (torch.mm, torch.addmm)
+    if problem.alpha == 1:
+        return lambda t: plain(t["a"], t["b"], **wider, out=t["c"])
+    # With a beta of 0, what the output held is not read.
+    return lambda t: scaled(t["c"], t["a"], t["b"], **wider, beta=0, alpha=problem.alpha, out=t["c"])
+
+
+def _set_precision(settings: Any, problem: Problem) -> None:
+    # By default PyTorch lets cuBLAS add split-K partial sums in the 16-bit type, which is less exact work.
+    settings.allow_fp16_reduced_precision_reduction = problem.acc == "f16"
+    settings.allow_bf16_reduced_precision_reduction = False
+    settings.allow_tf32 = problem.a == "tf32"
+    if hasattr(settings, "allow_fp16_accumulation"):
+        settings.allow_fp16_accumulation = problem.acc == "f16"
+    elif problem.acc == "f16":
+        raise UnavailableError("this PyTorch cannot have cuBLAS accumulate in f16")
+
+
+class Cublas:
+    """A contender. The constructor makes the first call, which loads libraries and makes a workspace."""
+
+    scratch = ()  # PyTorch keeps its own
+
+    def __init__(
+        self, problem: Problem, slots: list[Slot], stream: int, ordinal: int, *, fast_accum: bool
+    ) -> None:
+        if reason := refusal("cublas-fast-accum" if fast_accum else "cublas", problem):
+            raise UnavailableError(reason)
+        self._torch = torch = import_torch()
+        self._problem = problem
+        self.notes = _versions(torch) | {"cublas_workspace": f"{WORKSPACE_BYTES // 2**20} MiB"}
+        if problem.a not in FP8:
+            self.notes["cublas_reduction"] = f"split-K partial sums are added in {problem.acc}"
+        if problem.scales == "row":
+            self.notes["cublas_scales"] = "PyTorch may use a CUTLASS kernel of its own for row scales"
+        try:
+            self._device = torch.device("cuda", ordinal)
+            torch.cuda.set_device(self._device)
+            self._stream = torch.cuda.ExternalStream(stream, device=self._device)
+            with torch.cuda.stream(self._stream):
+                self._multiply = multiplier(torch, problem, self._device, fast_accum=fast_accum)
+                self._operands = {
+                    slot: {name: self._borrow(slot, name) for name in problem.tensors} for slot in slots
+                }
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise _refused(error) from None
+        self.enqueue(slots[0])
+
+    def _borrow(self, slot: Slot, tensor: str) -> Tensor:
+        address = slot.address(tensor)
+        shape = (self._problem.tensor(tensor).nbytes,)
+        interface = {"shape": shape, "typestr": "|u1", "data": (address, False), "version": 2}
+        raw = self._torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self._device)
+        if raw.data_ptr() != address:
+            raise UnavailableError("PyTorch copied the buffers instead of sharing them")
+        return as_operand(self._torch, raw, self._problem, tensor)
+
+    def enqueue(self, slot: Slot) -> None:
+        try:
+            with self._torch.cuda.stream(self._stream):
+                self._multiply(self._operands[slot])
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise _refused(error) from None
+
+    def close(self) -> None:
+        self._operands.clear()
+
+
+def _refused(error: Exception) -> UnavailableError:
+    return UnavailableError(f"PyTorch refused: {first_line(error)}")
+
+
+def _versions(torch: Any) -> dict[str, str]:
+    notes = {"torch": f"{torch.__version__} (CUDA {torch.version.cuda})"}
+    major = str(torch.version.cuda).partition(".")[0]
+    for wheel in (f"nvidia-cublas-cu{major}", "nvidia-cublas"):
+        try:
+            return notes | {"cublas": importlib.metadata.version(wheel)}
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return notes | {"cublas": "the one that PyTorch was built with"}

@@ -1,0 +1,105 @@
+"""Which baselines can do exactly the work of a problem, in one call. Importing this module does not touch CUDA.
+
+A peer that did less would flatter itself, and one that needed a second kernel would flatter us. A library
+may still refuse at run time what passes here, and whatever it computes is checked before it is timed.
+"""
+
+from mmatune.arithmetic import ceil_div
+from mmatune.isa.types import F16, FP8
+from mmatune.problem import SCALE_BLOCK, Problem
+
+BASELINES = ("cublas", "cublas-fast-accum", "cublaslt", "triton")
+WORKSPACE_BYTES = 32 * 2**20  # what NVIDIA advises for cuBLAS on Hopper
+
+# The outputs that cuBLAS has for an input and an accumulator.
+_OUTPUTS = {
+    ("f16", "f16"): ("f16",),
+    ("f16", "f32"): ("f16", "f32"),
+    ("bf16", "f32"): ("bf16", "f32"),
+    ("tf32", "f32"): ("f32",),
+    ("f64", "f64"): ("f64",),
+    ("s8", "s32"): ("s32",),
+    **{(fp8, "f32"): ("f16", "bf16", "f32") for fp8 in FP8},
+}
+
+
+def peers(problem: Problem) -> tuple[str, ...]:
+    """What a search's winner is timed beside: cuBLAS through PyTorch, or else cuBLASLt.
+
+    cuBLAS promotes fp8 sums unless it is told to be fast, so both ways are timed. If no library has the
+    problem, the answer is still "cublas", whose refusal gives the reason.
+    """
+    able = tuple(name for name in ("cublas", "cublas-fast-accum") if not refusal(name, problem))
+    return able or (("cublas",) if refusal("cublaslt", problem) else ("cublaslt",))
+
+
+def refusal(name: str, problem: Problem) -> str | None:
+    """Why the named baseline cannot do this problem, if it cannot."""
+    if name == "triton":
+        return _triton(problem)
+    if name == "cublas-fast-accum" and problem.a not in FP8:
+        return "fast accumulation applies only to fp8"
+    if name == "cublas-fast-accum" and problem.scales == "block":
+        return "cuBLAS has no fast accumulation with block scales"
+    return _types(problem) or _fusion(problem) or (None if name == "cublaslt" else _pytorch(problem))
+
+
+def _types(p: Problem) -> str | None:
+    if not (p.a == p.b or {p.a, p.b} == set(FP8)) or all(p.a != a for a, _ in _OUTPUTS):
+        return f"there is no cuBLAS baseline for {p.a} x {p.b}"
+    if (p.a, p.acc) not in _OUTPUTS:
+        return f"cuBLAS does not accumulate {p.a} in {p.acc}"
+    if p.out not in _OUTPUTS[p.a, p.acc]:
+        return f"cuBLAS does not write {p.a} products as {p.out}" + " from sums in f16" * (p.acc == "f16")
+    if p.a == p.b == "e5m2":
+        return "cuBLAS does not multiply e5m2 by e5m2"
+    if p.a in FP8 and (p.a_layout, p.b_layout) != ("row", "col"):
+        return "the cuBLAS baselines take fp8 only with a row-major A and a column-major B"
+    return None
+
+
+def _fusion(p: Problem) -> str | None:
+    if p.acc == "s32" and (p.bias or p.relu):
+        return "cuBLAS has no bias or ReLU for integers"
+    if p.acc == "f16" and any(F16.encode(factor).item() != factor for factor in (p.alpha, p.beta)):
+        return "with sums in f16, cuBLAS would round alpha and beta to f16"
+    if p.a in FP8 and p.bias and p.out == "f32":
+        return "cuBLAS has no f32 bias for fp8"
+    if p.scales != "none" and p.batch > 1:
+        return "the cuBLAS baselines take scales only for a single product"
+    if p.scales == "block" and (p.m % 4 or p.n % 4 or ceil_div(p.k, SCALE_BLOCK) % 4):
+        return (
+            "cuBLAS reads these block scales only when M, N and the number of blocks in K are multiples of 4"
+        )
+    return None
+
+
+def _pytorch(p: Problem) -> str | None:
+    if p.beta:
+        return "PyTorch would copy the addend to the output in a kernel of its own"
+    if p.a in FP8:
+        if p.batch > 1 or p.alpha != 1 or p.relu:
+            return "PyTorch's fp8 product has no batch, alpha or ReLU"
+        return "PyTorch takes fp8 only when N and K are multiples of 16" if p.n % 16 or p.k % 16 else None
+    if p.a == "s8":
+        if p.batch > 1 or p.alpha != 1 or p.ldd:
+            return "PyTorch's int8 product has no batch, alpha or padded output"
+        fits = p.m > 16 and not (p.n % 8 or p.k % 8)
+        return None if fits else "PyTorch takes int8 only when M is over 16, and N and K are multiples of 8"
+    if p.relu and not p.bias:
+        return "PyTorch fuses a ReLU only together with a bias"
+    widened = p.out == "f32" and p.a != "tf32"
+    if p.bias and (p.batch > 1 or p.ldd or widened or min(p.n, p.k) == 1):
+        return "PyTorch fuses a bias only into one unpadded output of the inputs' type, with N and K over 1"
+    return None
+
+
+def _triton(p: Problem) -> str | None:
+    inputs = {p.a, p.b}
+    if not (inputs <= set(FP8) or inputs in ({"f16"}, {"bf16"})):
+        return f"there is no Triton baseline for {p.a} x {p.b}"
+    if p.acc != "f32" or p.out not in ("f16", "bf16", "f32"):
+        return "the Triton baseline accumulates in f32, and writes f16, bf16 or f32"
+    if not p.epilogue.is_identity or p.batch > 1 or p.lda or p.ldb or p.ldd:
+        return "the Triton baseline has no batch, padded rows, scales, alpha, beta, bias or ReLU"
+    return None

@@ -1,0 +1,134 @@
+"""What a search runs on: the card that is present, or the cost model's picture of one."""
+
+import hashlib
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+
+from mmatune.codegen.ptx.toolchain import run_tool, tool_version
+from mmatune.errors import ToolError
+from mmatune.isa.gpus import GPUS, Gpu, is_kind_of, parse_gpu, recognise
+from mmatune.isa.instructions import ARCHS, arch_version
+from mmatune.records import Target
+from mmatune.runtime.device import probe_all, why_too_old
+from mmatune.runtime.values import TIMING_METHOD, Device
+
+_DEFAULT = GPUS["h100"]
+_PACKAGE = Path(__file__).parents[1]
+_SHAPING = (
+    "arithmetic.py", "config.py", "launch.py", "problem", "isa", "plan", "codegen", "verify/assembly.py",
+)  # fmt: skip
+_PREDICTING = ("search/model", "export/compilers.py", "export/cutlass/limits.py", "export/triton/limits.py")
+
+
+@dataclass(frozen=True)
+class Machine:
+    """With no `device`, times are predicted, and `why_predicted` gives the reason.
+
+    `wanted` and `predict` are what `find_machine` was asked, which holds for other cards too.
+    """
+
+    gpu: Gpu
+    device: Device | None = None
+    why_predicted: str = ""
+    wanted: str | None = field(default=None, compare=False)
+    predict: bool = field(default=False, compare=False)
+
+    @property
+    def target(self) -> Target:
+        card = (self.device.name, self.device.driver) if self.device else (None, None)
+        return Target(self.gpu.name, self.gpu.arch, tool_version("ptxas"), *card)
+
+    @property
+    def generator(self) -> str:
+        """A digest of the code, and of the card's limits, which shape its kernels and can differ under one name."""
+        return _short(f"{generator_digest(self.device is not None)} {replace(self.gpu, memory_bytes=0)}")
+
+    @property
+    def method(self) -> str:
+        """A digest of what decides a given kernel's time here, apart from the driver."""
+        card = self.device
+        return (
+            _short(f"{TIMING_METHOD} {card.model} {card.clock_mhz} {card.dram_bytes_per_s}") if card else ""
+        )
+
+    def require_device(self, purpose: str) -> Device:
+        if self.device is None:
+            raise ToolError(f"{purpose} needs a GPU: {self.why_predicted}")
+        return self.device
+
+
+def find_machine(gpu: str | None = None, *, predict: bool = False) -> Machine:
+    """Measure on the first card that will do, unless `gpu` names a model that is absent or `predict` is set."""
+    named = None if gpu is None else parse_gpu(gpu)
+    try:
+        options = [_machine_on(device, named, predict) for device in probe_all()]
+    except ToolError as error:
+        options = [Machine(named or _DEFAULT, why_predicted=str(error))]
+    chosen = next((option for option in options if option.device), options[0])
+    return replace(chosen, wanted=named.name if named else None, predict=predict)
+
+
+def _machine_on(device: Device, named: Gpu | None, predict: bool) -> Machine:
+    present = describe(device)
+    if named and not is_kind_of(present.name, named.name):
+        return Machine(named, why_predicted=f"the card here is {device.name}, not {named.name}")
+    if reason := _why_no_kernels(device):
+        return Machine(named or _DEFAULT, why_predicted=reason)
+    reason = why_too_old(device.cuda) or "a prediction was asked for" * predict
+    return Machine(present, why_predicted=reason) if reason else Machine(present, device)
+
+
+def why_unusable(device: Device) -> str | None:
+    """Why no kernel of ours can run on the card, if none can."""
+    return _why_no_kernels(device) or why_too_old(device.cuda)
+
+
+def _why_no_kernels(device: Device) -> str | None:
+    card = f"the card here, {device.name}, is {device.arch}"
+    if arch_version(device.arch) < 80:
+        return f"{card}, and kernels are generated for sm_80 and later"
+    if device.arch not in ARCHS and f"'{device.arch}'" not in run_tool("ptxas", "--help").stdout:
+        return (
+            f"{card}, which ptxas {tool_version('ptxas')} does not know; "
+            "get a newer one with `pip install --upgrade nvidia-cuda-nvcc`"
+        )
+    return None
+
+
+def describe(device: Device) -> Gpu:
+    """Limits come from the driver, and peak rates from the table of cards."""
+    gpu = recognise(device.name, device.arch, device.sm_count, device.clock_mhz)
+    return replace(
+        gpu,
+        smem_per_block=device.smem_per_block,
+        l2_bytes=device.l2_bytes,
+        memory_bytes=device.memory_bytes,
+        dram_bytes_per_s=device.dram_bytes_per_s or gpu.dram_bytes_per_s,
+    )
+
+
+@cache
+def generator_digest(measured: bool) -> str:
+    """Changes with the code that makes a kernel, or predicts its time."""
+    return _digest(*_SHAPING, *(() if measured else _PREDICTING))
+
+
+@cache
+def code_digest(*places: str) -> str:
+    """Of the source and constants in these files and folders of the package, as it was when first asked for."""
+    return _digest(*places)
+
+
+def _short(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _sources(folder: Path) -> list[Path]:
+    return sorted(file for pattern in ("*.py", "*.json") for file in folder.rglob(pattern))
+
+
+def _digest(*places: str) -> str:
+    paths = [_PACKAGE / name for name in places]
+    files = [file for path in paths for file in (_sources(path) if path.is_dir() else [path])]
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()[:12]

@@ -1,0 +1,5 @@
+"""Running an exported kernel inside somebody else's program. Nothing here imports the search."""
+
+from mmatune.serve.gemm import Gemm, load
+
+__all__ = ["Gemm", "load"]

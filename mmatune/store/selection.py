@@ -1,0 +1,179 @@
+"""Reading earlier searches back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from dataclasses import replace as changed
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from mmatune.errors import InputError
+from mmatune.isa.gpus import find_gpu, is_kind_of
+from mmatune.launch import Kernel
+from mmatune.problem import Problem, parse_shape, parse_type
+from mmatune.records import Result
+from mmatune.store import Store
+from mmatune.store.database import StoredSearch
+from mmatune.store.queries import Run, runs
+from mmatune.store.unfinished import Earlier, Ledger, Outstanding, UnfinishedError
+
+Found = Sequence[tuple[StoredSearch, Run]]
+
+
+@dataclass(frozen=True)
+class Winner:
+    """`inputs` is what its error was judged on, as its search has it."""
+
+    result: Result
+    kernel: Kernel
+    inputs: str | None
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The searches of a database that a command's options pick out."""
+
+    db: Path
+    shape: str | None = None
+    dtype: str | None = None
+    search_id: int | None = None
+    gpu: str | None = None
+
+    def __post_init__(self) -> None:
+        for text, parse in ((self.shape, parse_shape), (self.dtype, parse_type)):
+            if text is not None:
+                parse(text)
+
+    @property
+    def is_everything(self) -> bool:
+        return self == Selection(self.db)
+
+    def every(self) -> Found:
+        """The one that was run last is at the end."""
+        with Store(self.db) as store:
+            searches = store.searches()
+            if not (matching := self._matching(searches)):
+                raise self._absent(searches)
+            return list(zip(matching, runs(store, matching), strict=True))
+
+    def standing(self) -> tuple[Found, list[Outstanding]]:
+        """The last search of each problem, and those problems that have no winner of their last run."""
+        with Store(self.db) as store, store.reading():
+            ledger, matching, owed = self._read(store)
+            found = _last_of_each(list(zip(matching, runs(store, matching), strict=True)))
+            stopped = [ledger.of_search(*each) for each in found if not ledger.is_finished(each[0])]
+        last = {(search.problem, search.gpu): search for search, _ in found}
+        begun = {key for key, search in last.items() if not ledger.is_finished(search)}
+        return found, [*(each for each in owed if (each.record.problem, each.gpu) not in begun), *stopped]
+
+    def winner(self) -> Winner:
+        """Of the last search. `search_id` takes a search's own winner even if a later run of it was stopped."""
+        with Store(self.db) as store, store.reading():
+            ledger, matching, owed = self._read(store)
+            last = matching[-1] if matching else None
+            ahead = [each for each in owed if last is None or _overtakes(each, last)]
+            is_good = ledger.is_finished if self.search_id is None else ledger.has_winner
+            if last and is_good(last) and not ahead:
+                return winner_of(store, last)
+            if last and not is_good(last) and _speaks_for(last, ahead):
+                outstanding = ledger.of_search(last, *runs(store, [last]))
+            else:
+                outstanding = ahead[-1]
+            won = [
+                Earlier(each.id, each.result) for each in matching if each.result and ledger.has_winner(each)
+            ]
+        earlier = outstanding.earlier or next(reversed(won), None)
+        raise UnfinishedError([changed(outstanding, earlier=earlier)])
+
+    def _read(self, store: Store) -> tuple[Ledger, list[StoredSearch], list[Outstanding]]:
+        searches = store.searches()
+        ledger, matching = Ledger(store, self.db, searches), self._matching(searches)
+        owed = ledger.owed() if self.search_id is None else []
+        owed = [each for each in owed if self._takes(each.record.problem, each.gpu)]
+        if not matching and not owed:
+            raise self._absent(searches)
+        return ledger, matching, owed
+
+    def _matching(self, searches: Sequence[StoredSearch]) -> list[StoredSearch]:
+        return [s for s in searches if self._takes(s.problem, s.gpu) and self.search_id in (None, s.id)]
+
+    def _takes(self, problem: Problem, gpu: str) -> bool:
+        return (
+            (self.shape is None or parse_shape(self.shape) == (problem.m, problem.n, problem.k))
+            and (self.dtype is None or parse_type(self.dtype) == problem.a)
+            and (self.gpu is None or is_kind_of(gpu, _gpu_name(self.gpu)))
+        )
+
+    def _absent(self, searches: Sequence[StoredSearch]) -> InputError:
+        held = list(dict.fromkeys(f"{s.problem.shape} {s.problem.a} on {s.gpu}" for s in reversed(searches)))
+        contents = f"it has {', '.join(held[:8])}{', ...' * (len(held) > 8)}" if held else "it is empty"
+        return InputError(f"{self.db} has no such search; {contents}")
+
+
+def _overtakes(shape: Outstanding, search: StoredSearch) -> bool:
+    """A shape that failed is no reason to withhold the winner of another that the run went on to."""
+    is_other = shape.record.state == "failed" and shape.record.problem != search.problem
+    return shape.since >= search.started_at and not is_other
+
+
+def _speaks_for(search: StoredSearch, ahead: Sequence[Outstanding]) -> bool:
+    """Whether an unfinished search is the one at which the run of those shapes stopped, if there are any."""
+    is_latest = all(shape.since <= search.started_at for shape in ahead)
+    return is_latest or any(shape.record.problem == search.problem for shape in ahead)
+
+
+def _last_of_each(found: Found) -> Found:
+    last: dict[object, tuple[StoredSearch, Run]] = {}
+    for search, run in found:
+        last.pop(key := (run.problem, run.target.gpu, run.measured, run.consumer), None)
+        last[key] = search, run
+    return list(last.values())
+
+
+def all_searches(
+    db: Path,
+    shape: str | None = None,
+    dtype: str | None = None,
+    search_id: int | None = None,
+    gpu: str | None = None,
+) -> Found:
+    return Selection(db, shape, dtype, search_id, gpu).every()
+
+
+def latest_searches(
+    db: Path,
+    shape: str | None = None,
+    dtype: str | None = None,
+    search_id: int | None = None,
+    gpu: str | None = None,
+) -> Found:
+    """The last that matches, finished or not, of each problem on each card for each consumer."""
+    return _last_of_each(all_searches(db, shape, dtype, search_id, gpu))
+
+
+def search_of(db: Path, result: Result) -> int:
+    """The id of the search that has just given `result`."""
+    with Store(db) as store:
+        ours = [
+            search
+            for search in store.searches()
+            if search.result and (search.problem, search.result.target) == (result.problem, result.target)
+        ]
+    # Another process may have searched the same problem meanwhile, with other settings.
+    same = [search for search in ours if search.result and search.result.leaders == result.leaders]
+    return (same or ours)[-1].id
+
+
+def winner_of(store: Store, search: StoredSearch) -> Winner:
+    """For a search that has one. A result of schema 1 has no budget, and is given its search's."""
+    (run,), won = runs(store, [search]), store.winner(search.id)
+    assert won
+    result, kernel = won
+    if result.max_error is None:
+        result = replace(result, max_error=run.max_error)
+    return Winner(result, kernel, run.inputs)
+
+
+def _gpu_name(text: str) -> str:
+    """A card that is not in the table is stored under a name of its own."""
+    return gpu.name if (gpu := find_gpu(text)) else text.strip().lower()

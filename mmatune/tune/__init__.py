@@ -1,0 +1,1 @@
+"""Runs searches: the loop, its evaluators, the finals, and resuming."""

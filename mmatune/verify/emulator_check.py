@@ -1,0 +1,151 @@
+"""A small problem on which a kernel's own PTX shows all of its behaviour."""
+
+from dataclasses import dataclass, replace
+
+import msgspec
+import numpy as np
+
+from mmatune.errors import InputError
+from mmatune.isa.types import TYPES
+from mmatune.launch import Launch
+from mmatune.plan import Plan, WarpPlan, ceil_div
+from mmatune.plan.sources import CHUNK
+from mmatune.problem import SCALE_BLOCK, Problem
+from mmatune.verify.accuracy import Summation
+from mmatune.verify.compare import Array
+from mmatune.verify.emulator import emulate
+from mmatune.verify.operands import Operands, random_operands
+
+_BATCH = 2
+_LINE = 64  # elements, which are whole chunks in every type
+_MANY_SPLITS = 8
+_SAMPLE = 48  # rows and columns
+_SPLIT_DEPTH = 1024  # of K in all splits together, beyond which each gets only one promotion and its tail
+
+
+@dataclass(frozen=True)
+class EmulatorCheck:
+    ok: bool
+    detail: str
+
+
+def check_in_emulator(plan: Plan, ptx: str, launches: int | None = None) -> EmulatorCheck:
+    """Run the text in the emulator, strictly, and compare with float64 and with the error model.
+
+    The emulator launches a kernel with a workspace twice, since each launch relies on what the last one left.
+    """
+    launch = small_launch(plan)
+    operands = random_operands(launch.problem, seed=0)
+    try:
+        run = emulate(ptx, launch, strict=True, seed=0, launches=launches)
+    except InputError as error:
+        return EmulatorCheck(False, str(error))
+    if run.faults or run.comparison is None or run.output is None:
+        return EmulatorCheck(False, "; ".join(map(str, run.faults)))
+    if not run.ok:
+        return EmulatorCheck(False, f"on {launch.problem.shape}, {run.comparison.detail}")
+    if not _sums_as_promised(replace(plan, problem=launch.problem), operands, run.output):
+        return EmulatorCheck(
+            False, f"on {launch.problem.shape}, the bits are not those of this promote_k and split_k"
+        )
+    return EmulatorCheck(True, f"on {launch.problem.shape}, {run.comparison.detail}, with no race")
+
+
+def _sums_as_promised(plan: Plan, operands: Operands, output: Array) -> bool:
+    """A promotion that never fires is within float64's tolerance at this K, but changes the bits of a sample.
+
+    The sums can be seen only where nothing but a cast lies between them and the output.
+    """
+    problem, block = plan.problem, plan.problem.scales == "block"
+    if (
+        plan.config.stream_k
+        or not (msgspec.structs.replace(problem, scales="none") if block else problem).epilogue.is_identity
+    ):
+        return True
+    last = {name: values[-1].astype(np.float64) for name, values in operands.items()}
+    rows, columns = (np.linspace(0, extent - 1, _SAMPLE, dtype=int) for extent in (problem.m, problem.n))
+    scales = (last["scale_a"].T[rows], last["scale_b"][columns // SCALE_BLOCK]) if block else ()
+    sums = Summation.of(plan).product(last["a"][rows], last["b"].T[columns], *scales)
+    expected = TYPES[problem.out].encode(TYPES[problem.epilogue.work_type].round(sums))
+    return np.array_equal(expected, output.reshape(-1, problem.m, problem.n)[-1][np.ix_(rows, columns)])
+
+
+def small_launch(plan: Plan) -> Launch:
+    """Each CTA takes three pieces of work or more, ragged in M, N and K: one to a CTA hides mistakes of phase.
+
+    A workspace is shared by several clusters, and under stream-K one of them has a share in two tiles.
+    """
+    config, problem = plan.config, plan.problem
+    clusters, blocks = _clusters_and_blocks(plan)
+    if problem.batch > 1:
+        blocks = ceil_div(blocks, _BATCH)
+    down = 2 if blocks % 2 == 0 and config.a_rows is None else 1
+    height, width = (tile * ctas for tile, ctas in zip(config.tile, config.cluster, strict=False))
+    # In the last cluster, some CTAs get a ragged tile and others none at all.
+    eighth = min(height // 8, 8)
+    rows = config.a_rows or (height + 3 * eighth if down > 1 else height - 5 * eighth)
+    columns = (blocks // down - 1) * width + max(config.tile[1] // 16 * 8, 8)
+    m, n = (columns, rows) if config.swap else (rows, columns)
+    if problem.scales == "block" and not (config.swap and config.a_rows):
+        n = max(n, SCALE_BLOCK + 8)
+    k = _passes(plan) * config.split_k * plan.body_k - config.tile[2] + 8 * CHUNK // plan.input_bits
+    return replace(plan, problem=_aligned_alike(problem, m, n, k)).launch(clusters)
+
+
+def _aligned_alike(problem: Problem, m: int, n: int, k: int) -> Problem:
+    """About these extents, with rows as far from whole chunks as the problem's, so that the PTX is the same."""
+    chunks = dict.fromkeys("MNK", 1)
+    for tensor in "abc":
+        name = problem.tensor(tensor).contiguous
+        chunks[name] = max(chunks[name], 8 * CHUNK // problem.tensor(tensor).dtype.bits)
+    if chunks["M"] == 1:
+        m = max(m - 3, 1)
+    extents = [
+        small - (small - real) % chunk if small >= chunk else (real - 1) % chunk + 1
+        for small, real, chunk in zip(
+            (m, n, k), (problem.m, problem.n, problem.k), chunks.values(), strict=True
+        )
+    ]
+    small = problem.resized(*extents)
+    # Padding may be vast, and whole lines of it show nothing more.
+    spare = {
+        t: max(small.tensor(t).leading - small.tensor(t).stored_shape[1] - 1, 0) // _LINE * _LINE
+        for t in "abc"
+    }
+    leading = {
+        name: small.tensor(t).leading - spare[t]
+        for t, name in zip("abc", ("lda", "ldb", "ldd"), strict=True)
+        if spare[t]
+    }
+    return msgspec.structs.replace(small, batch=min(problem.batch, _BATCH), **leading)
+
+
+def _clusters_and_blocks(plan: Plan) -> tuple[int, int]:
+    """The clusters to launch, and the blocks of tiles for them to share. Large blocks are kept few."""
+    if plan.config.stream_k:
+        return 3, 8 if plan.cluster_size == 1 else 5
+    clusters = 2 if plan.uses_workspace else 1
+    if plan.workspace_splits >= _MANY_SPLITS:  # one block is then several units for each team
+        return clusters, 1
+    if plan.teams > 1:
+        return clusters, 6
+    return clusters, 4 if plan.cluster_size * plan.config.split_k == 1 else 3
+
+
+def _passes(plan: Plan) -> int:
+    """Enough to wrap the ring and span two promotions and a tail, and to start each tile in another slot."""
+    config, promote_k = plan.config, plan.config.promote_k or 0
+    if plan.problem.scales == "block":
+        promote_k = SCALE_BLOCK  # so that the scales change
+    splits = 2 if config.stream_k else config.split_k
+    # A split is short, but the ring still wraps from one to the next.
+    steps = ceil_div(config.stages, min(splits, 4))
+    promotions = 2 if splits == 1 or 2 * promote_k * splits <= _SPLIT_DEPTH else 1
+    passes = max(ceil_div(steps, config.unroll), promotions * promote_k // plan.body_k) + 1
+    if config.stream_k:
+        passes = max(passes, ceil_div(3 * plan.least_stream_passes, 2))
+    if isinstance(plan, WarpPlan):
+        # The last copy then goes to the first stage, where the epilogue's buffers lie and would meet it.
+        more = range(passes, passes + config.stages)
+        return next((each for each in more if (each * config.unroll - 2) % config.stages == 0), passes)
+    return passes + (passes * config.unroll % config.stages == 0)
