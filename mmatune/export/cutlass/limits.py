@@ -11,19 +11,18 @@ from msgspec.structs import replace
 
 from mmatune.config import KNOBS, Config, Pins
 from mmatune.errors import InputError
-from mmatune.export.cutlass import expressible, pins
-from mmatune.export.cutlass.nearest import nearest
+from mmatune.export.cutlass.nearest import expressible, nearest, pins
 from mmatune.export.cutlass.sm80 import LEAST_STAGES
 from mmatune.isa.gpus import Gpu
 from mmatune.isa.instructions import WGMMA_M
 from mmatune.plan import Plan, WarpPlan
 from mmatune.problem import Problem
 from mmatune.search.limits import CompilerLimits
-from mmatune.verify.rules import Rule, common, wgmma
-from mmatune.verify.rules.rule import rule
+from mmatune.verify.rules import RULES, Rule, rule
 
 _GEOMETRY = ("instr", "warps", "tile_mn", "tile_k")
-_OF_FORM = (common.family, common.instruction, wgmma.warpgroups, common.tile_divisibility, common.tile_depth)
+_FORM = ("family", "instruction", "warpgroups", "tile_divisibility", "tile_depth")
+_OF_FORM = [each for each in RULES if each.name in _FORM]
 _ORDER = ("raster", "group")
 _GROUPS = (1, 2, 4, 8)
 
@@ -83,7 +82,9 @@ def _on_a_plain_tile(plan: Plan) -> dict[str, str]:
 
 @rule(Plan, "family")
 def cutlass_knobs(plan: Plan) -> str | None:
-    knobs = [*_fixed(plan.problem, plan.gpu), "ctas_per_sm", *["group"] * (plan.config.group not in _GROUPS)]
+    knobs = [*_fixed(plan.problem, plan.gpu), "ctas_per_sm"]
+    if plan.config.group not in _GROUPS:
+        knobs.append("group")
     return next(filter(None, map(_on_a_plain_tile(plan).get, ("problem", "family", *knobs))), None)
 
 

@@ -13,7 +13,7 @@ from mmatune.problem import SCALE_BLOCK, Problem
 from mmatune.search.limits import CompilerLimits
 from mmatune.search.model import Estimate, estimate
 from mmatune.search.model import triton as model
-from mmatune.verify.rules.rule import joined, rule
+from mmatune.verify.rules import rule
 
 # The timings that the model was fitted to have 2 to 8 warps and up to 5 stages. A search stays close to them.
 _WARPS, _MOST_STAGES = (2, 4, 8, 16), 8
@@ -37,14 +37,15 @@ def triton_knobs(plan: Plan) -> str | None:
         if (value := getattr(plan.config, knob)) != DEFAULTS[knob]:
             return f"{format_pins({knob: value})}: {reason}"
     if not all(map(_is_power, plan.config.cluster)):
-        return f"cluster={joined(plan.config.cluster)}: num_ctas is a power of two"
+        return f"{format_pins({'cluster': plan.config.cluster})}: num_ctas is a power of two"
     return None
 
 
 @rule(Plan, "warps")
 def triton_warps(plan: Plan) -> str | None:
-    warps = plan.config.warps
-    return None if all(map(_is_power, warps)) else f"warps={joined(warps)}: num_warps is a power of two"
+    if all(map(_is_power, plan.config.warps)):
+        return None
+    return f"{format_pins({'warps': plan.config.warps})}: num_warps is a power of two"
 
 
 @rule(Plan, "tile_mn")
@@ -71,7 +72,7 @@ def _underived(plan: Plan, *knobs: str) -> str | None:
     theirs = knobs_of(plan.problem, config, derive(plan.problem, plan.gpu.arch, config))
     for knob in knobs:
         if getattr(ours, knob) != theirs[knob]:
-            block = joined((config.m, config.n, config.k)[: 3 if knob == "swizzle" else 2])
+            block = "x".join(map(str, config[:3] if knob == "swizzle" else config[:2]))
             return (
                 f"{format_pins({knob: getattr(ours, knob)})}: from a block of {block} and {config.warps} warps, "
                 f"Triton derives {KNOBS[knob].format(theirs[knob])}"
