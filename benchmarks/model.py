@@ -20,13 +20,16 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
+from scipy.stats import rankdata
 
+from mmatune.arithmetic import ceil_div
 from mmatune.config import Config, parse_pins
 from mmatune.isa.gpus import GPUS, Gpu
-from mmatune.plan import Plan, ceil_div
+from mmatune.isa.types import Floats
+from mmatune.plan import Plan
 from mmatune.problem import Problem, parse_problem
 from mmatune.search.model import DEFAULT, Constants, predict, predicted_us, refit, triton
-from mmatune.search.model.fit import Floats, fit
+from mmatune.search.model.fit import fit
 from mmatune.search.model.formula import evaluate
 from mmatune.search.model.work import Work, stack
 from mmatune.verify.rules import check
@@ -79,16 +82,10 @@ def score(pairs: Iterable[tuple[Floats, Floats]]) -> Scores:
         picks = measured[np.argsort(predicted, kind="stable")]
         shares.append([picks.min() / picks[:count].min() for count in (1, 3, 10)])
         if np.ptp(measured):  # a ranking that tells nothing apart counts as 0
-            ranks = _ranks(predicted), _ranks(measured)
+            ranks = rankdata(predicted), rankdata(measured)
             correlations.append(np.corrcoef(*ranks)[0, 1] if np.ptp(predicted) else 0.0)
     first, three, ten = np.exp(np.log(shares).mean(axis=0))
     return Scores(first, three, 1 / ten - 1, float(np.mean(correlations)))
-
-
-def _ranks(values: Floats) -> Floats:
-    """Equal values share their mean rank."""
-    ordered = np.sort(values)
-    return (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / 2
 
 
 @cache

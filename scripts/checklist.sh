@@ -4,6 +4,13 @@
 set -eu
 wheels=$(cd "$(dirname "$0")" && pwd)
 python=${PYTHON:-python3}
+for package in numpy scipy; do
+  if ! "$python" -P -c "import $package"; then
+    echo "checklist.sh: $python cannot import $package, which the wheels leave out for its size." \
+      "Install it, or set PYTHON to a Python that has it." >&2
+    exit 2
+  fi
+done
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 trap 'exit 130' INT TERM

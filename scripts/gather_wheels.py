@@ -1,7 +1,7 @@
 """Gather into one folder all that an offline GPU machine lacks: wheels, the tests, and a script that runs them.
 
-The machine is taken to have a CUDA toolkit, numpy and PyTorch. The toolkit has ptxas and nvdisasm, whose
-wheels alone would be over the limit. PyTorch brings Triton and the cuBLASLt library.
+The machine is taken to have a CUDA toolkit, numpy, scipy and PyTorch. The wheels of scipy, or of the toolkit's
+ptxas and nvdisasm, would alone pass the limit. PyTorch brings Triton and the cuBLASLt library.
 """
 
 import argparse
@@ -14,7 +14,8 @@ from pathlib import Path
 from mmatune.bench.checklist import commit_of
 
 LIMIT_BYTES = 40 * 10**6
-LEFT_OUT = ("numpy", "nvidia-cuda-nvcc", "nvidia-cuda-nvdisasm", "mypy", "ruff")
+PRESENT = ("numpy", "scipy")  # checklist.sh looks for them
+LEFT_OUT = (*PRESENT, "nvidia-cuda-nvcc", "nvidia-cuda-nvdisasm", "import-linter", "mypy", "ruff")
 FOR_THE_TESTS = ("tests", "benchmarks", "examples", "docs")
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -37,8 +38,9 @@ def gather_wheels(folder: Path, python: str, machine: str) -> None:
         [*pip, "download", *target, "--no-deps", "--dest", folder, *extras["cublaslt"]], check=True
     )
     subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", folder, ROOT], check=True)
-    for present in folder.glob("numpy-*.whl"):
-        present.unlink()
+    for name in PRESENT:  # other packages bring them in
+        for wheel in folder.glob(f"{name}-*.whl"):
+            wheel.unlink()
 
 
 def gather_tests(folder: Path) -> None:

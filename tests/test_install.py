@@ -33,15 +33,24 @@ def test_a_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
     assert "Winner" in done.stdout
 
 
+@pytest.mark.parametrize("package", ["numpy", "scipy"])
+def test_an_offline_machine_is_told_at_once_what_it_lacks(tmp_path, package):
+    (tmp_path / f"{package}.py").write_text("raise ImportError")
+    env = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(["sh", ROOT / "scripts/checklist.sh"], env=env, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert package in done.stderr.splitlines()[-1].replace(",", "").split()
+
+
 @pytest.mark.heavy
 def test_one_command_takes_an_offline_machine_from_the_wheels_to_an_archive(stub, tmp_path):
-    """The machine has Python, numpy, a toolkit's ptxas and the stub for a card, and no way to an index."""
+    """The machine has Python, numpy, scipy, a toolkit's ptxas and the stub for a card, and no index."""
     wheels, machine, home = (tmp_path / name for name in ("the wheels", "machine", "home"))
     version = "{}.{}".format(*sys.version_info)
     gather = [sys.executable, ROOT / "scripts/gather_wheels.py", wheels]
     subprocess.run([*gather, "--python", version, "--machine", platform.machine()], check=True)
     subprocess.run([sys.executable, "-m", "venv", machine], check=True)
-    subprocess.run([machine / "bin/pip", "install", "-q", "numpy"], check=True)
+    subprocess.run([machine / "bin/pip", "install", "-q", "numpy", "scipy"], check=True)
     for tool in "ptxas", "nvdisasm":
         (machine / "bin" / tool).symlink_to(find_tool(tool))
     home.mkdir()
