@@ -5,7 +5,7 @@ from mmatune.errors import InputError
 from mmatune.isa.types import TYPES
 from mmatune.problem import parse_problem
 from mmatune.verify.compare import Reference, random_inputs
-from mmatune.verify.emulator.computed import ComputedOperand
+from mmatune.verify.emulator.gemm.computed import ComputedOperand
 from mmatune.verify.operands import as_operands, from_memory, random_operands, to_memory
 
 PROBLEMS = [

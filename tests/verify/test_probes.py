@@ -10,7 +10,7 @@ from mmatune.isa.types import TYPES
 from mmatune.problem import parse_problem
 from mmatune.verify.compare import Reference
 from mmatune.verify.emulator import emulate
-from mmatune.verify.emulator.computed import RepeatedOperand
+from mmatune.verify.emulator.gemm.computed import RepeatedOperand
 from mmatune.verify.operands import from_memory, random_operands
 from mmatune.verify.pattern import pattern_of
 from mmatune.verify.probes import normal_shows_a_step, probes

@@ -5,14 +5,14 @@
 of that code is shared with the generator, so that one misreading cannot cancel out.
 """
 
-from mmatune.verify.emulator.findings import Finding, Findings
-from mmatune.verify.emulator.gemm import Emulation, emulate
+from mmatune.verify.emulator.findings import Finding, Findings, Schedule
+from mmatune.verify.emulator.gemm.emulation import emulate
+from mmatune.verify.emulator.gemm.verdict import Emulation
 from mmatune.verify.emulator.grid import Budget
 from mmatune.verify.emulator.launcher import run
-from mmatune.verify.emulator.memory import GlobalMemory
-from mmatune.verify.emulator.parser import parse
-from mmatune.verify.emulator.schedules import Schedule
-from mmatune.verify.emulator.syntax import Module
+from mmatune.verify.emulator.ptx.parser import parse
+from mmatune.verify.emulator.ptx.syntax import Module
+from mmatune.verify.emulator.storage.memory import GlobalMemory
 from mmatune.verify.emulator.tensor_map import encode_tensor_map
 
 __all__ = [

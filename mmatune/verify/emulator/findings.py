@@ -1,10 +1,16 @@
-"""What a run reports."""
+"""What a run reports, and the schedules under which it can run."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from enum import Enum
 
-if TYPE_CHECKING:
-    from mmatune.verify.emulator.schedules import Schedule
+
+class Schedule(Enum):
+    """A choice that a card may make either way. Each value is the words for it."""
+
+    FORWARD = ""  # CTAs, warps and lanes go in rising order, and a test that could fail does
+    REVERSE = "with CTAs, warps and lanes in reverse order"
+    PROMPT = "with no test made to fail"
+    LAST_LANE = "with elect.sync choosing the last lane"
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ class Findings:
     finished: bool = False
     instructions: int = 0
     bank_conflicts: dict[int, int] = field(default_factory=dict)
-    suspects: dict["Schedule", int] = field(default_factory=dict)
+    suspects: dict[Schedule, int] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:

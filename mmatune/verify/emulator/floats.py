@@ -7,8 +7,8 @@ from fractions import Fraction
 import numpy as np
 
 from mmatune.isa.types import TYPES
-from mmatune.verify.emulator.memory import Array
-from mmatune.verify.emulator.syntax import TYPE_BITS, FloatBits
+from mmatune.verify.emulator.ptx.syntax import TYPE_BITS, FloatBits
+from mmatune.verify.emulator.storage.memory import Array
 
 ROUNDERS: dict[str, Callable[[Array], Array]] = {
     "rn": np.rint,

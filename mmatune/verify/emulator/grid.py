@@ -8,12 +8,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from mmatune.verify.emulator.clocks import MAX_TICKS
-from mmatune.verify.emulator.doubts import Doubts
-from mmatune.verify.emulator.findings import KernelFaultError
+from mmatune.verify.emulator.findings import KernelFaultError, Schedule
 from mmatune.verify.emulator.machine import Cluster, Device, Dim3
 from mmatune.verify.emulator.scheduler import Runner, deadlock
-from mmatune.verify.emulator.schedules import Schedule
+from mmatune.verify.emulator.sync.clocks import MAX_TICKS
+from mmatune.verify.emulator.waits.failures import Doubts
 
 _PATIENCE = 300  # rounds of polling in which nothing changes
 _SLICE = 256  # rounds after which a cluster that polls while it works lets others run

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from mmatune.verify.emulator.memory import Array
+from mmatune.verify.emulator.storage.memory import Array
 
 WARP = 32
 WIDTH = 128

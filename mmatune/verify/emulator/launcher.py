@@ -8,16 +8,15 @@ import numpy as np
 
 from mmatune.arithmetic import ceil_div, round_up
 from mmatune.errors import InputError
-from mmatune.verify.emulator.findings import Finding, Findings, KernelFaultError
+from mmatune.verify.emulator.findings import Finding, Findings, KernelFaultError, Schedule
 from mmatune.verify.emulator.grid import Budget, Capacity, run_clusters
 from mmatune.verify.emulator.lanes import WARP, WIDTH
-from mmatune.verify.emulator.linker import link
 from mmatune.verify.emulator.machine import Device, Dim3, unravel
-from mmatune.verify.emulator.memory import GlobalMemory
-from mmatune.verify.emulator.program import SHARED_START, Program
-from mmatune.verify.emulator.regions import ConstantMemory
-from mmatune.verify.emulator.schedules import Schedule
-from mmatune.verify.emulator.syntax import Function, Module, bad_ptx
+from mmatune.verify.emulator.ptx.linker import link
+from mmatune.verify.emulator.ptx.program import SHARED_START, Program
+from mmatune.verify.emulator.ptx.syntax import Function, Module, bad_ptx
+from mmatune.verify.emulator.storage.memory import GlobalMemory
+from mmatune.verify.emulator.storage.regions import ConstantMemory
 
 MAX_WARPGROUPS = 2**14  # that one launch runs
 DEFAULT_BUDGET = Budget(effort=10**8, products=2**36)

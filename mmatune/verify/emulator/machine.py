@@ -7,18 +7,17 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mmatune.arithmetic import ceil_div
-from mmatune.verify.emulator.barriers import Barrier, Mbarrier
-from mmatune.verify.emulator.clocks import STRONG, Agents, Clocks, Plane, Timeline
-from mmatune.verify.emulator.findings import Finding, Findings
-from mmatune.verify.emulator.flags import Flag, Write
+from mmatune.verify.emulator.findings import Finding, Findings, Schedule
 from mmatune.verify.emulator.lanes import WARP, WIDTH, lanes_of
-from mmatune.verify.emulator.memory import Array, GlobalMemory
-from mmatune.verify.emulator.predecessor import Predecessor
-from mmatune.verify.emulator.program import SHARED_START, Operation, Program
-from mmatune.verify.emulator.regions import ConstantMemory, GlobalBuffer, LocalMemory, SharedMemory
-from mmatune.verify.emulator.schedules import Schedule
-from mmatune.verify.emulator.shadow import Access
-from mmatune.verify.emulator.syntax import Variable
+from mmatune.verify.emulator.ptx.program import SHARED_START, Operation, Program
+from mmatune.verify.emulator.ptx.syntax import Variable
+from mmatune.verify.emulator.storage.memory import Array, GlobalMemory
+from mmatune.verify.emulator.storage.regions import ConstantMemory, GlobalBuffer, LocalMemory, SharedMemory
+from mmatune.verify.emulator.sync.barriers import Barrier, Mbarrier
+from mmatune.verify.emulator.sync.clocks import STRONG, Agents, Clocks, Plane, Timeline
+from mmatune.verify.emulator.sync.flags import Flag, Write
+from mmatune.verify.emulator.sync.previous_grid import PreviousGrid
+from mmatune.verify.emulator.sync.shadow import Access
 
 Dim3 = tuple[int, int, int]
 MAX_GROUPS = 64  # the largest N of a wait_group
@@ -82,8 +81,8 @@ class Cluster:
         size, warpgroups = math.prod(device.cluster), ceil_div(math.prod(device.block), WIDTH)
         self.agents = Agents(device.timeline, number, size, warpgroups * WIDTH)
         self.barrier = Barrier(self.agents)
-        self.predecessor = (
-            Predecessor(self.agents.threads, device.overlapped) if device.programmatic else None
+        self.previous_grid = (
+            PreviousGrid(self.agents.threads, device.overlapped) if device.programmatic else None
         )
         self.polls = 0  # of global memory
         self.watched: dict[Flag, int] = {}  # the flags polled there, and the version of each when it last ran

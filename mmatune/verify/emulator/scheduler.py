@@ -9,16 +9,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmatune.verify.emulator.clocks import Plane
-from mmatune.verify.emulator.doubts import Doubts
 from mmatune.verify.emulator.findings import KernelFaultError
 from mmatune.verify.emulator.lanes import Lanes, lanes_of
-from mmatune.verify.emulator.lookahead import Try
 from mmatune.verify.emulator.machine import Cta, Warpgroup
-from mmatune.verify.emulator.operands import guarded
 from mmatune.verify.emulator.ops.barrier import release_barriers
 from mmatune.verify.emulator.ops.wgmma import touch_registers
-from mmatune.verify.emulator.program import Doubt, Exit, Flow, Jump, Poll, Wait
+from mmatune.verify.emulator.ptx.operands import guarded
+from mmatune.verify.emulator.ptx.program import Doubt, Exit, Flow, Jump, Poll, Wait
+from mmatune.verify.emulator.sync.clocks import Plane
+from mmatune.verify.emulator.waits.failures import Doubts
+from mmatune.verify.emulator.waits.lookahead import Try
 
 _TURN = 2000  # instructions
 _WAITERS_NAMED = 8

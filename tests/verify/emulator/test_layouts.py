@@ -8,7 +8,7 @@ import pytest
 from tensor_layouts import Swizzle, atoms_nv
 
 from mmatune.isa.types import TYPES
-from mmatune.verify.emulator.layouts import fragment, swizzle
+from mmatune.verify.emulator.ops.layouts import fragment, swizzle
 from tests.verify.emulator.snippets import words
 
 WARP_ATOMS = [n for n in dir(atoms_nv) if re.fullmatch(r"SM(70|8.|90)_(8|16)x8x\d+_[FS]\w+_[TN][TN]\w*", n)]

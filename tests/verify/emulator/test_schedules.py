@@ -5,7 +5,8 @@ import pytest
 from mmatune.codegen import generate
 from mmatune.launch import Launch, Param
 from mmatune.problem import parse_problem
-from mmatune.verify.emulator import Schedule, emulate, gemm
+from mmatune.verify.emulator import Schedule, emulate
+from mmatune.verify.emulator.gemm import emulation as gemm
 from mmatune.verify.emulator_check import small_launch
 from tests.kernels import SMALL, plan_for
 from tests.verify.emulator.snippets import execute, marked_line

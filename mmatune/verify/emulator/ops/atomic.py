@@ -4,23 +4,25 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mmatune.verify.emulator import floats, ordering, spaces
-from mmatune.verify.emulator.clocks import STRONG, Plane
-from mmatune.verify.emulator.decoder import SCOPES, Decoder, handles
-from mmatune.verify.emulator.flags import Write
+from mmatune.verify.emulator import floats
+from mmatune.verify.emulator.findings import Schedule
 from mmatune.verify.emulator.lanes import Lanes
 from mmatune.verify.emulator.machine import Warpgroup
-from mmatune.verify.emulator.memory import Array
-from mmatune.verify.emulator.operands import numpy_type, read_bytes, write_bytes
 from mmatune.verify.emulator.ops.bits import BITS
 from mmatune.verify.emulator.ops.floating import FLOATS
 from mmatune.verify.emulator.ops.load_store import vector_type
-from mmatune.verify.emulator.ordering import Order, Places
-from mmatune.verify.emulator.polling import doubt, look_at_flags, polled
-from mmatune.verify.emulator.program import Doubt, Effect, Flow, Poll, Step
-from mmatune.verify.emulator.regions import Loaded
-from mmatune.verify.emulator.schedules import Schedule
-from mmatune.verify.emulator.shadow import Access
+from mmatune.verify.emulator.ops.polling import doubt, look_at_flags, polled
+from mmatune.verify.emulator.ptx.decoder import SCOPES, Decoder, handles
+from mmatune.verify.emulator.ptx.operands import numpy_type, read_bytes, write_bytes
+from mmatune.verify.emulator.ptx.program import Doubt, Effect, Flow, Poll, Step
+from mmatune.verify.emulator.storage import spaces
+from mmatune.verify.emulator.storage.memory import Array
+from mmatune.verify.emulator.storage.regions import Loaded
+from mmatune.verify.emulator.sync import ordering
+from mmatune.verify.emulator.sync.clocks import STRONG, Plane
+from mmatune.verify.emulator.sync.flags import Write
+from mmatune.verify.emulator.sync.ordering import Order, Places
+from mmatune.verify.emulator.sync.shadow import Access
 
 Reducer = Callable[..., Array]
 

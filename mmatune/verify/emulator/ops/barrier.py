@@ -5,15 +5,15 @@ from collections.abc import Callable
 import numpy as np
 
 from mmatune.arithmetic import round_up
-from mmatune.verify.emulator.barriers import Barrier, Round
-from mmatune.verify.emulator.decoder import Decoder, handles, whole_warps
 from mmatune.verify.emulator.findings import KernelFaultError
 from mmatune.verify.emulator.lanes import WARP, WIDTH, Lanes, lanes_of
 from mmatune.verify.emulator.machine import Cluster, Cta, Warpgroup
-from mmatune.verify.emulator.memory import Array
-from mmatune.verify.emulator.operands import Destination
 from mmatune.verify.emulator.ops.warp import Members
-from mmatune.verify.emulator.program import Effect, Flow, Step, Wait
+from mmatune.verify.emulator.ptx.decoder import Decoder, handles, whole_warps
+from mmatune.verify.emulator.ptx.operands import Destination
+from mmatune.verify.emulator.ptx.program import Effect, Flow, Step, Wait
+from mmatune.verify.emulator.storage.memory import Array
+from mmatune.verify.emulator.sync.barriers import Barrier, Round
 
 _TALLIES: dict[str, Callable[[list[bool]], int]] = {"popc": sum, "and": all, "or": any}
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from mmatune.verify.emulator.decoder import Decoder, computes
 from mmatune.verify.emulator.lanes import WIDTH
-from mmatune.verify.emulator.memory import Array
-from mmatune.verify.emulator.operands import JunkRule, elementwise, moves_bits, unsigned
 from mmatune.verify.emulator.ops.integer import INTEGERS
-from mmatune.verify.emulator.program import Step
-from mmatune.verify.emulator.syntax import TYPE_BITS
+from mmatune.verify.emulator.ptx.decoder import Decoder, computes
+from mmatune.verify.emulator.ptx.operands import JunkRule, elementwise, moves_bits, unsigned
+from mmatune.verify.emulator.ptx.program import Step
+from mmatune.verify.emulator.ptx.syntax import TYPE_BITS
+from mmatune.verify.emulator.storage.memory import Array
 
 BITS = ("b16", "b32", "b64")
 

@@ -7,21 +7,21 @@ from functools import lru_cache
 import numpy as np
 
 from mmatune.errors import InputError
-from mmatune.verify.emulator import spaces
-from mmatune.verify.emulator.clocks import Plane
-from mmatune.verify.emulator.decoder import Decoder, handles
 from mmatune.verify.emulator.findings import KernelFaultError
 from mmatune.verify.emulator.lanes import Lanes, lanes_of
-from mmatune.verify.emulator.layouts import CHUNK, swizzle
 from mmatune.verify.emulator.machine import Cta, Warpgroup
-from mmatune.verify.emulator.memory import Array
-from mmatune.verify.emulator.operands import Address, Source, read_bytes
 from mmatune.verify.emulator.ops.atomic import ATOMIC_TYPES, Reducer, modify, reducer
+from mmatune.verify.emulator.ops.layouts import CHUNK, swizzle
 from mmatune.verify.emulator.ops.load_store import vector_type
 from mmatune.verify.emulator.ops.mbarrier import mbarrier_at
-from mmatune.verify.emulator.program import Step
-from mmatune.verify.emulator.regions import Loaded
-from mmatune.verify.emulator.shadow import Access
+from mmatune.verify.emulator.ptx.decoder import Decoder, handles
+from mmatune.verify.emulator.ptx.operands import Address, Source, read_bytes
+from mmatune.verify.emulator.ptx.program import Step
+from mmatune.verify.emulator.storage import spaces
+from mmatune.verify.emulator.storage.memory import Array
+from mmatune.verify.emulator.storage.regions import Loaded
+from mmatune.verify.emulator.sync.clocks import Plane
+from mmatune.verify.emulator.sync.shadow import Access
 from mmatune.verify.emulator.tensor_map import MAP_BYTES, TensorMap, decode_tensor_map
 
 _BY_MBARRIER = "mbarrier::complete_tx::bytes"

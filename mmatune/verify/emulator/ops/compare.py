@@ -5,16 +5,16 @@ from collections.abc import Callable
 import numpy as np
 
 from mmatune.verify.emulator import floats
-from mmatune.verify.emulator.decoder import Decoder, computes
 from mmatune.verify.emulator.lanes import Lanes
 from mmatune.verify.emulator.machine import Warpgroup
-from mmatune.verify.emulator.memory import Array
-from mmatune.verify.emulator.operands import Source, all_junk, elementwise, moves_bits, spoiled, unsigned
 from mmatune.verify.emulator.ops.bits import BITS
 from mmatune.verify.emulator.ops.floating import FLOATS
 from mmatune.verify.emulator.ops.integer import INTEGERS
-from mmatune.verify.emulator.program import Step
-from mmatune.verify.emulator.syntax import TYPE_BITS
+from mmatune.verify.emulator.ptx.decoder import Decoder, computes
+from mmatune.verify.emulator.ptx.operands import Source, all_junk, elementwise, moves_bits, spoiled, unsigned
+from mmatune.verify.emulator.ptx.program import Step
+from mmatune.verify.emulator.ptx.syntax import TYPE_BITS
+from mmatune.verify.emulator.storage.memory import Array
 
 Test = Callable[[Array, Array], Array]
 

@@ -1,12 +1,12 @@
 """Branches, ends, and the register pool."""
 
-from mmatune.verify.emulator.clocks import Plane
-from mmatune.verify.emulator.decoder import Decoder, computes, full_warpgroup, handles
 from mmatune.verify.emulator.findings import KernelFaultError
 from mmatune.verify.emulator.lanes import Lanes
 from mmatune.verify.emulator.machine import Warpgroup
-from mmatune.verify.emulator.program import Effect, Exit, Flow, Jump, Step, Wait
-from mmatune.verify.emulator.syntax import Name
+from mmatune.verify.emulator.ptx.decoder import Decoder, computes, full_warpgroup, handles
+from mmatune.verify.emulator.ptx.program import Effect, Exit, Flow, Jump, Step, Wait
+from mmatune.verify.emulator.ptx.syntax import Name
+from mmatune.verify.emulator.sync.clocks import Plane
 
 
 @handles("bra", effect=Effect.JUMP)
@@ -68,9 +68,9 @@ def grid_dependency(d: Decoder) -> Step:
     waits = d.choice("launch_dependents", "wait") == "wait"
 
     def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
-        if waits and (predecessor := warpgroup.cluster.predecessor):
+        if waits and (previous_grid := warpgroup.cluster.previous_grid):
             events = warpgroup.access(lanes.index, Plane.EXECUTED, "wait").events
-            predecessor.wait(warpgroup.clocks.thread[lanes.index], events)
+            previous_grid.wait(warpgroup.clocks.thread[lanes.index], events)
 
     return step
 

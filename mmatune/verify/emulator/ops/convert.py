@@ -5,13 +5,13 @@ from collections.abc import Callable
 import numpy as np
 
 from mmatune.verify.emulator import floats
-from mmatune.verify.emulator.decoder import Decoder, computes
-from mmatune.verify.emulator.memory import Array
-from mmatune.verify.emulator.operands import all_junk, elementwise, moves_bits, numpy_type, unsigned
 from mmatune.verify.emulator.ops.floating import FLOATS, MODES, clamp
 from mmatune.verify.emulator.ops.integer import INTEGERS
-from mmatune.verify.emulator.program import Step
-from mmatune.verify.emulator.syntax import TYPE_BITS
+from mmatune.verify.emulator.ptx.decoder import Decoder, computes
+from mmatune.verify.emulator.ptx.operands import all_junk, elementwise, moves_bits, numpy_type, unsigned
+from mmatune.verify.emulator.ptx.program import Step
+from mmatune.verify.emulator.ptx.syntax import TYPE_BITS
+from mmatune.verify.emulator.storage.memory import Array
 
 _WHOLE = ("u8", "s8", *INTEGERS)
 _TYPES = (*_WHOLE, *FLOATS, "tf32", "e4m3x2", "e5m2x2")

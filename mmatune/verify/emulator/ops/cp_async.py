@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from mmatune.verify.emulator import spaces
-from mmatune.verify.emulator.clocks import Plane
-from mmatune.verify.emulator.decoder import Decoder, handles
 from mmatune.verify.emulator.findings import KernelFaultError
 from mmatune.verify.emulator.lanes import Lanes
 from mmatune.verify.emulator.machine import MAX_GROUPS, Warpgroup
 from mmatune.verify.emulator.ops.load_store import PREFETCH_SIZES
-from mmatune.verify.emulator.program import Step
+from mmatune.verify.emulator.ptx.decoder import Decoder, handles
+from mmatune.verify.emulator.ptx.program import Step
+from mmatune.verify.emulator.storage import spaces
+from mmatune.verify.emulator.sync.clocks import Plane
 
 
 @handles("cp.async")

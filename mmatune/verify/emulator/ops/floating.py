@@ -6,11 +6,11 @@ from fractions import Fraction
 import numpy as np
 
 from mmatune.verify.emulator import floats
-from mmatune.verify.emulator.decoder import Decoder, computes
-from mmatune.verify.emulator.memory import Array
-from mmatune.verify.emulator.operands import JunkRule, all_junk, elementwise, unsigned
-from mmatune.verify.emulator.program import Step
-from mmatune.verify.emulator.syntax import TYPE_BITS
+from mmatune.verify.emulator.ptx.decoder import Decoder, computes
+from mmatune.verify.emulator.ptx.operands import JunkRule, all_junk, elementwise, unsigned
+from mmatune.verify.emulator.ptx.program import Step
+from mmatune.verify.emulator.ptx.syntax import TYPE_BITS
+from mmatune.verify.emulator.storage.memory import Array
 from mmatune.verify.numerics import fma
 
 FLOATS = ("f16", "f16x2", "bf16", "bf16x2", "f32", "f64")

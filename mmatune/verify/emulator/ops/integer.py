@@ -4,13 +4,20 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mmatune.verify.emulator.decoder import Decoder, computes
 from mmatune.verify.emulator.lanes import Lanes
 from mmatune.verify.emulator.machine import Warpgroup
-from mmatune.verify.emulator.memory import Array
-from mmatune.verify.emulator.operands import Destination, Source, all_junk, elementwise, numpy_type, unsigned
-from mmatune.verify.emulator.program import Step
-from mmatune.verify.emulator.syntax import TYPE_BITS
+from mmatune.verify.emulator.ptx.decoder import Decoder, computes
+from mmatune.verify.emulator.ptx.operands import (
+    Destination,
+    Source,
+    all_junk,
+    elementwise,
+    numpy_type,
+    unsigned,
+)
+from mmatune.verify.emulator.ptx.program import Step
+from mmatune.verify.emulator.ptx.syntax import TYPE_BITS
+from mmatune.verify.emulator.storage.memory import Array
 
 INTEGERS = ("u16", "u32", "u64", "s16", "s32", "s64")
 _PACKED = {"u16x2": np.uint16, "s16x2": np.int16}

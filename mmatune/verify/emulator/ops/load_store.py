@@ -2,24 +2,24 @@
 
 import numpy as np
 
-from mmatune.verify.emulator import spaces
-from mmatune.verify.emulator.clocks import Plane
-from mmatune.verify.emulator.decoder import SCOPES, Decoder, handles
-from mmatune.verify.emulator.flags import Write
 from mmatune.verify.emulator.lanes import Lanes
 from mmatune.verify.emulator.machine import Warpgroup
-from mmatune.verify.emulator.operands import (
+from mmatune.verify.emulator.ops.bits import BITS
+from mmatune.verify.emulator.ops.integer import INTEGERS
+from mmatune.verify.emulator.ops.polling import doubt, look_at_flags, polled
+from mmatune.verify.emulator.ptx.decoder import SCOPES, Decoder, handles
+from mmatune.verify.emulator.ptx.operands import (
     elementwise,
     numpy_type,
     read_bytes,
     write_bytes,
 )
-from mmatune.verify.emulator.ops.bits import BITS
-from mmatune.verify.emulator.ops.integer import INTEGERS
-from mmatune.verify.emulator.ordering import Order, Places
-from mmatune.verify.emulator.polling import doubt, look_at_flags, polled
-from mmatune.verify.emulator.program import Doubt, Effect, Poll, Step
-from mmatune.verify.emulator.syntax import TYPE_BITS
+from mmatune.verify.emulator.ptx.program import Doubt, Effect, Poll, Step
+from mmatune.verify.emulator.ptx.syntax import TYPE_BITS
+from mmatune.verify.emulator.storage import spaces
+from mmatune.verify.emulator.sync.clocks import Plane
+from mmatune.verify.emulator.sync.flags import Write
+from mmatune.verify.emulator.sync.ordering import Order, Places
 
 PREFETCH_SIZES = ("L2::64B", "L2::128B", "L2::256B")
 _TYPES = ("b8", "u8", "s8", *BITS, *INTEGERS, "f32", "f64")

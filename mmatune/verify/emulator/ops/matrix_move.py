@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from mmatune.verify.emulator import spaces
-from mmatune.verify.emulator.clocks import Plane
-from mmatune.verify.emulator.decoder import Decoder, full_warps, handles
 from mmatune.verify.emulator.lanes import WARP, WIDTH, Lanes, lanes_of
 from mmatune.verify.emulator.machine import Warpgroup
-from mmatune.verify.emulator.memory import Array
-from mmatune.verify.emulator.operands import elementwise, moves_bits, read_bytes, unsigned, write_bytes
-from mmatune.verify.emulator.program import Step
+from mmatune.verify.emulator.ptx.decoder import Decoder, full_warps, handles
+from mmatune.verify.emulator.ptx.operands import elementwise, moves_bits, read_bytes, unsigned, write_bytes
+from mmatune.verify.emulator.ptx.program import Step
+from mmatune.verify.emulator.storage import spaces
+from mmatune.verify.emulator.storage.memory import Array
+from mmatune.verify.emulator.sync.clocks import Plane
 
 
 def _form(d: Decoder) -> tuple[int, bool, str]:

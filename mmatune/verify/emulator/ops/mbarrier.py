@@ -5,18 +5,17 @@ from functools import cache
 
 import numpy as np
 
-from mmatune.verify.emulator.barriers import MAX_COUNT, Mbarrier
-from mmatune.verify.emulator.clocks import MAX_MBARRIERS, Plane
-from mmatune.verify.emulator.decoder import Decoder, handles
-from mmatune.verify.emulator.findings import KernelFaultError
+from mmatune.verify.emulator.findings import KernelFaultError, Schedule
 from mmatune.verify.emulator.lanes import WIDTH, Lanes, lanes_of
 from mmatune.verify.emulator.machine import Cta, Warpgroup
-from mmatune.verify.emulator.memory import Array
-from mmatune.verify.emulator.operands import Address, elementwise, spread
-from mmatune.verify.emulator.paths import retries_at_once
-from mmatune.verify.emulator.program import Ages, Doubt, Flow, Look, Poll, Step
-from mmatune.verify.emulator.schedules import Schedule
-from mmatune.verify.emulator.spaces import find_shared
+from mmatune.verify.emulator.ptx.control_flow import retries_at_once
+from mmatune.verify.emulator.ptx.decoder import Decoder, handles
+from mmatune.verify.emulator.ptx.operands import Address, elementwise, spread
+from mmatune.verify.emulator.ptx.program import Ages, Doubt, Flow, Look, Poll, Step
+from mmatune.verify.emulator.storage.memory import Array
+from mmatune.verify.emulator.storage.spaces import find_shared
+from mmatune.verify.emulator.sync.barriers import MAX_COUNT, Mbarrier
+from mmatune.verify.emulator.sync.clocks import MAX_MBARRIERS, Plane
 
 _PHASE_SHIFT = 32  # a state is the phase above the pending count
 

@@ -1,9 +1,7 @@
 """mma.sync."""
 
-from mmatune.verify.emulator.decoder import Decoder, full_warps, handles
-from mmatune.verify.emulator.layouts import fragment, quad_pair_fragment
-from mmatune.verify.emulator.program import Step
-from mmatune.verify.emulator.tensor_core import (
+from mmatune.verify.emulator.ops.layouts import fragment, quad_pair_fragment
+from mmatune.verify.emulator.ops.tensor_core import (
     ELEMENT_BITS,
     Fragment,
     Multiplication,
@@ -11,6 +9,8 @@ from mmatune.verify.emulator.tensor_core import (
     run_length,
     take_shape,
 )
+from mmatune.verify.emulator.ptx.decoder import Decoder, full_warps, handles
+from mmatune.verify.emulator.ptx.program import Step
 
 # M and K for each width of operand. N is always 8.
 _SHAPES = {

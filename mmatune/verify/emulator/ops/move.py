@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from mmatune.verify.emulator.decoder import Decoder, computes
 from mmatune.verify.emulator.findings import KernelFaultError
 from mmatune.verify.emulator.lanes import WIDTH, Lanes
 from mmatune.verify.emulator.machine import Warpgroup
-from mmatune.verify.emulator.memory import Array
-from mmatune.verify.emulator.operands import elementwise, read_bytes, unsigned, write_bytes
 from mmatune.verify.emulator.ops.bits import BITS
 from mmatune.verify.emulator.ops.integer import INTEGERS
-from mmatune.verify.emulator.program import Step
-from mmatune.verify.emulator.spaces import RANK_SHIFT, WINDOW, WINDOWS
-from mmatune.verify.emulator.syntax import TYPE_BITS, Name
+from mmatune.verify.emulator.ptx.decoder import Decoder, computes
+from mmatune.verify.emulator.ptx.operands import elementwise, read_bytes, unsigned, write_bytes
+from mmatune.verify.emulator.ptx.program import Step
+from mmatune.verify.emulator.ptx.syntax import TYPE_BITS, Name
+from mmatune.verify.emulator.storage.memory import Array
+from mmatune.verify.emulator.storage.spaces import RANK_SHIFT, WINDOW, WINDOWS
 
 _SPACES = ("global", "shared", "shared::cluster", "local", "const", "param")
 _TIMERS = {

@@ -9,15 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmatune.verify.emulator.decoder import Decoder, computes, handles
-from mmatune.verify.emulator.election import Election
-from mmatune.verify.emulator.findings import KernelFaultError
+from mmatune.verify.emulator.findings import KernelFaultError, Schedule
 from mmatune.verify.emulator.lanes import LANE, WARP, WIDTH, Lanes, bits_of, lanes_of, lowest
 from mmatune.verify.emulator.machine import Warpgroup
-from mmatune.verify.emulator.memory import Array
-from mmatune.verify.emulator.operands import Source, all_junk, unsigned
-from mmatune.verify.emulator.program import Step
-from mmatune.verify.emulator.schedules import Schedule
+from mmatune.verify.emulator.ops.elect import Election
+from mmatune.verify.emulator.ptx.decoder import Decoder, computes, handles
+from mmatune.verify.emulator.ptx.operands import Source, all_junk, unsigned
+from mmatune.verify.emulator.ptx.program import Step
+from mmatune.verify.emulator.storage.memory import Array
 
 _VOTES: dict[str, Callable[[int, int], int]] = {
     "all": lambda yes, members: yes == members,

@@ -9,17 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmatune.verify.emulator.clocks import Plane
-from mmatune.verify.emulator.decoder import Decoder, full_warpgroup, handles
 from mmatune.verify.emulator.findings import KernelFaultError
 from mmatune.verify.emulator.lanes import LANE, WARP, Lanes
-from mmatune.verify.emulator.layouts import CHUNK, descriptor_chunks, fragment, reserved_bits
 from mmatune.verify.emulator.machine import MAX_GROUPS, Warpgroup, Wgmma
-from mmatune.verify.emulator.memory import Array
-from mmatune.verify.emulator.operands import Source
-from mmatune.verify.emulator.program import Operation, Step
-from mmatune.verify.emulator.shadow import Access
-from mmatune.verify.emulator.tensor_core import (
+from mmatune.verify.emulator.ops.layouts import CHUNK, descriptor_chunks, fragment, reserved_bits
+from mmatune.verify.emulator.ops.tensor_core import (
     ELEMENT_BITS,
     Fragment,
     Matrix,
@@ -28,6 +22,12 @@ from mmatune.verify.emulator.tensor_core import (
     run_length,
     take_shape,
 )
+from mmatune.verify.emulator.ptx.decoder import Decoder, full_warpgroup, handles
+from mmatune.verify.emulator.ptx.operands import Source
+from mmatune.verify.emulator.ptx.program import Operation, Step
+from mmatune.verify.emulator.storage.memory import Array
+from mmatune.verify.emulator.sync.clocks import Plane
+from mmatune.verify.emulator.sync.shadow import Access
 
 _ROWS_PER_WARP = 16
 

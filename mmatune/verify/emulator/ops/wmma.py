@@ -6,19 +6,11 @@ layout, or takes one type of fragment for another, gets a wrong result.
 
 import numpy as np
 
-from mmatune.verify.emulator import spaces
-from mmatune.verify.emulator.banks import lane_phases
-from mmatune.verify.emulator.clocks import Plane
-from mmatune.verify.emulator.decoder import Decoder, full_warps, handles
 from mmatune.verify.emulator.findings import KernelFaultError
 from mmatune.verify.emulator.lanes import LANE, WARP, WIDTH, Lanes
-from mmatune.verify.emulator.layouts import fragment
 from mmatune.verify.emulator.machine import Warpgroup
-from mmatune.verify.emulator.memory import Array
-from mmatune.verify.emulator.operands import read_bytes, unsigned, write_bytes
-from mmatune.verify.emulator.program import Step
-from mmatune.verify.emulator.shadow import Access
-from mmatune.verify.emulator.tensor_core import (
+from mmatune.verify.emulator.ops.layouts import fragment
+from mmatune.verify.emulator.ops.tensor_core import (
     ELEMENT_BITS,
     Fragment,
     Multiplication,
@@ -26,6 +18,14 @@ from mmatune.verify.emulator.tensor_core import (
     run_length,
     take_shape,
 )
+from mmatune.verify.emulator.ptx.decoder import Decoder, full_warps, handles
+from mmatune.verify.emulator.ptx.operands import read_bytes, unsigned, write_bytes
+from mmatune.verify.emulator.ptx.program import Step
+from mmatune.verify.emulator.storage import spaces
+from mmatune.verify.emulator.storage.banks import lane_phases
+from mmatune.verify.emulator.storage.memory import Array
+from mmatune.verify.emulator.sync.clocks import Plane
+from mmatune.verify.emulator.sync.shadow import Access
 
 _USUAL = ("f16", "bf16", "s8", "u8"), ("f16", "f32", "s32")
 # For each shape, the types of A and B and those of the accumulator.

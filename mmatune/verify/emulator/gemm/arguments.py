@@ -1,0 +1,55 @@
+"""The bytes of a kernel's parameters, from their description."""
+
+import struct
+from collections.abc import Mapping, Sequence
+
+from mmatune.errors import InputError
+from mmatune.isa.types import F32
+from mmatune.launch import Param
+from mmatune.problem import Problem
+from mmatune.verify.emulator.ptx.syntax import Function, Variable, bad_ptx
+from mmatune.verify.emulator.tensor_map import encode_tensor_map
+
+_MAP_TYPES = {"e4m3": "u8", "e5m2": "u8", "s8": "u8", "tf32": "f32"}
+_SCALAR_FORMATS = {"u32": "<I", "u64": "<Q", "s32": "<i", "f64": "<d"}
+
+
+def encode_params(
+    entry: Function, params: Sequence[Param], problem: Problem, addresses: Mapping[str, int]
+) -> list[bytes]:
+    if len(params) != len(entry.params):
+        raise bad_ptx(entry.line, f"{entry.name} takes {len(entry.params)} parameters, not {len(params)}")
+    return [
+        _encode(p, declared, problem, addresses) for p, declared in zip(params, entry.params, strict=True)
+    ]
+
+
+def _encode(param: Param, declared: Variable, problem: Problem, addresses: Mapping[str, int]) -> bytes:
+    if spec := param.tensor_map:
+        dtype = spec.dtype(problem)
+        shape = spec.dims, spec.stride_bytes, spec.box
+        try:
+            raw = encode_tensor_map(
+                addresses[spec.tensor], _MAP_TYPES.get(dtype, dtype), *shape, spec.swizzle
+            )
+        except InputError as error:
+            raise bad_ptx(declared.line, f"{declared.name}: {error}") from None
+    else:
+        raw = _scalar(param, addresses)
+    # C++ passes a struct as an array of bytes: an empty one takes a byte, and one with a map is padded.
+    if (
+        declared.length is not None
+        and not any(raw[declared.size :])
+        and (param.tensor_map or declared.size < 16)
+    ):
+        return raw[: declared.size].ljust(declared.size, b"\0")
+    return raw
+
+
+def _scalar(param: Param, addresses: Mapping[str, int]) -> bytes:
+    if isinstance(param.f32, int | float):
+        return F32.encode(param.f32).tobytes()
+    for name, form in _SCALAR_FORMATS.items():
+        if isinstance(value := getattr(param, name), int | float):
+            return struct.pack(form, value)
+    return struct.pack("<Q", addresses[param.pointer] if param.pointer else 0)

@@ -1,0 +1,225 @@
+"""Runs a GEMM from its launch description and compares the result with float64."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mmatune.errors import InputError
+from mmatune.launch import Launch, Repack
+from mmatune.problem import Problem
+from mmatune.verify.emulator.findings import Findings, Schedule
+from mmatune.verify.emulator.gemm.arguments import encode_params
+from mmatune.verify.emulator.gemm.computed import ComputedOperand, RepeatedOperand
+from mmatune.verify.emulator.gemm.limits import (
+    MAX_INPUT_BYTES,
+    check_size,
+    gemm_budget,
+    input_bytes,
+    repack_budget,
+)
+from mmatune.verify.emulator.gemm.output import compare_all, compare_written, read_output
+from mmatune.verify.emulator.gemm.verdict import Emulation, Exploration
+from mmatune.verify.emulator.launcher import choose_arch, find_entry, run
+from mmatune.verify.emulator.machine import Dim3
+from mmatune.verify.emulator.ptx.linker import link
+from mmatune.verify.emulator.ptx.parser import parse
+from mmatune.verify.emulator.ptx.syntax import Module
+from mmatune.verify.emulator.storage.memory import Array, GlobalMemory
+from mmatune.verify.operands import as_operands, random_operands, to_memory
+from mmatune.verify.pattern import pattern_of
+from mmatune.verify.probes import ON_A_PROBE, normal_shows_a_step, probes
+
+Input = Array | ComputedOperand | RepeatedOperand
+
+_NAMES = {
+    "a": "A",
+    "b": "B",
+    "c": "C",
+    "workspace": "the workspace",
+    "addend": "the addend",
+    "bias": "the bias",
+}
+
+
+def emulate(
+    ptx: str,
+    launch: Launch,
+    *,
+    strict: bool = False,
+    seed: int = 0,
+    inputs: tuple[Array, Array] | Mapping[str, ArrayLike] | None = None,
+    ctas: Sequence[Dim3] | None = None,
+    count_bank_conflicts: bool = False,
+    launches: int | None = None,
+) -> Emulation:
+    """Run a GEMM and check what it does.
+
+    `inputs` is A (MxK) and B (KxN), or any of the problem's inputs by name, shaped as in
+    `mmatune.verify.operands`. The rest are random. With `ctas`, only their clusters run, and only what they
+    wrote is compared. PTX or a launch that cannot be run raises InputError. Without `ctas`, the kernel is
+    launched `launches` times in a row: by default once, or twice if it has a workspace, and again under
+    each other schedule that could matter to it. Given inputs, and random ones on a long K, could hide a
+    lost step of K, so it must then pass on small integers as well.
+    """
+    problem, module = launch.problem, parse(ptx)
+    check_size(launch, ctas)
+    stream = _Stream(module, launch, ctas, strict, count_bank_conflicts)
+    named = inputs if isinstance(inputs, Mapping) else dict(zip("ab", inputs or (), strict=False))
+    given = as_operands(problem, named)
+    count = 1 if ctas is not None else launches or (2 if launch.workspace_bytes else 1)
+    for number in range(1, count):
+        # The earlier launches have other inputs, so that nothing which they leave behind is right by luck.
+        if not (emulation := stream.launch_on(random_operands(problem, seed + number))).ok:
+            return _in_launch(emulation, number)
+    made = {} if len(given) == len(problem.inputs) else _made_inputs(problem, seed)
+    emulation = _in_launch(stream.launch_on({**made, **given}, drawn=not given), count)
+    for schedule in stream.exploration.untried() if launches is None else ():
+        if emulation.ok:
+            other = _Stream(module, launch, ctas, strict, False, schedule).launch_on({**made, **given})
+            emulation = stream.exploration.join(emulation, schedule, other)
+    if emulation.ok and (given or not normal_shows_a_step(problem)):
+        for probe in _probes(problem, seed):
+            if not (again := _Stream(module, launch, ctas, strict, False).launch_on(probe)).ok:
+                comparison = again.comparison and replace(
+                    again.comparison, detail=ON_A_PROBE + again.comparison.detail
+                )
+                return replace(emulation, ok=False, faults=again.faults, comparison=comparison)
+    return emulation
+
+
+class _Stream:
+    """The buffers of a GEMM, and launches on them."""
+
+    def __init__(
+        self,
+        module: Module,
+        launch: Launch,
+        ctas: Sequence[Dim3] | None,
+        strict: bool,
+        count_conflicts: bool,
+        schedule: Schedule = Schedule.FORWARD,
+    ) -> None:
+        self.exploration = Exploration(schedule, strict)
+        self.module, self.launch, self.ctas = module, launch, ctas
+        self.strict, self.count_conflicts = strict, count_conflicts
+        self.memory, problem = GlobalMemory(), launch.problem
+        sizes = {tensor: problem.tensor(tensor).nbytes for tensor in problem.tensors} | launch.scratch
+        self.addresses = {
+            name: self.memory.allocate(nbytes, _NAMES.get(name, name), read_only=name in problem.inputs)
+            for name, nbytes in sizes.items()
+        }
+        self.buffers = {name: self.memory.allocation(address) for name, address in self.addresses.items()}
+        if launch.workspace_bytes:
+            self.memory.write(self.addresses["workspace"], np.zeros(launch.workspace_bytes, np.uint8))
+        if problem.tensor("c").row_bytes < problem.tensor("c").stride_bytes:
+            self.buffers["c"].padded_rows = problem.tensor("c").row_bytes, problem.tensor("c").stride_bytes
+        entry = find_entry(module, launch.entry)
+        self.params = encode_params(entry, launch.params, problem, self.addresses)
+        program = link(module, entry, choose_arch(module, launch.arch))
+        self.budget = gemm_budget(launch, ctas, program.uses_tensor_cores)
+
+    def launch_on(self, inputs: Mapping[str, Input], *, drawn: bool = True) -> Emulation:
+        launch, problem, c = self.launch, self.launch.problem, self.buffers["c"]
+        for tensor, operand in inputs.items():
+            if not isinstance(operand, np.ndarray):
+                self.buffers[tensor].compute = operand.read
+            else:
+                self.memory.write(self.addresses[tensor], to_memory(problem, tensor, operand))
+        findings = self._repack(launch.repack) if launch.repack else Findings(finished=True)
+        if self.ctas is None:
+            c.forget()
+        if findings.finished:
+            findings = findings.then(self._multiply())
+        comparison, output, written = None, None, 0
+        if findings.finished:
+            if self.ctas is not None and launch.workspace_bytes and not c.pages_written and findings.ok:
+                raise InputError(
+                    "the chosen CTAs wrote nothing of C, so there is nothing to compare; "
+                    "with a workspace, choose all the CTAs that share a tile"
+                )
+            comparison, written = (compare_all if self.ctas is None else compare_written)(
+                c, problem, inputs, drawn
+            )
+            output = read_output(c, problem)[0 if problem.batch == 1 else slice(None)]
+        emulation = Emulation(
+            findings.ok and comparison is not None and comparison.ok,
+            tuple(findings.faults),
+            tuple(findings.warnings),
+            comparison,
+            output,
+            findings.instructions,
+            written,
+            findings.bank_conflicts,
+        )
+        return self.exploration.record(emulation, findings.suspects)
+
+    def _repack(self, repack: Repack) -> Findings:
+        """The packed buffers start as junk, and afterwards the kernel may only read them."""
+        packed = [buffer for name, buffer in self.buffers.items() if name.startswith("packed_")]
+        for buffer in packed:
+            buffer.forget()
+            buffer.read_only = False
+        entry = find_entry(self.module, repack.entry)
+        findings = run(
+            self.module,
+            repack.entry,
+            grid=repack.grid,
+            block=repack.block,
+            shared_bytes=repack.shared_bytes,
+            params=encode_params(entry, repack.params, self.launch.problem, self.addresses),
+            memory=self.memory,
+            strict=self.strict,
+            arch=self.launch.arch,
+            count_bank_conflicts=self.count_conflicts,
+            schedule=self.exploration.next,
+            budget=repack_budget(repack),
+        )
+        for buffer in packed:
+            buffer.read_only = True
+        return findings
+
+    def _multiply(self) -> Findings:
+        launch = self.launch
+        return run(
+            self.module,
+            launch.entry,
+            grid=launch.grid,
+            block=launch.block,
+            cluster=launch.cluster,
+            shared_bytes=launch.shared_bytes,
+            params=self.params,
+            memory=self.memory,
+            strict=self.strict,
+            arch=launch.arch,
+            ctas=self.ctas,
+            count_bank_conflicts=self.count_conflicts,
+            programmatic=launch.programmatic,
+            # A repacking starts as any other launch, so all that came before it has ended.
+            overlapped=("packed_a", "packed_b") if launch.repack else None,
+            schedule=self.exploration.next,
+            budget=self.budget,
+        )
+
+
+def _in_launch(emulation: Emulation, number: int) -> Emulation:
+    """Say so if it failed only after launches that passed, since the cause is then what they left behind."""
+    if emulation.ok or number == 1:
+        return emulation
+    return emulation.prefixed(f"in launch {number} on the same workspace, ")
+
+
+def _made_inputs(problem: Problem, seed: int) -> Mapping[str, Input]:
+    if input_bytes(problem) > MAX_INPUT_BYTES:
+        return {tensor: ComputedOperand(problem, tensor, seed) for tensor in problem.inputs}
+    return random_operands(problem, seed)
+
+
+def _probes(problem: Problem, seed: int) -> Iterator[Mapping[str, Input]]:
+    if input_bytes(problem) <= MAX_INPUT_BYTES:
+        yield from probes(problem, seed)
+        return
+    pattern = pattern_of(problem)
+    for probe in probes(pattern, seed):
+        yield {name: RepeatedOperand(problem, name, pattern, values) for name, values in probe.items()}

@@ -1,0 +1,1 @@
+"""Global, shared, local and constant memory, and the addresses that lead to them."""

@@ -1,0 +1,1 @@
+"""What orders two accesses, and the race detector that checks it."""
