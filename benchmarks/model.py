@@ -32,12 +32,11 @@ from mmatune.search.model import DEFAULT, Constants, predict, predicted_us, refi
 from mmatune.search.model.fit import fit
 from mmatune.search.model.formula import evaluate
 from mmatune.search.model.work import Work, stack
-from mmatune.verify.rules import check
-from mmatune.verify.rules import warps as warp_rules
+from mmatune.verify.rules import check, named
 
 ROOT = Path(__file__).resolve().parents[1]
 MEASURED = ROOT.parent / "shared" / "measured"
-_RESOURCES = (warp_rules.threads, warp_rules.register_budget, warp_rules.shared_memory)
+_RESOURCES = named("threads", "register_budget", "shared_memory")
 CARDS = ("h100", "a100")
 FIRST_PICK_GOAL, FIRST_THREE_GOAL = 0.94, 0.98
 _WAVE_RATES = {"h100": (700e12, 5.5e12), "a100": (240e12, 3.5e12)}  # flops and L2 bytes a second

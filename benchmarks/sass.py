@@ -12,8 +12,8 @@ from mmatune.codegen import generate
 from mmatune.codegen.ptx.ptxas import run_ptxas
 from mmatune.codegen.ptx.toolchain import disassemble, tool_version
 from mmatune.config import Config
+from mmatune.isa.families.wgmma import WGMMA_K_BYTES, WGMMA_M
 from mmatune.isa.gpus import GPUS
-from mmatune.isa.instructions import WGMMA_K_BYTES, WGMMA_M
 from mmatune.isa.types import TYPES
 from mmatune.plan import Plan
 from mmatune.problem import parse_problem

@@ -1,103 +1,155 @@
-"""The knobs. Each is declared once, here; `--set`, the database and the JSON follow from that."""
+"""The knobs. Each is declared once, here; `--set`, the search, the database, the JSON and the manual follow.
+
+A new knob goes last, with a default that means the kernel as it was, so that stored configs still load.
+"""
 
 import difflib
 import re
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, get_args, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec import Meta
 
 from mmatune.errors import InputError
+from mmatune.isa.families import FAMILIES
 
 Extent = Annotated[int, Meta(ge=1, le=65536)]
 Pins = Mapping[str, Any]
-
-
-def _knob(description: str, example: str, **words: object) -> Meta:
-    """`words` are what the command line calls special values."""
-    return Meta(description=description, extra={"example": example, "words": words})
-
+if TYPE_CHECKING:
+    FamilyName = str
+else:
+    FamilyName = Literal[tuple(FAMILIES)]
 
 _YES_NO = {"no": False, "yes": True, "false": False, "true": True}
+
+
+def _knob(description: str, example: str, **traits: object) -> Meta:
+    """`traits` are the other fields of `Knob`."""
+    return Meta(description=description, extra={"example": example, **traits})
 
 
 class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, cache_hash=True):
     """One schedule for a matrix product. M and N are the instruction's: `swap` exchanges the problem's."""
 
-    family: Annotated[Literal["wgmma", "mma", "wmma"], _knob("the instruction family", "wgmma")]
+    family: Annotated[FamilyName, _knob("the instruction family", "wgmma")]
     instr: Annotated[tuple[Extent, Extent, Extent], _knob("one instruction's MxNxK", "64x128x16")]
     tile: Annotated[tuple[Extent, Extent, Extent], _knob("the MxNxK of one step", "128x256x64")]
     warps: Annotated[tuple[Extent, Extent], _knob("the warps that compute a tile, along M and N", "8x1")]
     swizzle: Annotated[
         Literal[0, 32, 64, 128],
-        _knob("the shared-memory swizzle in bytes: none, 32, 64 or 128", "64", none=0),
+        _knob("the shared-memory swizzle in bytes: none, 32, 64 or 128", "64", words={"none": 0}),
     ]
     promote_k: Annotated[
         Extent | None,
-        _knob("the elements of K between adds into a separate accumulator, or never", "128", never=None),
+        _knob(
+            "the elements of K between adds into a separate accumulator, or never",
+            "128",
+            words={"never": None},
+        ),
     ]
     stages: Annotated[Extent, _knob("the slots in the shared-memory ring", "4")]
 
     # Who computes what
     cluster: Annotated[
-        tuple[Extent, Extent], _knob("the CTAs along M and N that share their loads by multicast", "2x1")
-    ] = (1, 1)
+        tuple[Extent, Extent],
+        _knob(
+            "the CTAs along M and N that share their loads by multicast", "2x1",
+            only="TMA", values=((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)),
+        ),
+    ] = (1, 1)  # fmt: skip
     schedule: Annotated[
         Literal["cooperative", "pingpong"],
-        _knob("cooperative, or pingpong: two teams of warps take tiles in turn", "pingpong"),
+        _knob("cooperative, or pingpong: two teams of warps take tiles in turn", "pingpong", only="wgmma"),
     ] = "cooperative"
-    ctas_per_sm: Annotated[Literal[1, 2, 3, 4], _knob("the CTAs that share an SM: 1 to 4", "2")] = 1
-    swap: Annotated[bool, _knob("yes to compute the transposed product, for a small M", "yes", **_YES_NO)] = (
-        False
-    )
+    ctas_per_sm: Annotated[
+        Literal[1, 2, 3, 4], _knob("the CTAs that share an SM: 1 to 4", "2", ordered=True)
+    ] = 1
+    swap: Annotated[
+        bool, _knob("yes to compute the transposed product, for a small M", "yes", only="TMA")
+    ] = False
     a_rows: Annotated[
         Literal[16, 32, 48] | None,
-        _knob("the rows of a 64-row tile that are loaded: 16, 32, 48 or all", "16", all=None),
-    ] = None
-    split_k: Annotated[Extent, _knob("the CTAs that share a tile's K", "4")] = 1
+        _knob(
+            "the rows of a 64-row tile that are loaded: 16, 32, 48 or all", "16",
+            only="wgmma", values=(16, 32, 48, None), words={"all": None},
+        ),
+    ] = None  # fmt: skip
+    split_k: Annotated[
+        Extent,
+        _knob("the CTAs that share a tile's K", "4", values=(1, 2, 3, 4, 6, 8, 12, 16, 24, 32), ordered=True),
+    ] = 1
     reduce: Annotated[
-        Literal["workspace", "cluster"], _knob("where the splits are added: workspace or cluster", "cluster")
+        Literal["workspace", "cluster"],
+        _knob("where the splits are added: workspace or cluster", "cluster", only="TMA"),
     ] = "workspace"
-    stream_k: Annotated[
-        bool, _knob("yes to share out the last wave's K among all CTAs", "yes", **_YES_NO)
-    ] = False
+    stream_k: Annotated[bool, _knob("yes to share out the last wave's K among all CTAs", "yes")] = False
 
     # Memory
-    raster: Annotated[Literal["m", "n"], _knob("m or n: the way that tiles are numbered first", "n")] = "m"
-    group: Annotated[Extent, _knob("the tiles, or clusters, across a band of the tile order", "16")] = 8
+    raster: Annotated[
+        Literal["m", "n"], _knob("m or n: the way that tiles are numbered first", "n", always_legal=True)
+    ] = "m"
+    group: Annotated[
+        Extent,
+        _knob(
+            "the tiles, or clusters, across a band of the tile order", "16",
+            values=(1, 2, 4, 8, 16, 32), ordered=True, always_legal=True,
+        ),
+    ] = 8  # fmt: skip
     l2_hint: Annotated[
-        Literal["none", "a", "b", "c"], _knob("the matrix that L2 should evict first: a, b, c or none", "b")
+        Literal["none", "a", "b", "c"],
+        _knob("the matrix that L2 should evict first: a, b, c or none", "b", only="TMA", always_legal=True),
     ] = "none"
-    prefetch: Annotated[bool, _knob("yes to prefetch the tensor maps at entry", "no", **_YES_NO)] = True
+    prefetch: Annotated[
+        bool, _knob("yes to prefetch the tensor maps at entry", "no", only="TMA", always_legal=True)
+    ] = True
 
     # The order of the main loop
     unroll: Annotated[
-        Literal[1, 2, 3, 4, 6, 8], _knob("the steps in the loop's body: 1 to 4, 6 or 8", "2")
+        Literal[1, 2, 3, 4, 6, 8],
+        _knob("the steps in the loop's body: 1 to 4, 6 or 8", "2", values=(1, 2, 3, 4), ordered=True),
     ] = 1
     commit_k: Annotated[
-        Extent | None, _knob("the elements of K in one group of wgmmas, or step", "32", step=None)
+        Extent | None,
+        _knob(
+            "the elements of K in one group of wgmmas, or step",
+            "32",
+            only="wgmma",
+            words={"step": None},
+            ordered=True,
+        ),
     ] = None
-    in_flight: Annotated[Literal[0, 1, 2], _knob("the groups that a wait leaves running: 0, 1 or 2", "0")] = 1
+    in_flight: Annotated[
+        Literal[0, 1, 2],
+        _knob("the groups that a wait leaves running: 0, 1 or 2", "0", only="wgmma", ordered=True),
+    ] = 1
     release: Annotated[
         Literal["early", "late"],
-        _knob("when a stage goes back: early, or late, after one more group", "late"),
+        _knob("when a stage goes back: early, or late, after one more group", "late", only="wgmma"),
     ] = "early"
     overlap: Annotated[
         Literal["none", "halves", "double"],
-        _knob("how promotion overlaps wgmma: none, by halves of the tile, or with double partials", "halves"),
+        _knob(
+            "how promotion overlaps wgmma: none, by halves of the tile, or with double partials",
+            "halves",
+            only="wgmma",
+        ),
     ] = "none"
     a_from: Annotated[
         Literal["shared", "registers", "registers_ahead"],
         _knob(
-            "where wgmma reads A: shared, registers, or registers_ahead, loaded a group early", "registers"
+            "where wgmma reads A: shared, registers, or registers_ahead, loaded a group early",
+            "registers",
+            only="wgmma",
         ),
     ] = "shared"
 
     # Loads without TMA
     copy_bytes: Annotated[
-        Literal[4, 8, 16],
-        _knob("the width of a cp.async: 4, 8 or 16; a narrow one can spare a repacking", "4"),
+        Literal[16, 8, 4],
+        _knob(
+            "the width of a cp.async: 4, 8 or 16; a narrow one can spare a repacking", "4", only="cp.async"
+        ),
     ] = 16
 
     def __str__(self) -> str:
@@ -110,11 +162,29 @@ DEFAULTS = {field.name: field.default for field in msgspec.structs.fields(Config
 
 
 class Knob(msgspec.Struct, frozen=True):
+    """`only` names the one family, or the pipeline, that has it. `words` are what users call special values.
+
+    A search tries `values`, which are all that the type allows unless they are given. Close values of an
+    `ordered` knob act alike. No rule reads one that is `always_legal`.
+    """
+
     name: str
     annotation: Any
     description: str
     example: str
-    words: dict[str, Any]
+    only: str | None = None
+    values: tuple[Any, ...] = ()
+    words: dict[str, Any] = {}
+    ordered: bool = False
+    always_legal: bool = False
+
+    @property
+    def families(self) -> tuple[str, ...]:
+        return tuple(name for name, family in FAMILIES.items() if self.only in (None, name, family.pipeline))
+
+    @property
+    def default_text(self) -> str:
+        return self.format(DEFAULTS[self.name]) if self.name in DEFAULTS else ""
 
     def check(self, value: object) -> Any:
         """The value in this knob's type, from the command line's spelling or from Python's."""
@@ -140,8 +210,13 @@ class Knob(msgspec.Struct, frozen=True):
 
 
 def _declared(name: str, annotation: Any) -> Knob:
-    meta = get_args(annotation)[-1]
-    return Knob(name, annotation, meta.description, **meta.extra)
+    kind, *_, meta = get_args(annotation)
+    implied: dict[str, Any] = {}
+    if kind is bool:
+        implied = {"values": (DEFAULTS[name], not DEFAULTS[name]), "words": _YES_NO}
+    elif get_origin(kind) is Literal:
+        implied = {"values": get_args(kind)}
+    return Knob(name, annotation, meta.description, **implied | meta.extra)
 
 
 KNOBS = {name: _declared(name, hint) for name, hint in get_type_hints(Config, include_extras=True).items()}

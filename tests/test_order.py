@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from mmatune.plan.order import LoopKnobs, Op, dependencies, order
+from mmatune.plan.families.wgmma_order import LoopKnobs, Op, dependencies, order
 
 KNOBS = [
     LoopKnobs(64, 16, (2, 1), *rest)

@@ -1,5 +1,6 @@
 """A complete sub-grid of the space. A search can be replayed only where every point has a time."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from mmatune.isa.gpus import Gpu
@@ -7,8 +8,9 @@ from mmatune.isa.types import FP8
 from mmatune.plan import Plan
 from mmatune.problem import Problem
 from mmatune.search.axes import all_axes, kinds
+from mmatune.search.families import SEARCHES
 from mmatune.search.space import Space
-from mmatune.verify.rules import families
+from mmatune.verify.rules import able_families
 
 _SKINNY = 128
 
@@ -19,10 +21,10 @@ def sub_space(problem: Problem, gpu: Gpu) -> Space:
     The family is the best that the card has for the types, with its deepest instruction.
     """
     small = min(problem.m, problem.n) <= _SKINNY or problem.m * problem.n <= gpu.sm_count * 64 * 64
-    family = families(problem, gpu.arch)[0]
-    axes = {axis.name: axis for axis in all_axes(problem, {}, gpu, kinds(problem, gpu.arch, family)[0])}
-    values = {name: [axis.usual] for name, axis in axes.items()}
-    values |= (_wgmma_values if family == "wgmma" else _warp_values)(small)
+    kind = kinds(problem, gpu.arch, able_families(problem, gpu.arch)[0])[0]
+    axes = {axis.name: axis for axis in all_axes(problem, {}, gpu, kind)}
+    values: dict[str, Sequence[Any]] = {name: [axis.usual] for name, axis in axes.items()}
+    values |= SEARCHES[kind.family](problem, gpu, kind).landscape(small=small)
     if problem.a in FP8 and problem.scales != "block":
         values["promote_k"] = [128, 512]
     if small:
@@ -30,31 +32,6 @@ def sub_space(problem: Problem, gpu: Gpu) -> Space:
     else:
         values["stream_k"] = [False, True]
     return Space(problem, gpu, {}, values)
-
-
-def _wgmma_values(small: bool) -> dict[str, list[Any]]:
-    values: dict[str, list[Any]] = {"warps": [(4, 1), (8, 1)], "repeats_m": [1, 2], "spare_stages": [0, 2]}
-    if small:
-        return values | {
-            "swap": [False, True],
-            "instr_n": [16, 32, 64, 128],
-            "reduce": ["workspace", "cluster"],
-        }
-    return values | {
-        "instr_n": [64, 128, 176, 208, 256],
-        "schedule": ["cooperative", "pingpong"],
-        "cluster": [(1, 1), (2, 1), (1, 2)],
-    }
-
-
-def _warp_values(small: bool) -> dict[str, list[Any]]:
-    return {
-        "warps": [(1, 4), (2, 2), (1, 8)] if small else [(2, 2), (2, 4), (4, 2)],
-        "repeats_m": [1, 2, 4] if small else [2, 3, 4],
-        "repeats_n": [2, 4] if small else [4, 6, 8],
-        "ctas_per_sm": [1, 2],
-        "spare_stages": [0, 1, 2],
-    }
 
 
 def sub_grid(problem: Problem, gpu: Gpu) -> list[Plan]:

@@ -1,27 +1,29 @@
 """A plan's PTX module: its header, the kernel's entry, and the repacking entry if it needs one."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from msgspec import UNSET
 
-from mmatune.codegen.families.wgmma.kernel import WgmmaKernel
 from mmatune.codegen.repack.entry import repack_entry
-from mmatune.codegen.skeleton import SHARED, WarpKernel
+from mmatune.codegen.skeleton import SHARED, Skeleton
+from mmatune.isa.families import declared_in
 from mmatune.isa.instructions import known_arch
 from mmatune.isa.smem import SWIZZLE_ALIGNMENT
-from mmatune.isa.types import FP8
 from mmatune.launch import Param
-from mmatune.plan import ENTRY, Plan, WarpPlan, WgmmaPlan
+from mmatune.plan import ENTRY, Plan
+
+_KERNELS: Mapping[str, type[Skeleton[Any]]] = declared_in("mmatune.codegen.families", "KERNEL")
 
 
 def generate(plan: Plan) -> str:
     """The PTX of a legal plan. It depends on the problem's types, layouts and alignment, never on its sizes."""
-    problem = plan.problem
-    assert isinstance(plan, WarpPlan | WgmmaPlan)
-    kernel = WarpKernel(plan) if isinstance(plan, WarpPlan) else WgmmaKernel(plan)
+    problem, kernel = plan.problem, _KERNELS[plan.config.family](plan)
     return "\n".join(
         [
             f"// mmatune: {problem.a} ({problem.a_layout}) x {problem.b} ({problem.b_layout}) -> {problem.out}",
             f"// {plan.config}",
-            f".version {_version(plan)}",
+            f".version {kernel.ptx_version}",
             f".target {known_arch(plan.gpu.arch)}",
             ".address_size 64",
             "",
@@ -38,14 +40,6 @@ def generate(plan: Plan) -> str:
             "",
         ]
     )
-
-
-def _version(plan: Plan) -> str:
-    """The oldest that has the instruction, for the sake of those who assemble an export themselves."""
-    problem, config = plan.problem, plan.config
-    if config.family == "mma" and problem.a in FP8:
-        return "8.7" if problem.acc == "f16" or config.instr[2] == 16 else "8.4"
-    return "8.4" if config.family == "wgmma" and {problem.a, problem.b} == {"s8", "u8"} else "8.0"
 
 
 def _declaration(name: str, param: Param) -> str:

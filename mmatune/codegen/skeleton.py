@@ -5,16 +5,14 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Generic, TypeVar
 
 from mmatune.codegen.accumulator import Accumulator
-from mmatune.codegen.epilogue.direct_store import OutputWriter, Strips
-from mmatune.codegen.families.warp_loop import WarpLoop
-from mmatune.codegen.families.wmma import FragmentStrips
+from mmatune.codegen.epilogue.direct_store import OutputWriter
 from mmatune.codegen.ptx.builder import Builder
 from mmatune.codegen.ptx.hopper import uniform
 from mmatune.codegen.reduction.split_k import Reduction, ThroughWorkspace
 from mmatune.codegen.scheduler import Scheduler, Tile
 from mmatune.codegen.threads import Consumer, Cta
 from mmatune.isa.instructions import WARP
-from mmatune.plan import Plan, WarpPlan
+from mmatune.plan import Plan
 
 SHARED = "shared_memory"
 
@@ -34,10 +32,10 @@ class Skeleton(ABC, Generic[_Plan]):
 
     def body(self) -> str:
         self._set_up()
-        thread = Consumer(self._ptx, self._plan, self._thread, self._warp)
+        thread = self._consumer()
         self._prepare(thread)
         reduction, epilogue = self._reduction(thread), self._epilogue(thread)
-        with self._scheduler.tiles() as tile, self._turn(tile):
+        with self._scheduler.tiles() as tile, self._tile_scope(tile):
             sums = self._main_loop(tile)
             with reduction.completed(tile, sums) as whole:
                 epilogue.store(tile, whole, reduction.owns)
@@ -45,6 +43,14 @@ class Skeleton(ABC, Generic[_Plan]):
         epilogue.drain()
         self._ptx.emit("ret")
         return self._ptx.body()
+
+    @property
+    def ptx_version(self) -> str:
+        """The oldest that has the instruction, for the sake of those who assemble an export themselves."""
+        return "8.0"
+
+    def _consumer(self) -> Consumer:
+        return Consumer(self._ptx, self._plan, self._thread, self._warp)
 
     def _set_up(self) -> None:
         """Only the threads that compute go on from here."""
@@ -58,7 +64,7 @@ class Skeleton(ABC, Generic[_Plan]):
     def _prepare(self, thread: Consumer) -> None:
         """Whatever the main loop keeps from tile to tile."""
 
-    def _turn(self, tile: Tile) -> AbstractContextManager[None]:
+    def _tile_scope(self, tile: Tile) -> AbstractContextManager[None]:
         return nullcontext()
 
     @abstractmethod
@@ -70,20 +76,3 @@ class Skeleton(ABC, Generic[_Plan]):
 
     @abstractmethod
     def _epilogue(self, thread: Consumer) -> OutputWriter: ...
-
-
-class WarpKernel(Skeleton[WarpPlan]):
-    """For mma and wmma."""
-
-    def _prepare(self, thread: Consumer) -> None:
-        self._loop = WarpLoop(self._ptx, self._plan, self._shared, thread)
-
-    def _main_loop(self, tile: Tile) -> Accumulator:
-        return self._loop.compute(tile)
-
-    def _epilogue(self, thread: Consumer) -> OutputWriter:
-        kind, buffer = (
-            FragmentStrips if self._plan.is_wmma else Strips,
-            self._warp * self._plan.warp_buffer_bytes,
-        )
-        return kind(self._ptx, self._plan, thread, self._shared + buffer)

@@ -1,10 +1,10 @@
-"""Who a thread is. Those that compute come first, team by team, and wgmma's producer is last."""
+"""Who a thread is. Those that compute come first, team by team, and any producer is last."""
 
 from typing import Protocol
 
 from mmatune.codegen.ptx.builder import ALL_LANES, Builder, Reg
 from mmatune.isa.instructions import WARP
-from mmatune.plan import Plan, WarpPlan
+from mmatune.plan import Plan
 
 
 class Placed(Protocol):
@@ -77,14 +77,7 @@ class Consumer:
 
     def quad(self) -> tuple[Reg, Reg]:
         """Its row, and its pair of columns, in each 8x8 block of sums."""
-        lane, plan = self.lane, self._plan
-        if not (isinstance(plan, WarpPlan) and plan.quad_pairs):
-            return lane // 4, lane % 4
-        # Lanes 4q to 4q + 3 and the same four in the upper half do product q.
-        product, upper = lane // 4 % 4, lane // 16
-        if plan.problem.acc == "f16":
-            return lane % 4 + upper * 4, product
-        return lane % 2 + upper * 2 + product % 2 * 4, lane // 2 % 2 + product // 2 * 2
+        return self.lane // 4, self.lane % 4
 
     def first_element(self, tile: Placed) -> tuple[Reg, Reg]:
         (top, left), (row, pair) = self.corner(tile), self.quad()

@@ -154,6 +154,12 @@ def parse_gpu(name: str) -> Gpu:
     raise InputError(f"unknown GPU {name!r}; the GPUs are {', '.join(GPUS)}")
 
 
+def gpu_like(arch: str) -> Gpu:
+    """Some card of an architecture, for what does not depend on which."""
+    like = next((gpu for gpu in GPUS.values() if gpu.arch == arch), GPUS["l40s"])
+    return replace(like, arch=arch)
+
+
 def is_kind_of(name: str, wanted: str) -> bool:
     """`h100` stands for every form of that card."""
     return wanted in (name, name.partition("_")[0])

@@ -1,52 +1,32 @@
 """The dense tensor-core instructions that the PTX ISA allows. Rules, search and listing read this table."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cache
-from itertools import product
+
+from mmatune.isa.families import FAMILIES, Mma, Shape
+from mmatune.isa.families.wgmma import WARPGROUP_WARPS, WGMMA_K_BYTES, WGMMA_M
+
+__all__ = [
+    "ARCHS",
+    "FAMILIES",
+    "WARP",
+    "WARPGROUP",
+    "WARPGROUP_WARPS",
+    "WGMMA_K_BYTES",
+    "WGMMA_M",
+    "Mma",
+    "arch_version",
+    "instructions",
+    "is_emulated",
+    "known_arch",
+    "listed",
+    "shapes",
+]
 
 ARCHS = ("sm_80", "sm_89", "sm_90a")
-FAMILIES = ("wgmma", "mma", "wmma")
 WARP = 32
-WARPGROUP_WARPS = 4
 WARPGROUP = WARP * WARPGROUP_WARPS
-WGMMA_M = 64
-WGMMA_K_BYTES = 32
-
-_Types = tuple[tuple[str, str, str], ...]
-_F16: _Types = (("f16", "f16", "f16"), ("f16", "f16", "f32"))
-_HALVES: _Types = (*_F16, ("bf16", "bf16", "f32"))
-_TF32: _Types = (("tf32", "tf32", "f32"),)
-_F64: _Types = (("f64", "f64", "f64"),)
-_FP8: _Types = tuple(product(("e4m3", "e5m2"), ("e4m3", "e5m2"), ("f16", "f32")))
-_INT8: _Types = tuple(product(("s8", "u8"), ("s8", "u8"), ("s32",)))
-_INT4: _Types = tuple(product(("s4", "u4"), ("s4", "u4"), ("s32",)))
-
-
-@dataclass(frozen=True)
-class Mma:
-    """One instruction. `emulated` means that ptxas builds it from others on this architecture."""
-
-    family: str
-    m: int
-    n: int
-    k: int
-    a: str
-    b: str
-    acc: str
-    emulated: bool = False
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return self.m, self.n, self.k
-
-
-def _rows(
-    family: str, shapes: Iterable[tuple[int, int, int]], types: _Types, emulated: bool = False
-) -> Iterator[Mma]:
-    for shape, (a, b, acc) in product(shapes, types):
-        if a == b or family != "wmma":
-            yield Mma(family, *shape, a, b, acc, emulated)
+_FEW = 8  # shapes, which can be listed one by one
 
 
 def arch_version(arch: str) -> int:
@@ -64,37 +44,27 @@ def known_arch(arch: str) -> str:
 def instructions(arch: str) -> tuple[Mma, ...]:
     if arch_version(arch) < 80:
         return ()
-    arch = known_arch(arch)
-    hopper = arch == "sm_90a"
-    rows = [
-        *_rows("wmma", [(16, 16, 16), (32, 8, 16), (8, 32, 16)], _HALVES + _INT8),
-        *_rows("wmma", [(16, 16, 8)], _TF32),
-        *_rows("wmma", [(8, 8, 4)], _F64),
-        *_rows("wmma", [(8, 8, 32)], _INT4, emulated=hopper),
-        *_rows("mma", [(8, 8, 4)], _F16, emulated=True),
-        *_rows("mma", [(16, 8, 8), (16, 8, 16)], _HALVES),
-        *_rows("mma", [(16, 8, 4), (16, 8, 8)], _TF32),
-        *_rows("mma", [(8, 8, 4)], _F64),
-        *_rows("mma", [(8, 8, 16), (16, 8, 16), (16, 8, 32)], _INT8),
-        *_rows("mma", [(8, 8, 32), (16, 8, 32), (16, 8, 64)], _INT4, emulated=hopper),
-    ]
-    if arch != "sm_80":
-        rows += _rows("mma", [(16, 8, 16), (16, 8, 32)], _FP8, emulated=hopper)
-    if hopper:
-        rows += _rows("mma", [(16, 8, k) for k in (4, 8, 16)], _F64)
-        widths = range(8, 257, 8)
-        for k, types in ((16, _HALVES), (8, _TF32), (32, _FP8)):
-            rows += _rows("wgmma", [(WGMMA_M, n, k) for n in widths], types)
-        rows += _rows("wgmma", [(WGMMA_M, n, 32) for n in widths if n <= 24 or n % 16 == 0], _INT8)
-    return tuple(rows)
+    return tuple(
+        mma for family in reversed(FAMILIES.values()) for mma in family.instructions(known_arch(arch))
+    )
 
 
 @cache
-def shapes(arch: str, family: str, a: str, b: str, acc: str) -> tuple[tuple[int, int, int], ...]:
+def shapes(arch: str, family: str, a: str, b: str, acc: str) -> tuple[Shape, ...]:
     """The shapes in which `family` multiplies these types."""
     return tuple(i.shape for i in instructions(arch) if (i.family, i.a, i.b, i.acc) == (family, a, b, acc))
 
 
 @cache
-def is_emulated(arch: str, family: str, shape: tuple[int, int, int], a: str) -> bool:
+def is_emulated(arch: str, family: str, shape: Shape, a: str) -> bool:
     return any(i.emulated for i in instructions(arch) if (i.family, i.shape, i.a) == (family, shape, a))
+
+
+def listed(group: Sequence[Mma]) -> str:
+    """The shapes of one family and set of types, for people. A star marks one that is emulated."""
+    if len(group) <= _FEW:
+        return " ".join(f"{i.m}x{i.n}x{i.k}{'*' if i.emulated else ''}" for i in group)
+    first, widths = group[0], [mma.n for mma in group]
+    step = widths[-1] - widths[-2]
+    start = next(i for i in range(len(widths)) if widths[i:] == list(range(widths[i], widths[-1] + 1, step)))
+    return f"{first.m}xNx{first.k}, N = {', '.join(map(str, widths[: start + 2]))}, ..., {widths[-1]}"

@@ -4,27 +4,33 @@ Rows, columns, `a` and `b` are the instruction's own, which are the problem's un
 operands. A member is the threads that issue one instruction together: a warp, or for wgmma a warpgroup.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
+from math import gcd
 from typing import ClassVar, cast
 
-from mmatune.arithmetic import ceil_div
 from mmatune.config import Config
+from mmatune.isa.families import FAMILIES, Family, declared_in
 from mmatune.isa.gpus import SMEM_RESERVED, Gpu
-from mmatune.isa.instructions import is_emulated
+from mmatune.isa.instructions import WARP, is_emulated
 from mmatune.isa.types import TYPES
 from mmatune.launch import Buffer, Launch, Param
+from mmatune.plan.grid import Grid
 from mmatune.plan.repack import repack_launch
 from mmatune.plan.sources import CHUNK, Input, Source, source
 from mmatune.plan.staging import Strip
-from mmatune.problem import Problem
+from mmatune.problem import SCALE_BLOCK, Problem
 
 ENTRY = "mmatune_gemm"
 PARTIAL_SIZE = 4  # of a split's sums, for every accumulator but f64
 SLOT_HEADER_BYTES = 128  # in the workspace, ahead of each member's partial sums; it holds a counter
-_LEAST_STREAM_STEPS = 4  # a shorter share of K would cost more to add than to compute
+MAX_SLICES = 64  # instructions along a tile's K
 
-_BY_FAMILY: dict[str, type["Plan"]] = {}
+
+@cache
+def plan_types() -> Mapping[str, type["Plan"]]:
+    return declared_in("mmatune.plan.families", "PLAN")
 
 
 @dataclass(frozen=True)
@@ -41,21 +47,15 @@ class Registers:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Grid):
     """`pdl` makes a kernel for programmatic dependent launch. It is the caller's choice, not a knob."""
 
-    problem: Problem
-    config: Config
-    gpu: Gpu
     pdl: bool = False
 
-    member_threads: ClassVar[int]
-
-    def __init_subclass__(cls, families: tuple[str, ...]) -> None:
-        _BY_FAMILY.update(dict.fromkeys(families, cls))
+    ring_holds_output: ClassVar[bool]  # whether the epilogue's buffers take over the drained ring
 
     def __new__(cls, problem: Problem, config: Config, gpu: Gpu, pdl: bool = False) -> "Plan":
-        plan = object.__new__(_BY_FAMILY[config.family])
+        plan = object.__new__(plan_types()[config.family])
         if not isinstance(plan, cls):  # `replace` changed the family, and Python will not call this
             Plan.__init__(plan, problem, config, gpu, pdl)
         return plan
@@ -67,12 +67,11 @@ class Plan:
         """The same config on another problem. Sizes are parameters, so only alignment can change the PTX."""
         return replace(self, problem=self.problem.resized(m, n, k))
 
-    # What each family says for itself
-
     @property
-    def members(self) -> tuple[int, int]:
-        """Those that compute one tile, along its rows and columns."""
-        raise NotImplementedError
+    def family(self) -> Family:
+        return FAMILIES[self.config.family]
+
+    # What each pipeline or family says for itself
 
     @property
     def threads(self) -> int:
@@ -85,6 +84,11 @@ class Plan:
     @property
     def stage_bytes(self) -> int:
         raise NotImplementedError
+
+    @property
+    def least_stages(self) -> int:
+        """As many as a consumer holds at once. With a ring of fewer it would wait for itself."""
+        return 2
 
     @property
     def most_stages(self) -> int:
@@ -127,13 +131,8 @@ class Plan:
         """The matrices that serve as the instruction's A and B."""
         return ("b", "a") if self.config.swap else ("a", "b")
 
-    @property
-    def extents(self) -> tuple[int, int]:
-        """The output's rows and columns."""
-        return (self.problem.n, self.problem.m) if self.config.swap else (self.problem.m, self.problem.n)
-
     def source(self, tensor: Input) -> Source:
-        return source(self.problem, tensor, self.config.family, *self._reads(tensor))
+        return source(self.problem, tensor, self.family.pipeline, *self._reads(tensor))
 
     @cached_property
     def repacked(self) -> tuple[Source, ...]:
@@ -162,6 +161,15 @@ class Plan:
         return found
 
     # Warps and registers
+
+    @cached_property
+    def members(self) -> tuple[int, int]:
+        """Those that compute one tile, along its rows and columns."""
+        return self.family.members(self.config.warps)
+
+    @property
+    def member_threads(self) -> int:
+        return self.family.member_warps * WARP
 
     @property
     def team(self) -> int:
@@ -212,14 +220,19 @@ class Plan:
     @cached_property
     def accumulator_registers(self) -> int:
         """The most that hold sums at one time. Packed f16 sums are widened before splits are added."""
-        in_loop = self.part_registers * (1 + (self.config.overlap == "double")) + self.total_registers
-        split = self.config.split_k > 1 or self.config.stream_k
-        return max(in_loop, self._registers_for(self.sum_type) * split)
+        in_loop = self.part_registers * self.partials + self.total_registers
+        is_split = self.config.split_k > 1 or self.config.stream_k
+        return max(in_loop, self._registers_for(self.sum_type)) if is_split else in_loop
 
     @property
-    def body_k(self) -> int:
-        """The elements of K in one pass through the loop's body. K is padded with zeros to whole passes."""
-        return self.config.tile[2] * self.config.unroll
+    def partials(self) -> int:
+        """The accumulators that the instructions write in turn."""
+        return 2 if self.config.overlap == "double" else 1
+
+    @property
+    def scale_run(self) -> int:
+        """A warp's part starts at a multiple of this along N, so no such run straddles two blocks of scales."""
+        return gcd(self.band_rows[1] if self.config.swap else self.part[1], SCALE_BLOCK)
 
     # Shared memory
 
@@ -235,75 +248,10 @@ class Plan:
     @cached_property
     def strip(self) -> Strip:
         """What a warp stores at a time, where TMA does not store the output."""
-        problem = (
-            self.problem
-        )  # what the epilogue loads for a strip takes registers in proportion to its width
-        loads = bool(problem.bias or problem.beta or problem.scales == "row")
-        return Strip.across(self.part[1], self.output_size, narrow=loads)
+        # What the epilogue loads for a strip takes registers in proportion to its width.
+        return Strip.across(self.part[1], self.output_size, narrow=self.problem.epilogue.loads_vectors)
 
-    # The division of work. A unit is what one cluster takes at a time: a block of tiles, or a split of one.
-
-    @property
-    def multicast(self) -> int:
-        """The CTAs of a cluster that work on the same K."""
-        return self.config.cluster[0] * self.config.cluster[1]
-
-    @property
-    def cluster_splits(self) -> int:
-        return self.config.split_k if self.config.reduce == "cluster" else 1
-
-    @property
-    def workspace_splits(self) -> int:
-        return self.config.split_k // self.cluster_splits
-
-    @property
-    def cluster_size(self) -> int:
-        return self.multicast * self.cluster_splits
-
-    @cached_property
-    def tiles(self) -> tuple[int, int]:
-        return ceil_div(self.extents[0], self.config.tile[0]), ceil_div(self.extents[1], self.config.tile[1])
-
-    @cached_property
-    def units(self) -> int:
-        (rows, columns), (down, across) = self.tiles, self.config.cluster
-        return ceil_div(rows, down) * ceil_div(columns, across) * self.problem.batch * self.workspace_splits
-
-    @property
-    def passes(self) -> int:
-        """Through the loop's body, for one unit. Every split takes as many."""
-        return ceil_div(self.problem.k, self.body_k * self.config.split_k)
-
-    @property
-    def k_steps(self) -> int:
-        return self.passes * self.config.unroll
-
-    @cached_property
-    def resident_clusters(self) -> int:
-        return self.gpu.resident_clusters(self.cluster_size, self.config.ctas_per_sm)
-
-    @property
-    def waves(self) -> int:
-        return ceil_div(self.units, self.resident_clusters)
-
-    @property
-    def least_stream_passes(self) -> int:
-        return ceil_div(_LEAST_STREAM_STEPS, self.config.unroll)
-
-    @property
-    def clusters(self) -> int:
-        """The fewest that need no further wave: idle SMs leave power and L2 to the rest. Stream-K uses all."""
-        if self.config.stream_k:
-            return min(self.resident_clusters, self.units * ceil_div(self.passes, self.least_stream_passes))
-        return ceil_div(self.units, self.waves)
-
-    @property
-    def ctas(self) -> int:
-        return self.clusters * self.cluster_size
-
-    @property
-    def uses_workspace(self) -> bool:
-        return self.config.stream_k or self.workspace_splits > 1
+    # The workspace
 
     @property
     def slot_bytes(self) -> int:
@@ -341,14 +289,12 @@ class Plan:
         return params | {name: Param(pointer=cast(Buffer, name)) for name in problem.inputs[2:]}
 
     def _factor(self, value: float) -> Param:
-        work = self.problem.epilogue.work_type
-        return (
-            Param(s32=int(value))
-            if work == "s32"
-            else Param(f64=value)
-            if work == "f64"
-            else Param(f32=value)
-        )
+        match self.problem.epilogue.work_type:
+            case "s32":
+                return Param(s32=int(value))
+            case "f64":
+                return Param(f64=value)
+        return Param(f32=value)
 
     def launch(self, clusters: int | None = None) -> Launch:
         """The kernel strides by its grid, and no cluster waits for another, so any number will do."""

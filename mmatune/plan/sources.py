@@ -42,24 +42,20 @@ class Source:
 
 
 def in_place(problem: Problem, tensor: Input) -> Source:
-    bits = problem.tensor(tensor).dtype.bits
-    shape = problem.tensor(tensor).stored_shape
-    return Source(tensor, bits, problem.tensor(tensor).k_major, *shape, problem.tensor(tensor).stride_bytes)
+    spec = problem.tensor(tensor)
+    return Source(tensor, spec.dtype.bits, spec.k_major, *spec.stored_shape, spec.stride_bytes)
 
 
 @lru_cache(maxsize=256)
-def source(problem: Problem, tensor: Input, family: str, transposes: bool, alignment: int) -> Source:
-    """For loads that need rows aligned to `alignment` bytes and, unless the family `transposes`, K contiguous."""
+def source(problem: Problem, tensor: Input, loads: str, transposes: bool, alignment: int) -> Source:
+    """For `loads` that need rows aligned to `alignment` bytes and, unless the kernel `transposes`, K contiguous."""
     given, name = in_place(problem, tensor), tensor.upper()
     k_major, outer, inner = given.k_major, given.outer, given.inner
     if not (k_major or transposes):
-        needs = (
-            "wgmma needs K contiguous" if family == "wgmma" else "this instruction's loads need K contiguous"
-        )
-        why = f"{needs} for {problem.tensor(tensor).dtype.name}, and {name} has {problem.tensor(tensor).contiguous}"
+        spec = problem.tensor(tensor)
+        why = f"this instruction needs K contiguous for {spec.dtype.name}, and {name} has {spec.contiguous}"
         k_major, outer, inner = True, inner, outer
     elif given.stride_bytes % alignment:
-        loads = "TMA" if family == "wgmma" else "cp.async"
         why = f"{name}'s rows are {given.stride_bytes} B apart, and {loads} needs a multiple of {alignment} B"
     elif inner * given.bits % 8:
         why = f"K = {inner} ends {name}'s rows in the middle of a byte"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mmatune.arithmetic import round_up
-from mmatune.isa.instructions import WGMMA_M
+from mmatune.isa.families.wgmma import WGMMA_M
 from mmatune.isa.warp_tile import BANK_LINE
 
 SLAB_WIDTH = 128  # bytes of each accumulator row in a slab: the widest swizzle, and a whole cache line

@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from mmatune.isa.instructions import Mma
+from mmatune.isa.instructions import Mma, listed
 from mmatune.report.console import table
 from mmatune.verify.support import Support
 
@@ -20,7 +20,7 @@ def print_instructions(out: Console, instructions: Sequence[Mma]) -> None:
         "family", "A", "B", "acc", "shapes (* ptxas emulates it)", left=("shapes (* ptxas emulates it)",)
     )
     for key, group in groups.items():
-        rows.add_row(*key, _shapes(group))
+        rows.add_row(*key, listed(group))
     out.print(rows)
 
 
@@ -35,12 +35,3 @@ def print_support(out: Console, rows: Sequence[Support]) -> None:
         lines.add_row(*line)
     out.print(lines)
     out.print("Types joined by / mix in any pair. What has no line has no instruction.")
-
-
-def _shapes(group: list[Mma]) -> str:
-    first, widths = group[0], [mma.n for mma in group]
-    if first.family != "wgmma":
-        return " ".join(f"{i.m}x{i.n}x{i.k}{'*' * i.emulated}" for i in group)
-    step = widths[-1] - widths[-2]
-    start = next(i for i in range(len(widths)) if widths[i:] == list(range(widths[i], widths[-1] + 1, step)))
-    return f"{first.m}xNx{first.k}, N = {', '.join(map(str, widths[: start + 2]))}, ..., {widths[-1]}"

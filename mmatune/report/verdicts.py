@@ -2,6 +2,7 @@
 
 from rich.console import Console
 
+from mmatune.isa.families import FAMILIES
 from mmatune.records import EmulationReport, Verdict
 from mmatune.report.console import error_figure, fields
 from mmatune.report.results import resources
@@ -9,15 +10,16 @@ from mmatune.report.results import resources
 
 def print_verdict(out: Console, verdict: Verdict) -> None:
     if verdict.legal and verdict.config:
-        wgmma = verdict.config.family == "wgmma"
+        family = FAMILIES[verdict.config.family]
+        serialised = f" and no serialised {family.name}" if family.asynchronous else ""
         out.print(f"legal: {verdict.config}", style="green")
         out.print(
             f"{verdict.threads} threads, {resources(verdict.config, verdict.registers, verdict.shared_bytes)}; "
-            f"ptxas reports no spills{' and no serialised wgmma' * wgmma}. "
+            f"ptxas reports no spills{serialised}. "
             f"Its relative error is {error_figure(verdict.rel_error or 0)}."
         )
-        for detour in verdict.detours:
-            out.print(f"Off the fast path: {detour}.")
+        for reason in verdict.detours:
+            out.print(f"Off the fast path: {reason}.")
         return
     out.print(f"illegal: {verdict.config}" if verdict.config else "illegal", style="red")
     out.print(fields({rejection.rule: rejection.detail for rejection in verdict.broken}))

@@ -1,32 +1,25 @@
 """The cost model's best guesses: where a search starts."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import takewhile
 from math import inf
-from typing import NamedTuple
 
 from mmatune.config import DEFAULTS, Config
 from mmatune.isa.gpus import MAX_CLUSTER
 from mmatune.isa.instructions import FAMILIES
-from mmatune.isa.types import TYPES
 from mmatune.search.axes import GEOMETRY
-from mmatune.search.region import Point, Region, Values
+from mmatune.search.families import SEARCHES
+from mmatune.search.families.base import Effort, Values
+from mmatune.search.region import Point, Region
 from mmatune.search.space import Space
 
 Cost = Callable[[Config], float]
 
 
-class _Effort(NamedTuple):
-    shortlist: int
-    climbs: int
-
-
-_THOROUGH = {"wgmma": _Effort(300, 16), "mma": _Effort(120, 12), "wmma": _Effort(120, 12)}
-_SURVEY = _Effort(12, 2)
+_SURVEY = Effort(12, 2)
 _CLEARLY_BETTER = 0.995
-_HALF_LINE = 64  # bytes
 _OPENING = 6
 _ALIKE = 3
 _WORTH_A_TRIAL = 1.3  # times the best prediction: the model knows little of what sets techniques apart
@@ -68,7 +61,7 @@ def best_guesses(space: Space, predict: Cost) -> list[Config]:
         best = min(costs.values(), default=inf)
         found = _guess(_coarse(region), region, cost, _SURVEY) if guesses else []
         if not found or min(map(cost, found)) < _CLEARLY_BETTER * best:
-            found += _guess(region, region, cost, _THOROUGH[region.kind.family])
+            found += _guess(region, region, cost, region.search.effort)
         guesses += found
     return sorted(dict.fromkeys(guesses + _champions(sorted(costs, key=cost))), key=cost)
 
@@ -86,7 +79,7 @@ def _coarse(region: Region) -> Region:
     return region.narrowed({name: values for name, values in kept.items() if values})
 
 
-def _guess(grid: Region, region: Region, cost: Cost, effort: _Effort) -> list[Config]:
+def _guess(grid: Region, region: Region, cost: Cost, effort: Effort) -> list[Config]:
     """Every geometry of `grid` is tried in its plainest form, split if it leaves SMs idle.
 
     The better ones then try the techniques that change which tile is best, and the best of those climb
@@ -111,14 +104,14 @@ def opening(guesses: Sequence[Config], cost: Cost) -> list[Config]:
 def fallbacks(space: Space, guesses: Sequence[Config]) -> list[Config]:
     """The guesses, for one who takes the first that ptxas accepts.
 
-    Kernels of mma or wmma that hold as many sums tend to spill together, so only a few keep their place.
+    Where kernels that hold as many sums tend to spill together, only a few keep their place.
     """
     seen: Counter[int] = Counter()
 
     def is_repetitive(config: Config) -> bool:
         held = space.plan(config).accumulator_registers
         seen[held] += 1
-        return config.family != "wgmma" and seen[held] > _ALIKE
+        return SEARCHES[config.family].spills_by_accumulators and seen[held] > _ALIKE
 
     return sorted(guesses, key=is_repetitive)
 
@@ -147,23 +140,9 @@ def _splits(region: Region, config: Config) -> list[Point]:
 
 
 def _dress(region: Region, config: Config, cost: Cost) -> Config:
-    for changes in _changes(region):
+    for changes in region.search.techniques({axis.name: axis.values for axis in region.axes}):
         config = _best(region, config, changes, cost)
     return config
-
-
-def _changes(region: Region) -> Iterator[list[Point]]:
-    if region.kind.family == "wgmma":
-        yield [{"cluster": (2, 1)}, {"cluster": (1, 2)}]
-        yield [{"schedule": "pingpong"}, {"stream_k": True}, {"ctas_per_sm": 2}]
-        yield [{"a_rows": rows} for rows in region.values("a_rows")[:-1][:1]]
-        return
-    yield [{"copy_bytes": width} for width in region.values("copy_bytes")[1:]]
-    # With half the depth, a ring has room for more stages, or for a second CTA.
-    half: Point = {"tile_k": 8 * _HALF_LINE // TYPES[region.problem.a].bits}
-    half = {**half, "swizzle": _HALF_LINE if region.kind.family == "mma" else 0}
-    yield [half, *({**depth, "ctas_per_sm": ctas} for depth in ({}, half) for ctas in (2, 3))]
-    yield [{"stream_k": True}]
 
 
 def _climb(region: Region, config: Config, cost: Cost) -> Config:

@@ -6,7 +6,7 @@ from typing import Any
 
 from mmatune.config import Pins
 from mmatune.plan import Plan
-from mmatune.search.axes import Axis
+from mmatune.search.axis import Axis
 from mmatune.verify.rules import MAX_STAGES, Rule
 
 

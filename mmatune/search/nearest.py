@@ -1,20 +1,18 @@
 """From pins that leave no legal config to some that do."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from math import log2
 
 import msgspec
 
-from mmatune.config import Config, Pins
+from mmatune.config import KNOBS, Config, Pins
 from mmatune.isa.gpus import Gpu
 from mmatune.problem import Problem
 from mmatune.search.axes import GEOMETRY
 from mmatune.search.limits import NO_LIMITS, CompilerLimits
 from mmatune.search.region import Region
 from mmatune.search.space import Space
-from mmatune.verify.rules import families, least_stages
-
-_ALWAYS_LEGAL = ("raster", "group", "l2_hint", "prefetch")
+from mmatune.verify.rules import able_families
 
 
 def with_implied(problem: Problem, gpu: Gpu, pins: Pins) -> Pins:
@@ -35,17 +33,7 @@ def with_implied(problem: Problem, gpu: Gpu, pins: Pins) -> Pins:
 
 
 def _cures(region: Region) -> list[tuple[str, object]]:
-    problem, slice_k = region.problem, region.kind.depth
-    cures: dict[str, Sequence[tuple[str, object]]] = {"promotion": [("unroll", 6), ("unroll", 8)]}
-    if region.kind.family == "wgmma":
-        short = [("a_rows", rows) for rows in (16, 32, 48) if rows >= min(problem.m, problem.n)]
-        cures |= {
-            "workspace_size": [("reduce", "cluster")],
-            "shared_memory": short[:1],
-            "register_budget": [("commit_k", slice_k)] * (region.pins.get("a_from", "shared") != "shared"),
-            "ring_depth": [("commit_k", slice_k), ("in_flight", 0)],
-            "overlap_depth": cures["promotion"],
-        }
+    cures = region.search.cures(region.pins)
     return [cure for rejection in region.obstacles for cure in cures.get(rejection.rule, ())]
 
 
@@ -63,13 +51,13 @@ def nearest_legal(
     """
     if Space(problem, gpu, {}).unsupported():
         return None
-    able, space = list(families(problem, gpu.arch)), Space(problem, gpu, pins)
+    able, space = list(able_families(problem, gpu.arch)), Space(problem, gpu, pins)
     if consumer is not NO_LIMITS:
         able = [family for family in able if _is_legal(problem, gpu, {"family": family}, consumer)] or able
     meant = (space.regions[0] if space.regions else space.meant()).kind.family
     kept: dict[str, object] = {"family": meant if meant in able else able[0]}
     pins = {**pins, **kept}
-    suspects = [{knob} for knob in pins if knob not in (*_ALWAYS_LEGAL, "family")]
+    suspects = [{knob} for knob in pins if knob != "family" and not KNOBS[knob].always_legal]
     found = [
         config for knobs in (set(), *suspects) for config in _releasing(problem, gpu, pins, knobs, consumer)
     ]
@@ -93,7 +81,7 @@ def _releasing(
         near["tile_k"] = pins["tile"][2]
     for config in space.walk(vary, near):  # each with the most stages that fit
         if "stages" in released:
-            stages = min(max(pins["stages"], least_stages(space.plan(config))), config.stages)
+            stages = min(max(pins["stages"], space.plan(config).least_stages), config.stages)
             config = msgspec.structs.replace(config, stages=stages)
         yield config
 

@@ -9,23 +9,22 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from mmatune.config import DEFAULTS, KNOBS, Config, Pins
+from mmatune.isa.families import FAMILIES
 from mmatune.isa.gpus import Gpu
-from mmatune.isa.instructions import WARPGROUP_WARPS, WGMMA_M
-from mmatune.plan import Plan, WarpPlan, WgmmaPlan, ceil_div
+from mmatune.plan import Plan
+from mmatune.plan.base import plan_types
 from mmatune.problem import Problem
 from mmatune.records import Rejection
-from mmatune.search.axes import MOST_STAGES, Kind, all_axes, bare_plan
+from mmatune.search.axes import all_axes
+from mmatune.search.axis import Kind, bare_plan
+from mmatune.search.families import SEARCHES
+from mmatune.search.families.base import Values
 from mmatune.search.limits import NO_LIMITS, CompilerLimits
-from mmatune.verify.rules import RULES, Rule, check, least_stages
+from mmatune.verify.rules import RULES, Rule, check, named
 
 Point = Mapping[str, Any]
-Values = Mapping[str, Sequence[Any]]
 
-_OF_FORM = [
-    rule
-    for rule in RULES
-    if rule.name in ("family", "family_knobs", "instruction", "warpgroups", "tile_divisibility")
-]
+_OF_FORM = named("family", "family_knobs", "instruction", "warpgroups", "tile_divisibility")
 # The copy widths on an axis all fit the card's memory, or else there is only one.
 _SETTLED = frozenset({"architecture", "types", "stride_size", "device_memory", "family"})
 _REACH = 4  # values of an ordered axis that count as neighbours
@@ -47,6 +46,7 @@ class Region:
         consumer: CompilerLimits = NO_LIMITS,
     ) -> None:
         self.problem, self.gpu, self.kind, self.pins = problem, gpu, kind, dict(pins)
+        self.family, self.search = FAMILIES[kind.family], SEARCHES[kind.family](problem, gpu, kind)
         self._narrowed, self._pdl, self._consumer = narrowed, pdl, consumer
         self._rank = {rule.name: i for i, rule in enumerate((*RULES, *consumer.rules))}
         every = [
@@ -56,7 +56,7 @@ class Region:
         self.axes = tuple(axis for axis in every if axis.knob not in pins)
         self._usual = DEFAULTS | {axis.name: axis.usual for axis in every}
         self._blocks: dict[tuple[int, int, int], tuple[int, int]] = {}
-        plan_type = WgmmaPlan if kind.family == "wgmma" else WarpPlan
+        plan_type = plan_types()[kind.family]
         self._own_rules = [rule for rule in (*rules, *consumer.rules) if issubclass(plan_type, rule.kind)]
 
         self._rules = [rule for rule in self._own_rules if rule.name not in _SETTLED]
@@ -95,7 +95,7 @@ class Region:
     def config(self, point: Point) -> Config:
         """The config at a point, legal or not. Axes left out take their usual values, and stages the fewest."""
         at = self._usual | dict(point) | self.pins
-        instr = at.setdefault("instr", (WGMMA_M, at.get("instr_n"), self.kind.depth))
+        instr = at.setdefault("instr", (self.kind.shapes[0][0], at.get("instr_n"), self.kind.depth))
         rows, columns = self._covered(instr, at["warps"])
         tile = at.setdefault("tile", (rows * at["repeats_m"], columns * at["repeats_n"], at["tile_k"]))
         at.setdefault("stages", 2)
@@ -116,15 +116,14 @@ class Region:
             return config
         plan = self.plan(config)
         stages = _most_stages(plan, self._consumer) - point["spare_stages"] if "spare_stages" in point else 0
-        return replace(config, stages=max(stages, least_stages(plan)))
+        return replace(config, stages=max(stages, plan.least_stages))
 
     def _covered(self, instr: tuple[int, int, int], warps: tuple[int, int]) -> tuple[int, int]:
         """The rows and columns of a tile with no repeats."""
-        if self.kind.family == "wgmma":
-            return instr[0] * ceil_div(warps[0], WARPGROUP_WARPS), instr[1] * warps[1]
         if instr not in self._blocks:
             self._blocks[instr] = bare_plan(self.problem, self.gpu, self.kind.family, instr).block
-        return self._blocks[instr][0] * warps[0], self._blocks[instr][1] * warps[1]
+        (rows, columns), (down, across) = self._blocks[instr], self.family.members(warps)
+        return rows * down, columns * across
 
     def point(self, config: Config) -> dict[str, Any]:
         """Where a config lies. One from outside the region gives values that are not on the axes."""
@@ -217,7 +216,7 @@ class Region:
                     yield from self._descend(kept, nearby, ())
 
     def translated(self, config: Config) -> Iterator[Config]:
-        """Another region's mma or wmma config with each of these instructions, on the same tile and warps."""
+        """A like region's config with each of these instructions, on the same tile and warps."""
         at = coordinates(self.plan(config), self._consumer) | {"family": self.kind.family}
         for instr in self.values("instr") or [self.pins["instr"]]:
             rows, columns = self._covered(instr, config.warps)
@@ -273,4 +272,4 @@ def coordinates(plan: Plan, consumer: CompilerLimits = NO_LIMITS) -> dict[str, A
 
 
 def _most_stages(plan: Plan, consumer: CompilerLimits) -> int:
-    return min(plan.most_stages, MOST_STAGES[plan.config.family], consumer.most_stages)
+    return min(plan.most_stages, SEARCHES[plan.config.family].most_stages, consumer.most_stages)

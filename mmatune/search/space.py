@@ -9,17 +9,18 @@ from typing import Any
 
 from mmatune.config import DEFAULTS, Config, Pins
 from mmatune.isa.gpus import Gpu
-from mmatune.isa.instructions import FAMILIES, WGMMA_M
+from mmatune.isa.instructions import ARCHS, FAMILIES, instructions
 from mmatune.plan import Plan
 from mmatune.problem import Problem
 from mmatune.records import Rejection
-from mmatune.search.axes import Axis, Kind, kinds, merged
+from mmatune.search.axes import kinds
+from mmatune.search.axis import Axis, Kind, merged
+from mmatune.search.families.base import Values
 from mmatune.search.limits import NO_LIMITS, CompilerLimits
-from mmatune.search.region import Point, Region, Values, coordinates
-from mmatune.verify.rules import RULES, check, families
+from mmatune.search.region import Point, Region, coordinates
+from mmatune.verify.rules import RULES, able_families, check
 
-# The rows and columns by which an instruction shows its family, whatever its K.
-_LOOKS = {(16, 8): "mma", (8, 8): "mma", (16, 16): "wmma", (32, 8): "wmma", (8, 32): "wmma"}
+_ON_EVERY_CARD = tuple(name for name, family in FAMILIES.items() if any(family.instructions(ARCHS[0])))
 
 
 class Space:
@@ -46,9 +47,8 @@ class Space:
         """The one that a pinned instruction looks like goes first, even if the card lacks it."""
         if "family" in self.pins:
             return [self.pins["family"]]
-        able = families(self.problem, self.gpu.arch) or FAMILIES[1:]
-        rows, columns, _ = self.pins.get("instr", (0, 0, 0))
-        alike = "wgmma" if rows == WGMMA_M else _LOOKS.get((rows, columns))
+        able = able_families(self.problem, self.gpu.arch) or _ON_EVERY_CARD
+        alike = _family_of(self.pins["instr"]) if "instr" in self.pins else None
         return list(narrowed.get("family") or dict.fromkeys(filter(None, (alike, *able))))
 
     def _kinds(self, family: str, narrowed: Values) -> list[Kind]:
@@ -145,9 +145,13 @@ class Space:
         """Legal configs a short step away on one axis. Later axes follow where they have to."""
         home = self.home(config)
         steps = home.neighbours(config, along)
-        if config.family == "wgmma" or along is not None:
+        if along is not None:
             return steps
-        others = (region for region in self.regions if region is not home and region.kind.family != "wgmma")
+        others = (
+            region
+            for region in self.regions
+            if region is not home and region.family.module == home.family.module
+        )
         return chain(steps, *(region.translated(config) for region in others))
 
     def unsupported(self) -> list[Rejection]:
@@ -163,6 +167,15 @@ class Space:
     def obstacles(self) -> list[Rejection]:
         """Why the space holds no legal config, or nothing if it holds one."""
         return self.meant().obstacles if all(region.obstacles for region in self.candidates) else []
+
+
+def _family_of(instr: tuple[int, int, int]) -> str | None:
+    """By its M and N whatever its K, or else by an M that one family alone has."""
+    sides = {name: {(i.m, i.n) for i in instructions(ARCHS[-1]) if i.family == name} for name in FAMILIES}
+    by_rows = [name for name in FAMILIES if any(m == instr[0] for m, _ in sides[name])]
+    return next(
+        (name for name in FAMILIES if instr[:2] in sides[name]), by_rows[0] if len(by_rows) == 1 else None
+    )
 
 
 def _within(kind: Kind, narrowed: Values) -> Values:

@@ -10,7 +10,8 @@ import numpy as np
 
 from mmatune.config import Config
 from mmatune.isa.types import Floats
-from mmatune.search.axes import GEOMETRY, Axis
+from mmatune.search.axes import GEOMETRY
+from mmatune.search.axis import Axis
 from mmatune.search.guesses import Cost
 from mmatune.search.space import Space
 

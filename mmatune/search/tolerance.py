@@ -11,7 +11,8 @@ from itertools import takewhile
 from typing import Any
 
 from mmatune.config import Config
-from mmatune.search.region import Region, Values
+from mmatune.search.families.base import Values
+from mmatune.search.region import Region
 
 Error = Callable[[Config], float]
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 import msgspec
 import numpy as np
 
+from mmatune.arithmetic import ceil_div
 from mmatune.errors import InputError
 from mmatune.isa.types import TYPES
 from mmatune.launch import Launch
-from mmatune.plan import Plan, WarpPlan, ceil_div
+from mmatune.plan import Plan
 from mmatune.plan.sources import CHUNK
 from mmatune.problem import SCALE_BLOCK, Problem
 from mmatune.verify.accuracy import Summation
@@ -95,9 +96,9 @@ def small_launch(plan: Plan) -> Launch:
 def _aligned_alike(problem: Problem, m: int, n: int, k: int) -> Problem:
     """About these extents, with rows as far from whole chunks as the problem's, so that the PTX is the same."""
     chunks = dict.fromkeys("MNK", 1)
-    for tensor in "abc":
-        name = problem.tensor(tensor).contiguous
-        chunks[name] = max(chunks[name], 8 * CHUNK // problem.tensor(tensor).dtype.bits)
+    for tensor in problem.tensors.values():
+        if tensor.leading_field:
+            chunks[tensor.contiguous] = max(chunks[tensor.contiguous], 8 * CHUNK // tensor.dtype.bits)
     if chunks["M"] == 1:
         m = max(m - 3, 1)
     extents = [
@@ -108,14 +109,10 @@ def _aligned_alike(problem: Problem, m: int, n: int, k: int) -> Problem:
     ]
     small = problem.resized(*extents)
     # Padding may be vast, and whole lines of it show nothing more.
-    spare = {
-        t: max(small.tensor(t).leading - small.tensor(t).stored_shape[1] - 1, 0) // _LINE * _LINE
-        for t in "abc"
-    }
     leading = {
-        name: small.tensor(t).leading - spare[t]
-        for t, name in zip("abc", ("lda", "ldb", "ldd"), strict=True)
-        if spare[t]
+        tensor.leading_field: tensor.leading - spare
+        for tensor in small.tensors.values()
+        if tensor.leading_field and (spare := max(tensor.leading - tensor.inner.size - 1, 0) // _LINE * _LINE)
     }
     return msgspec.structs.replace(small, batch=min(problem.batch, _BATCH), **leading)
 
@@ -144,7 +141,7 @@ def _passes(plan: Plan) -> int:
     passes = max(ceil_div(steps, config.unroll), promotions * promote_k // plan.body_k) + 1
     if config.stream_k:
         passes = max(passes, ceil_div(3 * plan.least_stream_passes, 2))
-    if isinstance(plan, WarpPlan):
+    if plan.ring_holds_output:
         # The last copy then goes to the first stage, where the epilogue's buffers lie and would meet it.
         more = range(passes, passes + config.stages)
         return next((each for each in more if (each * config.unroll - 2) % config.stages == 0), passes)

@@ -6,7 +6,7 @@ import numpy as np
 
 from mmatune.arithmetic import ceil_div
 from mmatune.isa.gpus import Gpu
-from mmatune.isa.instructions import known_arch
+from mmatune.isa.instructions import FAMILIES, known_arch
 from mmatune.isa.types import FP8, TYPES, Floats
 from mmatune.plan import Plan
 from mmatune.problem import SCALE_BLOCK, Problem, Scales
@@ -62,8 +62,7 @@ class Summation:
             split_length = None
         if promote_k and promote_k >= (split_length or problem.k):
             promote_k = None
-        if (problem.a, family) == ("tf32", "wmma"):
-            depth = 4  # ptxas lowers it to k4 steps
+        depth = FAMILIES[family].lowered_k.get(problem.a, depth)
         block = (32 if arch == "sm_90a" else 16) // dtype.size
         return replace(
             plain,

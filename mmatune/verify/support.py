@@ -1,21 +1,20 @@
 """Which family multiplies which types on which architecture, by the instruction table and the rules."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Literal
 
 import msgspec
 
 from mmatune.config import Config
-from mmatune.isa.gpus import GPUS
-from mmatune.isa.instructions import ARCHS, FAMILIES, WARPGROUP_WARPS, Mma, instructions, known_arch
+from mmatune.isa.gpus import gpu_like
+from mmatune.isa.instructions import ARCHS, FAMILIES, Mma, instructions
 from mmatune.plan import Plan
 from mmatune.problem import parse_problem
-from mmatune.verify.rules import INPUT_TYPES, check, common, problems
+from mmatune.verify.rules import INPUT_TYPES, check, named
 
 Level = Literal["native", "emulated", "none"]
 
-_RULES = (problems.architecture, problems.types, common.family, common.instruction)
+_RULES = named("architecture", "types", "family", "instruction")
 _ALIGNED = "1024x1024x1024"  # so that only a layout can call for repacking
 
 
@@ -60,8 +59,11 @@ def _repacked(mma: Mma, arch: str) -> Iterator[str]:
 def _plan(mma: Mma, arch: str, layout: str = "row") -> Plan:
     """A kernel whose tile is one instruction."""
     problem = parse_problem(_ALIGNED, mma.a, b_dtype=mma.b, acc=mma.acc, a_layout=layout, b_layout=layout)
-    warps = WARPGROUP_WARPS if mma.family == "wgmma" else 1
-    knobs = {"family": mma.family, "instr": mma.shape, "tile": mma.shape, "warps": (warps, 1)}
+    knobs = {
+        "family": mma.family,
+        "instr": mma.shape,
+        "tile": mma.shape,
+        "warps": (FAMILIES[mma.family].member_warps, 1),
+    }
     config = msgspec.convert(knobs | {"swizzle": 0, "promote_k": None, "stages": 2}, Config)
-    like = next(gpu for gpu in GPUS.values() if gpu.arch == known_arch(arch))
-    return Plan(problem, config, replace(like, arch=arch))
+    return Plan(problem, config, gpu_like(arch))

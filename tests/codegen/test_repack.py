@@ -24,7 +24,7 @@ TRANSPOSED = (4, 8, 16, 32)
 
 def targets(problem, tensors="ab", transposing=True):
     """No stride is a multiple of this alignment, so every input is repacked."""
-    return [source(problem, tensor, "mma", not transposing, 2**32) for tensor in tensors]
+    return [source(problem, tensor, "cp.async", not transposing, 2**32) for tensor in tensors]
 
 
 def module_of(entry, arch="sm_80"):

@@ -13,7 +13,7 @@ from mmatune.search.model import predicted_us
 from mmatune.search.nearest import nearest_legal
 from mmatune.search.space import Space
 from mmatune.search.tpe import Tpe
-from mmatune.verify.rules import check, families
+from mmatune.verify.rules import able_families, check
 from tests.search.test_study import run
 from tests.search.test_warp_model import CUBE, NEWER
 
@@ -34,7 +34,9 @@ def test_every_instruction_is_in_the_space_and_samples_are_legal(gpu):
     for a, b, acc in dict.fromkeys((i.a, i.b, i.acc) for i in instructions(gpu.arch)):
         shape, layout = rng.choice(["1x1x1", "130x77x1001", CUBE]), rng.choice(["row", "col"])
         space = Space(problem := parse_problem(shape, a, b_dtype=b, acc=acc, b_layout=layout), gpu, {})
-        wanted = {(f, shape) for f in families(problem, gpu.arch) for shape in shapes(gpu.arch, f, a, b, acc)}
+        wanted = {
+            (f, shape) for f in able_families(problem, gpu.arch) for shape in shapes(gpu.arch, f, a, b, acc)
+        }
         assert {(c.family, c.instr) for c in space.walk(["family", "instr", "instr_n"])} == wanted
         for config in (space.sample(rng) for _ in range(3)):
             assert check(space.plan(config)) == []

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from mmatune.isa.gpus import Gpu
-from mmatune.isa.instructions import WGMMA_M, instructions
+from mmatune.isa.instructions import instructions
 from mmatune.isa.types import FP8, TYPES
 from mmatune.launch import Kernel
 from mmatune.plan import Plan
@@ -16,7 +16,8 @@ from mmatune.search.space import Space
 from mmatune.verify.accuracy import Summation
 from mmatune.verify.compare import random_inputs
 
-_SHAPE = "64x64x1040"
+_WIDEST = 64
+_SHAPE = f"64x{_WIDEST}x1040"
 
 
 def summation_plans(gpu: Gpu) -> Iterator[Plan]:
@@ -24,7 +25,7 @@ def summation_plans(gpu: Gpu) -> Iterator[Plan]:
     chosen = {
         (i.family, i.a, i.acc, i.k): i
         for i in instructions(gpu.arch)
-        if i.a == i.b and TYPES[i.a].is_float and (i.family != "wgmma" or i.n == WGMMA_M)
+        if i.a == i.b and TYPES[i.a].is_float and i.n <= _WIDEST
     }
     for promote_k in None, 128, 32, 512:
         for i in chosen.values():

@@ -35,11 +35,11 @@ class Scatter:
     def store(self, tile: Tile, sums: Accumulator, owns: Owns) -> None:
         ptx, plan = self._ptx, self._plan
         output = Window(ptx, plan, "c", tile, *self._thread.first_element(tile))
-        finish = FusedEpilogue(ptx, plan, self._thread, tile)
+        fused = FusedEpilogue(ptx, plan, self._thread, tile)
         for first in sums.columns[::8]:
             for band in range(len(sums.bands)):
                 places = cells(plan, band, columns := range(first, first + 8))
-                values = singly(finish(places, sums.values(band, columns)), plan.problem.out)
+                values = singly(fused(places, sums.values(band, columns)), plan.problem.out)
                 for cell, value in zip(places, values, strict=True):
                     address, inside = output.at(cell)
                     store(ptx, "global", address, [value], inside)
@@ -59,20 +59,20 @@ class Strips:
         rows = _Rows(self._ptx, plan, self._thread, tile, self._buffer)
         pitch, height = plan.band_rows
         for first in sums.columns[:: plan.strip.columns]:
-            columns, finish = (
+            columns, fused = (
                 sums.columns[first:][: plan.strip.columns],
                 FusedEpilogue(self._ptx, plan, self._thread, tile),
             )
             for band in range(len(sums.bands)):
-                values = self._finished(finish, sums, band, columns)
+                values = self._output_values(fused, sums, band, columns)
                 for row in range(band * pitch, band * pitch + height, STRIP_ROWS):
                     rows.store(row, columns, values)
 
-    def _finished(
-        self, finish: FusedEpilogue, sums: Accumulator, band: int, columns: range
+    def _output_values(
+        self, fused: FusedEpilogue, sums: Accumulator, band: int, columns: range
     ) -> dict[Cell, Reg]:
         places = cells(self._plan, band, columns)
-        return dict(zip(places, finish(places, sums.values(band, columns)), strict=True))
+        return dict(zip(places, fused(places, sums.values(band, columns)), strict=True))
 
     def drain(self) -> None:
         pass

@@ -1,11 +1,12 @@
-"""From sums to output values, in registers: scales, alpha, beta times the addend, the bias, and ReLU."""
+"""From sums to output values, in registers: scales, alpha, beta times the addend, the bias, and the activation."""
 
 from collections.abc import Sequence
 
 from mmatune.codegen.accumulator import Cell
+from mmatune.codegen.epilogue.activations import EMITTERS
 from mmatune.codegen.matrices import Window
 from mmatune.codegen.ptx.builder import Address, Builder, Reg
-from mmatune.codegen.ptx.numbers import convert, kind_of, load, multiply_add, relu
+from mmatune.codegen.ptx.numbers import convert, kind_of, load, multiply_add
 from mmatune.codegen.scheduler import Tile
 from mmatune.codegen.threads import Consumer
 from mmatune.isa.types import TYPES
@@ -43,25 +44,25 @@ class FusedEpilogue:
     """
 
     def __init__(self, ptx: Builder, plan: Plan, thread: Consumer, tile: Tile) -> None:
-        self._ptx, self._problem = ptx, (problem := plan.problem)
-        self._step, self._work = -1 if plan.config.swap else 1, problem.epilogue.work_type
+        self._ptx, self._out, self._epilogue = ptx, plan.problem.out, (epilogue := plan.problem.epilogue)
+        self._step, self._work = -1 if plan.config.swap else 1, epilogue.work_type
         # Neighbours in a thread's registers are neighbours in memory unless the output is transposed.
         self._together = 2 if plan.output_aligned and not plan.config.swap else 1
-        self._factor = self._scalar("alpha") if problem.alpha != 1 else None
-        if problem.scales == "tensor":
+        self._factor = self._scalar("alpha") if epilogue.alpha != 1 else None
+        if epilogue.scales == "tensor":
             for name in ("scale_a", "scale_b"):
                 address = ptx.pointer(name).advanced(tile.batch, 4) if tile.batch else ptx.pointer(name)
                 (scale,) = load(ptx, ptx.read_only, Address(address), "f32", 1)
                 self._factor = multiply_add(scale, self._factor, None)
-        if not (problem.beta or problem.bias or problem.scales == "row"):
+        if not epilogue.loads_vectors:
             return
         first = thread.first_element(tile)
         m, n = zip(first[:: self._step], (ptx.parameter("m"), ptx.parameter("n")), strict=True)
-        if problem.beta:
+        if epilogue.beta:
             self._beta, self._addend = self._scalar("beta"), Window(ptx, plan, "addend", tile, *first)
-        if problem.bias:
+        if epilogue.bias:
             self._bias = _Vector(plan, "bias", None, *n, self._together)
-        if problem.scales == "row":
+        if epilogue.scales == "row":
             self._scale_a = _Vector(plan, "scale_a", tile.batch, *m, 1)
             self._scale_b = _Vector(plan, "scale_b", tile.batch, *n, self._together)
 
@@ -70,7 +71,7 @@ class FusedEpilogue:
 
     def __call__(self, cells: Sequence[Cell], sums: Sequence[Reg]) -> list[Reg]:
         values = [convert(each, self._work) for each in sums]
-        if self._problem.scales != "row":
+        if self._epilogue.scales != "row":
             return self.combine(values, self.terms(cells))
         places = [cell[:: self._step] for cell in cells]
         by_row = {
@@ -85,16 +86,16 @@ class FusedEpilogue:
 
     def terms(self, cells: Sequence[Cell]) -> list[Reg] | None:
         """beta times the addend, plus the bias."""
-        problem, work = self._problem, self._work
+        epilogue, work = self._epilogue, self._work
         biases = (
-            [convert(self._bias[cell[:: self._step][1]], work) for cell in cells] if problem.bias else None
+            [convert(self._bias[cell[:: self._step][1]], work) for cell in cells] if epilogue.bias else None
         )
-        if not problem.beta:
+        if not epilogue.beta:
             return biases
         addends = []
         for cell in cells[:: self._together]:
             address, inside = self._addend.at(cell)
-            addends += load(self._ptx, "global", address, problem.out, self._together, inside)
+            addends += load(self._ptx, "global", address, self._out, self._together, inside)
         return [
             multiply_add(convert(addend, work), self._beta, biases[i] if biases else None)
             for i, addend in enumerate(addends)
@@ -106,4 +107,5 @@ class FusedEpilogue:
         results = [
             multiply_add(value, factors[i], terms[i] if terms else None) for i, value in enumerate(values)
         ]
-        return list(map(relu, results)) if self._problem.relu else results
+        activation = self._epilogue.activation
+        return list(map(EMITTERS[activation.name], results)) if activation else results

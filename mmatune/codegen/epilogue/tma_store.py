@@ -1,4 +1,4 @@
-"""wgmma's epilogue for an aligned output: through shared memory and out by TMA, which drops what is out of range."""
+"""An aligned output goes through shared memory and out by TMA, which drops what is out of range."""
 
 from collections.abc import Mapping
 
@@ -11,8 +11,7 @@ from mmatune.codegen.ptx.hopper import Tma, commit_stores, fence_async_proxy, wa
 from mmatune.codegen.ptx.numbers import pack, store
 from mmatune.codegen.scheduler import Tile
 from mmatune.codegen.threads import Consumer
-from mmatune.isa.instructions import WGMMA_M
-from mmatune.plan import WgmmaPlan
+from mmatune.plan import TmaPlan
 from mmatune.plan.staging import OutputSlab
 
 _STRIDE = 32  # bytes of a row that one stmatrix.x4, or one pair of 32-bit stores, covers
@@ -22,7 +21,7 @@ class TmaStore:
     """The last stores of a tile are left in flight under the next tile's main loop."""
 
     def __init__(
-        self, ptx: Builder, plan: WgmmaPlan, shared: Reg, maps: Mapping[str, Tma], thread: Consumer
+        self, ptx: Builder, plan: TmaPlan, shared: Reg, maps: Mapping[str, Tma], thread: Consumer
     ) -> None:
         self._ptx, self._plan, self._maps, self._thread = ptx, plan, maps, thread
         self._buffers = shared + thread.group * plan.staging.nbytes
@@ -39,8 +38,11 @@ class TmaStore:
                 thread.sync_member()
             for slab, offset, owned in placed:
                 with ptx.when(owned):
-                    band, finish = slab.row // WGMMA_M, FusedEpilogue(ptx, self._plan, thread, tile)
-                    values = finish(cells(self._plan, band, slab.span), sums.values(band, slab.span))
+                    band, fused = (
+                        slab.row // self._plan.band_rows[0],
+                        FusedEpilogue(ptx, self._plan, thread, tile),
+                    )
+                    values = fused(cells(self._plan, band, slab.span), sums.values(band, slab.span))
                     write = self._write_words if slab.size == 4 else self._write_halves
                     write(slab, offset, values)
             fence_async_proxy(ptx)
@@ -70,7 +72,7 @@ class TmaStore:
         for first, at in zip(range(0, len(values), 8), addresses, strict=True):
             packed = pack(values[first : first + 8], self._plan.problem.out)
             ptx.emit(
-                f"stmatrix.sync.aligned.m8n8.x{len(packed)}{'.trans' * slab.transposed}.shared.b16",
+                f"stmatrix.sync.aligned.m8n8.x{len(packed)}{'.trans' if slab.transposed else ''}.shared.b16",
                 at,
                 packed,
             )

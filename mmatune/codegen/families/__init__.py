@@ -1,1 +1,1 @@
-"""Each instruction family's main loop, and its choice of the other parts."""
+"""Each family's main loop, and as `KERNEL` its subclass of the skeleton, which chooses the other parts."""

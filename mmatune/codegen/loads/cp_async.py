@@ -7,7 +7,7 @@ from mmatune.codegen.matrices import row_address
 from mmatune.codegen.ptx.builder import Address, Builder, Reg
 from mmatune.codegen.scheduler import Tile
 from mmatune.isa.warp_tile import BANK_LINE, WarpTile
-from mmatune.plan import WarpPlan
+from mmatune.plan import CpAsyncPlan
 from mmatune.plan.sources import Input
 
 
@@ -35,7 +35,7 @@ class Feed:
     """One operand of one tile, a step of K at a time. `base` is its place in the ring's first stage."""
 
     def __init__(
-        self, ptx: Builder, plan: WarpPlan, tensor: Input, thread: Reg, base: Reg, tile: Tile
+        self, ptx: Builder, plan: CpAsyncPlan, tensor: Input, thread: Reg, base: Reg, tile: Tile
     ) -> None:
         self._ptx, self._copies, self._source = (
             ptx,

@@ -7,12 +7,11 @@ arrives that reads what this CTA sends. A cursor's slot and phase run on from ti
 from mmatune.codegen.ptx.builder import Address, Builder, Reg
 from mmatune.codegen.ptx.hopper import Mbarrier, in_peer
 from mmatune.codegen.threads import Consumer, Cta
-from mmatune.isa.instructions import WARPGROUP_WARPS
-from mmatune.plan import BARRIER_BYTES, WgmmaPlan
+from mmatune.plan import BARRIER_BYTES, TmaPlan
 
 
 class Ring:
-    def __init__(self, ptx: Builder, plan: WgmmaPlan, shared: Reg) -> None:
+    def __init__(self, ptx: Builder, plan: TmaPlan, shared: Reg) -> None:
         self.ptx, self.plan = ptx, plan
         self.stages = plan.config.stages
         self.data = shared + plan.ring_offset
@@ -24,7 +23,7 @@ class Ring:
 
     def initialise(self, slot: Reg) -> None:
         self.barrier(self.fulls, slot).init(1)
-        self.barrier(self.empties, slot).init(self.plan.team * WARPGROUP_WARPS * self.partners)
+        self.barrier(self.empties, slot).init(self.plan.team * self.plan.family.member_warps * self.partners)
 
     def barrier(self, first: Reg, slot: Reg) -> Mbarrier:
         return Mbarrier(self.ptx, Address(first + slot * BARRIER_BYTES))

@@ -8,7 +8,7 @@ from mmatune.codegen.ptx.hopper import Mbarrier, Tma
 from mmatune.codegen.scheduler import Tile
 from mmatune.codegen.threads import Cta
 from mmatune.isa.smem import OperandTile
-from mmatune.plan import WgmmaPlan
+from mmatune.plan import TmaPlan
 
 _UNROLLED_SLABS = 2  # ptxas keeps every unrolled copy's operands live, and the producer has few registers
 
@@ -49,7 +49,7 @@ class _Feed:
 class Loader:
     """One thread runs this. TMA fills what lies outside a matrix with zeros, so nothing is masked."""
 
-    def __init__(self, ptx: Builder, plan: WgmmaPlan, ring: Ring, cta: Cta, maps: Mapping[str, Tma]) -> None:
+    def __init__(self, ptx: Builder, plan: TmaPlan, ring: Ring, cta: Cta, maps: Mapping[str, Tma]) -> None:
         self._ptx, self._plan, self._ring = ptx, plan, ring
         self._cursor = Cursor(ring, producer=True)
         a, b = (maps[tensor] for tensor in plan.tensors)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from mmatune.codegen.ptx.builder import Address, Builder, Reg
 from mmatune.isa.types import TYPES
 
-_ZEROS = {"f32": "0f00000000", "f64": "0d0000000000000000"}
+ZEROS = {"f32": "0f00000000", "f64": "0d0000000000000000"}
 _ARITHMETIC = {
     "f32": {"add": "add.rn.f32", "mul": "mul.rn.f32", "fma": "fma.rn.f32"},
     "f64": {"add": "add.rn.f64", "mul": "mul.rn.f64", "fma": "fma.rn.f64"},
@@ -15,16 +15,16 @@ _ARITHMETIC = {
 
 def kind_of(dtype: str) -> str:
     """The register that holds one value of the type, or two of a 16-bit type."""
-    return dtype if dtype in _ZEROS else "b32"
+    return dtype if dtype in ZEROS else "b32"
 
 
 def zero(ptx: Builder, kind: str) -> Reg:
-    return ptx.variable(_ZEROS.get(kind, 0), kind)
+    return ptx.variable(ZEROS.get(kind, 0), kind)
 
 
 def clear(registers: Sequence[Reg]) -> None:
     for register in registers:
-        register.set(_ZEROS.get(register.kind, 0))
+        register.set(ZEROS.get(register.kind, 0))
 
 
 def add_into(ptx: Builder, totals: Sequence[Reg], addends: Sequence[Reg]) -> None:
@@ -39,16 +39,6 @@ def multiply_add(value: Reg, factor: Reg | None, term: Reg | None) -> Reg:
         return value
     operation = "fma" if factor and term else "mul" if factor else "add"
     return value.ptx.compute(value.kind, _ARITHMETIC[value.kind][operation], value, *operands)
-
-
-def relu(value: Reg) -> Reg:
-    """A NaN stays one."""
-    ptx, nought = value.ptx, _ZEROS.get(value.kind, 0)
-    if value.kind == "f64":
-        return ptx.compute(
-            "f64", "selp.f64", nought, value, ptx.compute("pred", "setp.lt.f64", value, nought)
-        )
-    return ptx.compute(value.kind, "max.NaN.f32" if value.kind == "f32" else "max.s32", value, nought)
 
 
 def convert(value: Reg, dtype: str) -> Reg:
@@ -115,7 +105,7 @@ def store(
 
 def _vector_of(registers: Sequence[Reg]) -> str:
     """The end of the opcode that loads or stores them at once."""
-    return f".v{len(registers)}" * (len(registers) > 1) + f".{registers[0].kind}"
+    return f".v{len(registers)}.{registers[0].kind}" if len(registers) > 1 else f".{registers[0].kind}"
 
 
 def _one_or_all(registers: Sequence[Reg]) -> Reg | list[Reg]:

@@ -1,7 +1,5 @@
 """Partial accumulation: the instructions' sums are added into totals, times their block scales if any."""
 
-from math import gcd
-
 from mmatune.codegen.accumulator import Accumulator, Cell, cells
 from mmatune.codegen.matrices import row_address
 from mmatune.codegen.ptx.builder import Address, Builder, Reg
@@ -50,8 +48,7 @@ class _BlockScales:
         self._m = thread.first_element(tile)[::step][0]
         self._n = thread.corner(tile)[::step][1]
         self._k = ptx.variable(tile.k)
-        # A warp's part starts at a multiple of this along N, so no such run straddles two blocks.
-        run = gcd(plan.band_rows[1] if plan.config.swap else plan.part[1], SCALE_BLOCK)
+        run = plan.scale_run
         every = [cell for band in range(plan.repeats[0]) for cell in cells(plan, band, range(plan.part[1]))]
         self._keys = {cell: (cell[::step][0], cell[::step][1] // run * run) for cell in every}
         self._a = {m: zero(ptx, "f32") for m in sorted({m for m, _ in self._keys.values()})}

@@ -14,9 +14,8 @@ from mmatune.codegen.ptx.hopper import Mbarrier, in_peer, uniform
 from mmatune.codegen.ptx.numbers import add_into, clear, load_into, store
 from mmatune.codegen.scheduler import Tile
 from mmatune.codegen.threads import Consumer, Cta
-from mmatune.isa.instructions import WGMMA_M
 from mmatune.isa.types import TYPES
-from mmatune.plan import BARRIER_BYTES, SLOT_HEADER_BYTES, Plan, WgmmaPlan
+from mmatune.plan import BARRIER_BYTES, SLOT_HEADER_BYTES, Plan, TmaPlan
 from mmatune.plan.staging import OutputSlab
 
 _VECTOR_BYTES = 16
@@ -118,7 +117,7 @@ class ThroughCluster(Reduction):
             Mbarrier(ptx, Address(barriers, index * BARRIER_BYTES)).init(plan.cluster_splits)
 
     def __init__(
-        self, ptx: Builder, plan: WgmmaPlan, cta: Cta, thread: Consumer, rows: Reg, shared: Reg, barriers: Reg
+        self, ptx: Builder, plan: TmaPlan, cta: Cta, thread: Consumer, rows: Reg, shared: Reg, barriers: Reg
     ) -> None:
         super().__init__(ptx, plan, cta, thread, rows)
         self._slabs = plan.staging.slabs
@@ -144,7 +143,7 @@ class ThroughCluster(Reduction):
         self._tell_every_split(self._ready)
         Mbarrier(ptx, Address(self._ready), "cluster").wait(self._parity)
         for slab in self._slabs:
-            band = slab.row // WGMMA_M
+            band = slab.row // plan.band_rows[0]
             registers = sums.registers(band, slab.span)
             with ptx.when(self.owns(slab) & self._in_range(tile, band)):
                 clear(registers)

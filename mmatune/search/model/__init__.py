@@ -1,18 +1,18 @@
 """The analytic cost model. Its times are predictions, good for a shortlist and not for the last 5%.
 
-`hopper`, `warps` and `triton` describe a kernel's work, `formula` turns any such description into a time, and
+`families` and `triton` describe a kernel's work, `formula` turns any such description into a time, and
 `fit` moves the formula's constants toward measured times. See docs/cost-model.md.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 
 import numpy as np
 
-from mmatune.plan import Plan, WarpPlan, WgmmaPlan
+from mmatune.isa.families import declared_in
+from mmatune.plan import Plan
 from mmatune.problem import Problem
-from mmatune.search.model import hopper, warps
 from mmatune.search.model.bounds import name_bound
 from mmatune.search.model.constants import DEFAULT, Constants
 from mmatune.search.model.fit import fit
@@ -25,6 +25,9 @@ __all__ = ["DEFAULT", "Constants", "Estimate", "describe", "estimate", "predict"
 # The prior's weight. Moving a constant by a third costs as much as one time that is 7% out.
 _HOLD = 12.0
 _ITERATIONS = 8
+_DESCRIPTIONS: Mapping[str, Callable[[Plan, MainLoop | None], Work]] = declared_in(
+    f"{__name__}.families", "describe"
+)
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,7 @@ class Estimate:
 
 
 def describe(plan: Plan, sass: MainLoop | None = None) -> Work:
-    if isinstance(plan, WgmmaPlan):
-        return hopper.describe(plan, sass)
-    assert isinstance(plan, WarpPlan)
-    return warps.describe(plan, sass)
+    return _DESCRIPTIONS[plan.config.family](plan, sass)
 
 
 def predict(plan: Plan, constants: Constants = DEFAULT, sass: MainLoop | None = None) -> Estimate:

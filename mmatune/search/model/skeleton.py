@@ -1,17 +1,17 @@
-"""The work that our kernels share, whatever the family: tiles, splits, traffic to DRAM, and the finish."""
+"""The work that our kernels share, whatever the family: tiles, splits, traffic to DRAM, and the epilogue."""
 
 from functools import lru_cache
 from typing import NamedTuple
 
+from mmatune.arithmetic import ceil_div
 from mmatune.isa.gpus import Gpu
-from mmatune.plan import Plan, ceil_div
-from mmatune.problem import Problem
-from mmatune.search.model.work import SCHEDULERS, Number, readings
+from mmatune.plan import Plan
+from mmatune.problem import Epilogue, Problem
+from mmatune.search.model.work import Number, readings
 
 SIGNAL_TRIPS = 2  # the fence after a split's writes, and its atomic
 _STREAM_K_INSTRUCTIONS = 200  # its scheduler divides several times
 _SECOND_CTA_INSTRUCTIONS = 100  # of set-up
-_ISSUE_SHARE = 0.75 / SCHEDULERS  # of an SM's issue slots that one warp's epilogue takes
 _PIECES_INSTRUCTIONS = 1.5  # more for each element of an output that is not aligned
 _PIECES_WASTE = 1.25  # the sectors at the ends of its rows are written in parts
 # L2's bytes a clock over the H100's: as fitted to Triton's timings, and otherwise an estimate for each SM.
@@ -58,11 +58,7 @@ def card(gpu: Gpu) -> dict[str, Number]:
 @lru_cache(maxsize=256)
 def _unpadded_bytes(problem: Problem) -> dict[str, float]:
     """Of each tensor, for the whole batch. The padding of rows is neither read nor written."""
-    shapes = {tensor: problem.tensor(tensor).stored_shape for tensor in problem.tensors}
-    return {
-        tensor: problem.tensor(tensor).copies * outer * inner * problem.tensor(tensor).dtype.bits / 8
-        for tensor, (outer, inner) in shapes.items()
-    }
+    return {name: tensor.unpadded_bytes for name, tensor in problem.tensors.items()}
 
 
 def traffic(plan: Plan, clusters: int, rows: int, columns: int, streamed_units: int) -> dict[str, Number]:
@@ -87,7 +83,8 @@ def traffic(plan: Plan, clusters: int, rows: int, columns: int, streamed_units: 
         "reread_bytes": batch * sum(again),
         "footprint_bytes": footprint,
         "evicted_bytes": batch * evicted,
-        "scattered_bytes": streamed_units * (a / rows * (columns > 1) + b / columns * (rows > 1)),
+        "scattered_bytes": streamed_units
+        * ((a / rows if columns > 1 else 0) + (b / columns if rows > 1 else 0)),
         "scattered_footprint": a / b_readings + b / a_readings,
         "repacks": bool(plan.repacked),
         "repacked_bytes": sum(nbytes[source.tensor] for source in plan.repacked),
@@ -96,7 +93,7 @@ def traffic(plan: Plan, clusters: int, rows: int, columns: int, streamed_units: 
 
 def set_up_instructions(stream_k: bool, ctas: int) -> int:
     """Beyond those of a plain kernel, for an SM that holds this many CTAs."""
-    return _STREAM_K_INSTRUCTIONS * stream_k + _SECOND_CTA_INSTRUCTIONS * (ctas - 1)
+    return (_STREAM_K_INSTRUCTIONS if stream_k else 0) + _SECOND_CTA_INSTRUCTIONS * (ctas - 1)
 
 
 def sums_per_thread(plan: Plan) -> int:
@@ -117,19 +114,30 @@ def scale_instructions(plan: Plan) -> float:
     return (20 + 3 * own_rows) * config.tile[2] / config.promote_k
 
 
-def finish(plan: Plan, store_instructions: float, owned: float = 1.0) -> dict[str, Number]:
+def _fused_instructions(epilogue: Epilogue) -> int:
+    """For each element."""
+    if epilogue.is_identity:
+        return 0
+    vectors = 2 if epilogue.scales == "row" else int(epilogue.bias)
+    return (
+        1
+        + vectors
+        + (3 if epilogue.beta else 0)
+        + (epilogue.activation.instructions if epilogue.activation else 0)
+    )
+
+
+def epilogue(
+    plan: Plan, store_instructions: float, owned: float = 1.0, queueing: float = 1.0
+) -> dict[str, Number]:
     """The fields of `Work` for a tile's way from sums to output, of which this CTA stores the `owned` share.
 
-    `store_instructions` are those for each sum of a plain, aligned product.
+    `store_instructions` are those for each sum of a plain, aligned product. Each takes `queueing` issue slots.
     """
     problem, (tile_m, tile_n, _), (rows, columns) = plan.problem, plan.config.tile, plan.extents
     output_bytes = min(tile_m, rows) * min(tile_n, columns) * plan.output_size * owned
-    each = store_instructions + _PIECES_INSTRUCTIONS * (not plan.output_aligned)
-    by_row = problem.scales == "row"
-    if not problem.epilogue.is_identity:
-        each += 1 + problem.relu + by_row + 3 * bool(problem.beta) + (problem.bias or by_row)
-    # One warp leaves gaps between its instructions, but several on one scheduler queue for it.
-    each *= max(plan.team * _ISSUE_SHARE, 1) if plan.config.family != "wgmma" else 1
+    each = store_instructions if plan.output_aligned else store_instructions + _PIECES_INSTRUCTIONS
+    each = (each + _fused_instructions(problem.epilogue)) * queueing
     return {
         "output_bytes": output_bytes,
         "store_instructions": each * sums_per_thread(plan) * owned,

@@ -10,10 +10,11 @@ from math import gcd
 from pathlib import Path
 from typing import NamedTuple
 
+from mmatune.arithmetic import ceil_div
+from mmatune.isa.families.wgmma import WARPGROUP_WARPS, WGMMA_M
 from mmatune.isa.gpus import MAX_REGISTERS, REGISTERS_PER_SM, SMEM_RESERVED, Gpu
-from mmatune.isa.instructions import WARP, WARPGROUP_WARPS, WGMMA_M
+from mmatune.isa.instructions import WARP
 from mmatune.isa.types import FP8, TYPES
-from mmatune.plan import ceil_div
 from mmatune.search.model.constants import Constants
 from mmatune.search.model.skeleton import card
 from mmatune.search.model.work import LINE_BYTES, SCHEDULERS, Work, readings

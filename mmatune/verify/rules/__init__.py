@@ -6,53 +6,38 @@ Its name is stable, so that results can be grouped by it. Two families may each 
 
 from collections.abc import Iterable
 
-from mmatune.plan import Plan, WgmmaPlan
+from mmatune.isa.families import declared_in
+from mmatune.plan import Plan
 from mmatune.records import Rejection
-from mmatune.verify.rules import common, problems, warps, wgmma
-from mmatune.verify.rules.common import MAX_PROMOTE_K, MAX_SPLIT_K, MAX_WORKSPACE_BYTES
-from mmatune.verify.rules.problems import INPUT_TYPES, OUTPUT_TYPES, families
-from mmatune.verify.rules.rule import Rule, rule
+from mmatune.verify.rules import common, problems
+from mmatune.verify.rules.common import MAX_STAGES
+from mmatune.verify.rules.problems import INPUT_TYPES, OUTPUT_TYPES, able_families, output_types
+from mmatune.verify.rules.rule import Rule, joined, rule
 
 __all__ = [
     "INPUT_TYPES",
-    "MAX_PROMOTE_K",
-    "MAX_SPLIT_K",
     "MAX_STAGES",
-    "MAX_WORKSPACE_BYTES",
     "OUTPUT_TYPES",
     "RULES",
     "Rule",
+    "able_families",
     "check",
     "families",
-    "least_stages",
+    "joined",
+    "named",
+    "output_types",
+    "rule",
 ]
 
-MAX_STAGES = 32
+_OF_FAMILIES = (each for rules in declared_in(f"{__name__}.families", "RULES").values() for each in rules)
+RULES: list[Rule] = sorted(
+    [*problems.RULES, *common.RULES, *dict.fromkeys(_OF_FAMILIES)], key=lambda each: each.level
+)
+families = able_families
 
 
-def least_stages(plan: Plan) -> int:
-    return wgmma.least_stages(plan) if isinstance(plan, WgmmaPlan) else 2
-
-
-@rule(Plan, "stages")
-def ring_depth(plan: Plan) -> str | None:
-    stages, least = plan.config.stages, least_stages(plan)
-    if least <= stages <= MAX_STAGES:
-        return None
-    return f"stages = {stages}; it runs from {least}, which a consumer may hold at once, to {MAX_STAGES}"
-
-
-# From the most basic to the most particular, which is the order in which they are reported.
-RULES: list[Rule] = [
-    problems.architecture, problems.types, problems.stride_size, problems.device_memory,
-    common.family, wgmma.family_knobs, warps.family_knobs, common.instruction,
-    wgmma.warpgroups, wgmma.threads, warps.threads, common.tile_divisibility, common.tile_depth,
-    common.promotion, common.block_scales, warps.opaque_fragments, wgmma.swizzle_width, warps.swizzle_width,
-    wgmma.entry_registers, wgmma.register_budget, warps.register_budget, warps.body_size,
-    wgmma.commit_depth, wgmma.overlap_halves, wgmma.overlap_depth, wgmma.register_operand, wgmma.shrunken_box,
-    wgmma.cluster_size, wgmma.multicast_share, wgmma.cluster_reduction, common.splitting, common.workspace_size,
-    ring_depth, wgmma.shared_memory, warps.shared_memory,
-]  # fmt: skip
+def named(*names: str) -> list[Rule]:
+    return [each for each in RULES if each.name in names]
 
 
 def check(plan: Plan, rules: Iterable[Rule] = RULES) -> list[Rejection]:

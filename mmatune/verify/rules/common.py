@@ -1,56 +1,75 @@
 """Rules that hold in every family."""
 
+from mmatune.config import DEFAULTS, KNOBS, format_pins
+from mmatune.isa.families import FAMILIES
 from mmatune.isa.gpus import MAX_CLUSTER
-from mmatune.isa.instructions import shapes
+from mmatune.isa.instructions import ARCHS, instructions, listed, shapes
 from mmatune.plan import Plan
+from mmatune.plan.base import MAX_SLICES
 from mmatune.problem import SCALE_BLOCK
-from mmatune.verify.rules.problems import families
-from mmatune.verify.rules.rule import joined, rule
+from mmatune.verify.rules.problems import able_families
+from mmatune.verify.rules.rule import Level, joined, rule, rules_in
 
 MAX_SPLIT_K = 64
 MAX_WORKSPACE_BYTES = 2**28
 MAX_PROMOTE_K = 8192  # the emulator's check has to span two promotions
-MAX_SLICES = 64  # instructions along a tile's K
+MAX_STAGES = 32
+_FOREIGN = {family: [knob for knob in KNOBS.values() if family not in knob.families] for family in FAMILIES}
 
 
-@rule(Plan, "family")
+@rule(Plan, "family", level=Level.INSTRUCTION)
 def family(plan: Plan) -> str | None:
-    p, chosen, able = plan.problem, plan.config.family, families(plan.problem, plan.gpu.arch)
+    """A family that multiplies these types on this card."""
+    p, chosen, able = plan.problem, plan.config.family, able_families(plan.problem, plan.gpu.arch)
     if chosen in able or not able:  # with none, it is the types that are at fault
         return None
-    if chosen in families(p, "sm_90a"):
-        return f"{chosen} needs sm_90a, and {plan.gpu.name} is {plan.gpu.arch}; use {' or '.join(able)}"
+    if arch := next((arch for arch in ARCHS if chosen in able_families(p, arch)), None):
+        return f"{chosen} needs {arch}, and {plan.gpu.name} is {plan.gpu.arch}; use {' or '.join(able)}"
     return f"{chosen} does not multiply {p.a} by {p.b} into {p.acc}; use {' or '.join(able)}"
 
 
-@rule(Plan, "instr")
+@rule(Plan, "family", level=Level.INSTRUCTION)
+def family_knobs(plan: Plan) -> str | None:
+    """The knobs of other families at their defaults, and for wgmma at most 2 CTAs to an SM."""
+    config, most = plan.config, plan.family.most_ctas_per_sm
+    foreign = [knob for knob in _FOREIGN[config.family] if getattr(config, knob.name) != DEFAULTS[knob.name]]
+    if foreign:
+        settings = format_pins({knob.name: getattr(config, knob.name) for knob in foreign})
+        owners = " and ".join(dict.fromkeys(name for knob in foreign for name in knob.families))
+        return f"{settings} is only for {owners}, and the family is {config.family}"
+    if config.ctas_per_sm > most:
+        return f"ctas_per_sm = {config.ctas_per_sm} is over {config.family}'s limit of {most}"
+    return None
+
+
+@rule(Plan, "instr", level=Level.INSTRUCTION)
 def instruction(plan: Plan) -> str | None:
+    """A shape that the PTX ISA has for these types."""
     p, config = plan.problem, plan.config
     legal = shapes(plan.gpu.arch, config.family, p.a, p.b, p.acc)
     if config.instr in legal or not legal:
         return None
-    missing = f"{config.family} has no {joined(config.instr)} for {p.a}"
-    if config.family != "wgmma":
-        return f"{missing} on {plan.gpu.arch}; its shapes are {', '.join(map(joined, legal))}"
-    (m, first, k), last = legal[0], legal[-1][1]
-    steps = "steps of 8" + " to 32, and then of 16" * (p.acc == "s32")
-    return f"{missing}; M is {m}, K is {k}, and N runs from {first} to {last} in {steps}"
+    alike = (config.family, p.a, p.b, p.acc)
+    others = listed([i for i in instructions(plan.gpu.arch) if (i.family, i.a, i.b, i.acc) == alike])
+    missing = f"{config.family} has no {joined(config.instr)} for {p.a} on {plan.gpu.arch}"
+    return f"{missing}; its shapes are {others.replace('*', '')}"
 
 
 @rule(Plan, "instr", "warps", "tile_mn")
 def tile_divisibility(plan: Plan) -> str | None:
-    member = "warpgroup" if plan.config.family == "wgmma" else "warp"
+    """A tile that is whole instructions for every warp or warpgroup."""
     for name, tile, block, count in zip("MN", plan.config.tile, plan.block, plan.members, strict=False):
         if tile % (block * count):
             return (
                 f"tile {name} = {tile} is no multiple of {block * count}: "
-                f"the instruction's {block} times {count} {member}(s) along {name}"
+                f"the instruction's {block} times {count} {plan.family.member}(s) along {name}"
             )
     return None
 
 
 @rule(Plan, "instr", "tile_k")
 def tile_depth(plan: Plan) -> str | None:
+    """A tile K of whole instructions, at most 64."""
     tile_k, instr_k = plan.config.tile[2], plan.config.instr[2]
     if tile_k % instr_k:
         return f"tile K = {tile_k} is no multiple of the instruction's {instr_k}"
@@ -60,6 +79,9 @@ def tile_depth(plan: Plan) -> str | None:
 
 @rule(Plan, "instr", "tile_k", "promote_k", "unroll")
 def promotion(plan: Plan) -> str | None:
+    """A `promote_k` of whole instructions, at most 8192, that divides or is a multiple of tile K times `unroll`;
+    `never` for integers.
+    """
     promote_k, body_k, instr_k = plan.config.promote_k, plan.body_k, plan.config.instr[2]
     if promote_k is None:
         return None
@@ -76,6 +98,7 @@ def promotion(plan: Plan) -> str | None:
 
 @rule(Plan, "tile_k", "promote_k")
 def block_scales(plan: Plan) -> str | None:
+    """With block scales, a `promote_k` that divides 128, and tile K times `unroll` too if K is split."""
     config, promote_k = plan.config, plan.config.promote_k
     if plan.problem.scales != "block":
         return None
@@ -86,19 +109,33 @@ def block_scales(plan: Plan) -> str | None:
     return None
 
 
-@rule(Plan)
+@rule(Plan, level=Level.MEMORY)
 def splitting(plan: Plan) -> str | None:
+    """At most 64 splits, and none beside stream-K."""
     splits = plan.config.split_k
     if plan.config.stream_k and splits > 1:
         return f"stream_k divides K itself, so split_k must be 1, not {splits}"
     return f"split_k = {splits} is over the limit of {MAX_SPLIT_K}" if splits > MAX_SPLIT_K else None
 
 
-@rule(Plan, "warps", "tile_mn", "swap")
+@rule(Plan, "warps", "tile_mn", "swap", level=Level.MEMORY)
 def workspace_size(plan: Plan) -> str | None:
+    """A workspace of at most 256 MiB."""
     if not plan.uses_workspace or plan.cluster_size > MAX_CLUSTER:
         return None
     needed = plan.workspace_bytes(plan.resident_clusters)
     if needed <= MAX_WORKSPACE_BYTES:
         return None
     return f"the partial sums take a workspace of {needed} B; the limit is {MAX_WORKSPACE_BYTES} B"
+
+
+@rule(Plan, "stages", level=Level.MEMORY)
+def ring_depth(plan: Plan) -> str | None:
+    """From 2 to 32 stages, and as many as the main loop holds at once."""
+    stages, least = plan.config.stages, plan.least_stages
+    if least <= stages <= MAX_STAGES:
+        return None
+    return f"stages = {stages}; it runs from {least}, which a consumer may hold at once, to {MAX_STAGES}"
+
+
+RULES = rules_in(globals())

@@ -3,14 +3,14 @@
 from mmatune.isa.instructions import FAMILIES, arch_version, instructions, shapes
 from mmatune.plan import Plan
 from mmatune.problem import Problem
-from mmatune.verify.rules.rule import rule
+from mmatune.verify.rules.rule import Level, rule, rules_in
 
 INPUT_TYPES = ("f16", "bf16", "tf32", "e4m3", "e5m2", "s8", "u8", "s4", "u4", "f64")
 OUTPUT_TYPES = ("f16", "bf16", "f32")
 MAX_STRIDE_BYTES = 2**31  # strides are 32-bit parameters
 
 
-def families(problem: Problem, arch: str) -> tuple[str, ...]:
+def able_families(problem: Problem, arch: str) -> tuple[str, ...]:
     """Those that multiply the problem's types on this architecture."""
     return tuple(family for family in FAMILIES if shapes(arch, family, problem.a, problem.b, problem.acc))
 
@@ -19,8 +19,9 @@ def output_types(acc: str) -> tuple[str, ...]:
     return {"s32": ("s32", *OUTPUT_TYPES), "f64": ("f64", "f32")}.get(acc, OUTPUT_TYPES)
 
 
-@rule(Plan)
+@rule(Plan, level=Level.PROBLEM)
 def architecture(plan: Plan) -> str | None:
+    """sm_80 or later, and sm_90a for `--pdl`."""
     name, arch = plan.gpu.name, plan.gpu.arch
     if arch_version(arch) < 80:
         return f"{name} is {arch}; kernels are generated for sm_80 and later"
@@ -29,28 +30,30 @@ def architecture(plan: Plan) -> str | None:
     return None
 
 
-@rule(Plan)
+@rule(Plan, level=Level.PROBLEM)
 def types(plan: Plan) -> str | None:
+    """Input, accumulator and output types that a kernel takes on this card."""
     p, arch = plan.problem, plan.gpu.arch
     if p.a not in INPUT_TYPES or p.b not in INPUT_TYPES:
-        hint = "; f32 data is multiplied as tf32" * ("f32" in (p.a, p.b))
+        hint = "; f32 data is multiplied as tf32" if "f32" in (p.a, p.b) else ""
         return f"no kernel takes {p.a} x {p.b}; inputs are {', '.join(INPUT_TYPES)}{hint}"
-    if not families(p, "sm_90a"):
+    if not able_families(p, "sm_90a"):
         sums = sorted({i.acc for i in instructions("sm_90a") if (i.a, i.b) == (p.a, p.b)})
         if not sums:
             return (
                 f"no instruction multiplies {p.a} by {p.b}; only e4m3 and e5m2, s8 and u8, or s4 and u4 mix"
             )
         return f"no instruction accumulates {p.a} in {p.acc}; the accumulator is {' or '.join(sums)}"
-    if not families(p, arch) and instructions(arch):
+    if not able_families(p, arch) and instructions(arch):
         return f"{plan.gpu.name} is {arch}, and {p.a} needs sm_89 or later"
     if p.out not in output_types(p.acc):
         return f"no kernel writes {p.out} from sums in {p.acc}; outputs are {', '.join(output_types(p.acc))}"
     return None
 
 
-@rule(Plan)
+@rule(Plan, level=Level.PROBLEM)
 def stride_size(plan: Plan) -> str | None:
+    """Rows at most 2 GiB apart."""
     strides = {"A": plan.source("a").stride_bytes, "B": plan.source("b").stride_bytes}
     for tensor, name in zip("abc", ("A", "B", "the output"), strict=True):
         if (stride := max(plan.problem.tensor(tensor).stride_bytes, strides.get(name, 0))) > MAX_STRIDE_BYTES:
@@ -58,11 +61,15 @@ def stride_size(plan: Plan) -> str | None:
     return None
 
 
-@rule(Plan)
+@rule(Plan, level=Level.PROBLEM)
 def device_memory(plan: Plan) -> str | None:
+    """Room on the card for the matrices and their packed copies."""
     packed = sum(plan.problem.batch * source.batch_bytes for source in plan.repacked)
     needed = plan.problem.total_bytes + packed
     if needed <= plan.gpu.memory_bytes:
         return None
-    copies = " with their packed copies" * bool(packed)
+    copies = " with their packed copies" if packed else ""
     return f"the matrices take {needed} B{copies}; {plan.gpu.name} has {plan.gpu.memory_bytes} B"
+
+
+RULES = rules_in(globals())

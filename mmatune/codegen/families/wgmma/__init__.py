@@ -1,1 +1,5 @@
 """The wgmma kernel."""
+
+from mmatune.codegen.families.wgmma.kernel import WgmmaKernel
+
+KERNEL = WgmmaKernel

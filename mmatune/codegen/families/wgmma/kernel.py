@@ -14,7 +14,8 @@ from mmatune.codegen.reduction.split_k import Reduction, ThroughCluster
 from mmatune.codegen.scheduler import Tile
 from mmatune.codegen.skeleton import Skeleton
 from mmatune.codegen.threads import Consumer
-from mmatune.isa.instructions import WARP, WARPGROUP_WARPS
+from mmatune.isa.families.wgmma import WARPGROUP_WARPS
+from mmatune.isa.instructions import WARP
 from mmatune.plan import BARRIER_BYTES, WgmmaPlan
 
 
@@ -34,7 +35,11 @@ class WgmmaKernel(Skeleton[WgmmaPlan]):
             if param.tensor_map
         }
         self._ring = Ring(ptx, plan, self._shared)
-        self._reduction_barriers = self._ring.end + plan.turn_barriers * BARRIER_BYTES
+        self._reduction_barriers = self._ring.end + plan.pingpong_barriers * BARRIER_BYTES
+
+    @property
+    def ptx_version(self) -> str:
+        return "8.4" if {self._plan.problem.a, self._plan.problem.b} == {"s8", "u8"} else super().ptx_version
 
     def _set_up(self) -> None:
         ptx, producer_warp = self._ptx, self._plan.consumers * WARPGROUP_WARPS
@@ -53,7 +58,7 @@ class WgmmaKernel(Skeleton[WgmmaPlan]):
         # Three warps set up side by side: on a small problem this is on the critical path.
         with ptx.when(self._thread < plan.config.stages):
             self._ring.initialise(slot=self._thread)
-        if plan.turn_barriers or plan.cluster_splits > 1:
+        if plan.pingpong_barriers or plan.cluster_splits > 1:
             with ptx.when(self._thread.equals(WARP)):
                 PingPong.initialise(ptx, plan, self._ring.end)
                 if plan.cluster_splits > 1:
@@ -83,13 +88,13 @@ class WgmmaKernel(Skeleton[WgmmaPlan]):
         ptx, plan, ring = self._ptx, self._plan, self._ring
         cursor = Cursor(ring, producer=False)
         self._loop = MainLoop(ptx, plan, ring, cursor, Releaser(ring, self._cta, thread), thread)
-        self._turns = PingPong(ptx, plan, ring.end, thread, cursor)
+        self._pingpong = PingPong(ptx, plan, ring.end, thread, cursor)
 
-    def _turn(self, tile: Tile) -> AbstractContextManager[None]:
-        return self._turns.take(tile.passes * self._plan.config.unroll)
+    def _tile_scope(self, tile: Tile) -> AbstractContextManager[None]:
+        return self._pingpong.take(tile.passes * self._plan.config.unroll)
 
     def _main_loop(self, tile: Tile) -> Accumulator:
-        return self._loop.compute(tile, all_issued=self._turns.hand_over)
+        return self._loop.compute(tile, all_issued=self._pingpong.hand_over)
 
     def _reduction(self, thread: Consumer) -> Reduction:
         if self._plan.cluster_splits == 1:

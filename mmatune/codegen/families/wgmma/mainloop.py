@@ -11,7 +11,7 @@ from mmatune.codegen.reduction.promotion import Promotion
 from mmatune.codegen.scheduler import Tile
 from mmatune.codegen.threads import Consumer
 from mmatune.plan import WgmmaPlan
-from mmatune.plan.order import Op
+from mmatune.plan.families.wgmma_order import Op
 
 
 class MainLoop:

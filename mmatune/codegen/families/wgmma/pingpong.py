@@ -11,7 +11,7 @@ from mmatune.codegen.loads.ring import Cursor
 from mmatune.codegen.ptx.builder import Address, Builder, Reg
 from mmatune.codegen.ptx.hopper import Mbarrier
 from mmatune.codegen.threads import Consumer
-from mmatune.isa.instructions import WARPGROUP_WARPS
+from mmatune.isa.families.wgmma import WARPGROUP_WARPS
 from mmatune.plan import BARRIER_BYTES, WgmmaPlan
 
 
@@ -20,7 +20,7 @@ class PingPong:
 
     @staticmethod
     def initialise(ptx: Builder, plan: WgmmaPlan, barriers: Reg) -> None:
-        for team in range(plan.turn_barriers):
+        for team in range(plan.pingpong_barriers):
             Mbarrier(ptx, Address(barriers, team * BARRIER_BYTES)).init(plan.team * WARPGROUP_WARPS)
 
     def __init__(

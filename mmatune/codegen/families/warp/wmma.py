@@ -6,7 +6,7 @@ from itertools import product
 from mmatune.codegen.accumulator import Accumulator, Cell, cells
 from mmatune.codegen.epilogue.direct_store import Strips
 from mmatune.codegen.epilogue.fused import FusedEpilogue
-from mmatune.codegen.families.mma import Addresses, Fragments, Reader
+from mmatune.codegen.families.warp.mma import Addresses, Fragments, Reader
 from mmatune.codegen.ptx.builder import Address, Builder, Reg
 from mmatune.codegen.ptx.numbers import convert, kind_of, load, store
 from mmatune.codegen.threads import Consumer
@@ -56,7 +56,7 @@ class FragmentStrips(Strips):
     """The bias and the addend are loaded as a fragment of the accumulator's own type, and applied to it there.
 
     Two fragments of one type lie alike, so that needs no layout. An s32 fragment carries f32 results as bits.
-    An f16 fragment has no room for them, so it is stored as it is and finished as an mma's sums would be.
+    An f16 fragment has no room for them, so it is stored as it is, and meets the epilogue as an mma's sums do.
     """
 
     def __init__(self, ptx: Builder, plan: WarpPlan, thread: Consumer, buffer: Reg) -> None:
@@ -66,8 +66,8 @@ class FragmentStrips(Strips):
         self._form = f"sync.aligned.row.{_shape(plan)}.shared.{plan.problem.acc}"
         self._carried = "f16" if plan.problem.acc == "f16" else plan.problem.epilogue.work_type
 
-    def _finished(
-        self, finish: FusedEpilogue, sums: Accumulator, band: int, columns: range
+    def _output_values(
+        self, fused: FusedEpilogue, sums: Accumulator, band: int, columns: range
     ) -> dict[Cell, Reg]:
         ptx, plan, strip, sync = self._ptx, self._plan, self._strip, self._thread.sync_warp
         row, pair = self._thread.quad()
@@ -76,22 +76,22 @@ class FragmentStrips(Strips):
             Address(own, r * strip.pitch + c * strip.size)
             for r, c in cells(plan, 0, range(strip.columns))[::2]
         ]
-        finished: dict[Cell, Reg] = {}
+        output: dict[Cell, Reg] = {}
         narrow = self._carried == "f16"
         for first in columns[:: strip.columns]:
             places = cells(plan, band, span := range(first, first + strip.columns))
             fragment = sums.registers(band, span)
             sync()
             if not narrow:
-                terms = finish.terms(places)
+                terms = fused.terms(places)
                 values = [convert(value, self._carried) for value in fragment]
-                results = finish.combine(values, terms and self._as_fragment(terms, pairs, fragment))
+                results = fused.combine(values, terms and self._as_fragment(terms, pairs, fragment))
                 fragment = self._as_bits_of(plan.problem.acc, results)
             ptx.emit(f"wmma.store.d.{self._form}", Address(self._scratch), fragment, self._stride)
             sync()
             loaded = [value for address in pairs for value in load(ptx, "shared", address, self._carried, 2)]
-            finished |= zip(places, finish(places, loaded) if narrow else loaded, strict=True)
-        return finished
+            output |= zip(places, fused(places, loaded) if narrow else loaded, strict=True)
+        return output
 
     def _as_fragment(self, terms: Sequence[Reg], pairs: Sequence[Address], like: Sequence[Reg]) -> list[Reg]:
         for index, address in enumerate(pairs):

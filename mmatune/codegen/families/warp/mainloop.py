@@ -8,8 +8,8 @@ from itertools import product
 
 from mmatune.arithmetic import ceil_div
 from mmatune.codegen.accumulator import Accumulator, block_columns
-from mmatune.codegen.families.mma import Fragments, Mma, Multiplier
-from mmatune.codegen.families.wmma import Wmma
+from mmatune.codegen.families.warp.mma import Fragments, Mma, Multiplier
+from mmatune.codegen.families.warp.wmma import Wmma
 from mmatune.codegen.loads.cp_async import Feed, commit_copies, wait_for_copies
 from mmatune.codegen.ptx.builder import Builder, Reg
 from mmatune.codegen.ptx.numbers import clear, kind_of, zero

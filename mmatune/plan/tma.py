@@ -1,25 +1,19 @@
-"""The plan of a wgmma kernel: a producer warpgroup that loads by TMA, and consumer warpgroups."""
+"""The TMA pipeline: a producer fills a ring of stages under mbarriers, and TMA stores an aligned output."""
 
 from functools import cached_property
 
-from mmatune.arithmetic import ceil_div, round_up
-from mmatune.isa.gpus import MAX_REGISTERS, REGISTERS_PER_SM
-from mmatune.isa.instructions import WARPGROUP, WARPGROUP_WARPS, WGMMA_M
+from mmatune.arithmetic import round_up
 from mmatune.isa.smem import SWIZZLE_ALIGNMENT, TMA_ALIGNMENT, OperandTile
 from mmatune.launch import Packed, Param, Tensor, TensorMap
-from mmatune.plan.base import Plan, Registers
-from mmatune.plan.order import Loop, LoopKnobs, order
+from mmatune.plan.base import Plan
 from mmatune.plan.sources import Input
 from mmatune.plan.staging import Staging, slab_bytes, stage_output
 
 BARRIER_BYTES = 8
-PRODUCER_REGISTERS = 24  # the least that setmaxnreg takes
-_ROOMY_PRODUCER_REGISTERS = 40  # one that issues many boxes spills with fewer
-_ROOM = 40  # registers beside its accumulators with which a consumer can spare the producer that many
 
 
-class WgmmaPlan(Plan, families=("wgmma",)):
-    member_threads = WARPGROUP
+class TmaPlan(Plan):
+    ring_holds_output = False
 
     # The operands
 
@@ -40,46 +34,6 @@ class WgmmaPlan(Plan, families=("wgmma",)):
     def b(self) -> OperandTile:
         return self._operand(self.tensors[1], self.config.tile[1], self.config.cluster[0])
 
-    # Warps and registers
-
-    @property
-    def warpgroups(self) -> tuple[int, int]:
-        """The warpgroups that compute one tile, along its rows and columns."""
-        return ceil_div(self.config.warps[0], WARPGROUP_WARPS), self.config.warps[1]
-
-    @property
-    def members(self) -> tuple[int, int]:
-        return self.warpgroups
-
-    @property
-    def threads(self) -> int:
-        return (self.consumers + 1) * WARPGROUP
-
-    @property
-    def band_rows(self) -> tuple[int, int]:
-        return WGMMA_M, WGMMA_M // WARPGROUP_WARPS
-
-    @cached_property
-    def registers(self) -> Registers:
-        entry = REGISTERS_PER_SM // (self.threads * self.config.ctas_per_sm) // 8 * 8
-        if entry > MAX_REGISTERS:
-            return Registers(MAX_REGISTERS, MAX_REGISTERS, MAX_REGISTERS)
-        # The pool is what the CTA enters with, not the whole register file: 504 for three warpgroups.
-        pool = entry * (self.consumers + 1)
-        consumer = (pool - _ROOMY_PRODUCER_REGISTERS) // self.consumers // 8 * 8
-        if consumer < max(self.accumulator_registers + _ROOM, entry + 8) or self.config.a_from != "shared":
-            consumer = (pool - PRODUCER_REGISTERS) // self.consumers // 8 * 8
-        return Registers(entry, min(pool - consumer * self.consumers, _ROOMY_PRODUCER_REGISTERS), consumer)
-
-    # The main loop
-
-    @cached_property
-    def loop(self) -> Loop:
-        c = self.config
-        inside = c.promote_k if c.promote_k is not None and c.promote_k <= self.body_k else None
-        sizes = c.tile[2], c.instr[2], self.repeats, inside
-        return order(LoopKnobs(*sizes, c.unroll, c.commit_k, c.in_flight, c.release, c.overlap, c.a_from))
-
     # Shared memory: the consumers' output buffers, the ring, a cluster's partial sums, then the barriers
 
     @property
@@ -89,8 +43,8 @@ class WgmmaPlan(Plan, families=("wgmma",)):
 
     @cached_property
     def stage_bytes(self) -> int:
-        """wgmma reads 64 rows even of a shrunken A. What lies past it is junk, but must be in the same stage."""
-        overrun = (WGMMA_M - self.config.a_rows) * self.a.width if self.config.a_rows else 0
+        """The instruction reads all its rows even of a shrunken A. The junk past it must be in the same stage."""
+        overrun = (self.band_rows[0] - self.config.a_rows) * self.a.width if self.config.a_rows else 0
         return self.a.nbytes + max(self.b.nbytes, overrun)
 
     @property
@@ -98,20 +52,20 @@ class WgmmaPlan(Plan, families=("wgmma",)):
         return self.consumers * self.part_bytes if self.cluster_splits > 1 else 0
 
     @property
-    def turn_barriers(self) -> int:
+    def pingpong_barriers(self) -> int:
         return self.teams if self.teams > 1 else 0
 
     @property
     def _other_barriers(self) -> int:
-        """Beside the ring's. A warpgroup that reduces in a cluster has two."""
-        return self.turn_barriers + (2 * self.consumers if self.cluster_splits > 1 else 0)
+        """Beside the ring's. A consumer that reduces in a cluster has two."""
+        return self.pingpong_barriers + (2 * self.consumers if self.cluster_splits > 1 else 0)
 
     @property
     def _least_staging_bytes(self) -> int:
         if self.output_aligned:
             return self.consumers * slab_bytes(self.part[1], self.output_size)
         # A transposed output goes out from the registers, and any other through a strip for each warp.
-        strips = 0 if self.config.swap else self.consumers * WARPGROUP_WARPS
+        strips = 0 if self.config.swap else self.consumers * self.family.member_warps
         return round_up(strips * self.strip.nbytes, SWIZZLE_ALIGNMENT)
 
     def least_shared_bytes(self, stages: int) -> int:

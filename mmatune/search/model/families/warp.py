@@ -4,11 +4,12 @@ from functools import cache
 from math import gcd
 from typing import NamedTuple
 
+from mmatune.arithmetic import ceil_div
 from mmatune.isa.gpus import Gpu
 from mmatune.isa.instructions import WARP, is_emulated
 from mmatune.isa.types import FP8, TYPES
 from mmatune.isa.warp_tile import WarpTile
-from mmatune.plan import WarpPlan, ceil_div
+from mmatune.plan import WarpPlan
 from mmatune.plan.sources import Input
 from mmatune.plan.staging import STRIP_ROWS
 from mmatune.search.model import skeleton
@@ -26,6 +27,8 @@ _LEAST_CLOCKS = 3  # that an instruction holds a quarter of an SM's tensor cores
 _BARRIER_DRAINS, _STALLED_SHARE = 0.3, 0.15
 _COPY_LINES = 2  # a warp's cp.async costs as much as this many requests, however narrow it is
 _SLICE_BYTES = 32  # of K, in the deepest instructions; ptxas orders shallower ones alike
+# Of an SM's issue slots, for one warp's epilogue. It leaves gaps, but several warps on one scheduler queue.
+_ISSUE_SHARE = 0.75 / SCHEDULERS
 _STRIP_ROUNDS = 0.5  # a strip has no fence, and only its own warp waits for it
 
 
@@ -56,14 +59,14 @@ def step_instructions(plan: WarpPlan) -> float:
     """Of one warp in one K step, less a promotion outside the loop's body."""
     config, problem = plan.config, plan.problem
     product = _product(plan.gpu, config.family, config.instr, problem.a, problem.acc)
-    count = _STEP + _BACK_EDGE / config.unroll + plan.slices * _SLICE * (not plan.is_wmma)
+    count = _STEP + _BACK_EDGE / config.unroll + (0 if plan.is_wmma else plan.slices * _SLICE)
     count += plan.repeats[0] * plan.repeats[1] * plan.slices * product.instructions
     for tensor, tile, rows, block in zip(plan.tensors, (plan.a, plan.b), plan.part, plan.block, strict=True):
         copies, source = plan.copies(tensor), plan.source(tensor)
         ends_within = (
             source.k_major and not source.why_repacked and source.inner * tile.bits % (8 * copies.nbytes)
         )
-        count += _rounds(plan, tensor) * (_COPY + _SIZED_COPY * bool(ends_within))
+        count += _rounds(plan, tensor) * (_COPY + (_SIZED_COPY if ends_within else 0))
         count += plan.slices * _fragment_loads(plan, tile, rows, block)
     if problem.a in FP8 and is_emulated(plan.gpu.arch, config.family, config.instr, problem.a):
         count += plan.slices * plan.fragment_registers  # each register of a slice becomes two of f16
@@ -86,7 +89,7 @@ def _fragment_loads(plan: WarpPlan, tile: WarpTile, rows: int, block: int) -> fl
         return elements / WARP
     if plan.is_wmma and tile.bits < 16:  # ptxas works out each of these addresses afresh
         return 3 * rows // block
-    return max(ceil_div(elements * tile.bits // 8, _LDMATRIX_BYTES), rows // block * plan.is_wmma)
+    return max(ceil_div(elements * tile.bits // 8, _LDMATRIX_BYTES), rows // block if plan.is_wmma else 0)
 
 
 def _promotion_instructions(plan: WarpPlan) -> float:
@@ -125,7 +128,8 @@ def describe(plan: WarpPlan, sass: MainLoop | None = None) -> Work:
     counted = sass.instructions / sass.barriers if sass and sass.barriers else step_instructions(plan)
     promoting = _promotion_instructions(plan) if config.promote_k else 0.0
     outer = tile_k / config.promote_k if config.promote_k and config.promote_k > plan.body_k else 0.0
-    instructions = counted + bool(outer) * promoting + outer * _OUTER_PROMOTION
+    outer_adds = promoting if outer else 0.0
+    instructions = counted + outer_adds + outer * _OUTER_PROMOTION
     if problem.acc == "f64" and config.promote_k:  # the adds take their turn in the same units
         tensor_clocks *= 1 + 2 / config.promote_k
 
@@ -135,17 +139,21 @@ def describe(plan: WarpPlan, sass: MainLoop | None = None) -> Work:
         min(tile_m, ceil_div(problem.m, plan.part[0]) * plan.part[0]) * tile_n * TYPES[plan.sum_type].size
     )
     strips = plan.part[0] // STRIP_ROWS * ceil_div(plan.part[1], plan.strip.columns)
+    if plan.is_wmma:  # each fragment passes through shared memory too
+        strips += plan.repeats[0] * plan.repeats[1]
     return Work(
         **skeleton.card(gpu),
         **skeleton.traffic(plan, ctas, rows, columns, share.streamed_units),
-        **skeleton.finish(plan, _WMMA_STORE if plan.is_wmma else _STORE),
+        **skeleton.epilogue(
+            plan, _WMMA_STORE if plan.is_wmma else _STORE, queueing=max(team * _ISSUE_SHARE, 1)
+        ),
         busy_sms=ctas / beside,
         tiles=share.tiles * beside,
         rounds=share.tiles,
         steps=share.steps,
         async_clocks=0.0,
-        sync_clocks=tensor_clocks * second_best,
-        native_clocks=tensor_clocks * (not second_best),
+        sync_clocks=tensor_clocks if second_best else 0.0,
+        native_clocks=0.0 if second_best else tensor_clocks,
         read_bytes=team * row_bytes * (plan.part[0] * _conflicts(plan.a) + plan.part[1] * _conflicts(plan.b)),
         load_bytes=(tile_m + tile_n) * row_bytes,
         load_lines=_lines(plan, "a", present[0]) + _lines(plan, "b", present[1]),
@@ -157,10 +165,9 @@ def describe(plan: WarpPlan, sass: MainLoop | None = None) -> Work:
         streams=1,  # the barrier keeps the warps together
         warps_per_scheduler=per_scheduler,
         instructions=instructions,
-        stalled_instructions=instructions * _STALLED_SHARE + bool(outer) * promoting,
+        stalled_instructions=instructions * _STALLED_SHARE + outer_adds,
         drains=_BARRIER_DRAINS * (1 + outer),
-        store_rounds=strips * _STRIP_ROUNDS
-        + plan.is_wmma * plan.repeats[0] * plan.repeats[1] * _STRIP_ROUNDS,
+        store_rounds=strips * _STRIP_ROUNDS,
         waited_share=1.0,
         refills=1.0,
         spilled_registers=sass.spills / max(sass.barriers, 1) if sass else 0.0,

@@ -15,9 +15,8 @@ from mmatune.codegen.threads import Consumer
 from mmatune.isa.warp_tile import MATRIX_ROW, WarpTile
 from mmatune.plan import WarpPlan
 
-Fragments = list[
-    list[Reg]
-]  # of one slice of K: an operand for each instruction along a warp's rows or columns
+# Of one slice of K: an operand for each instruction along a warp's rows or columns.
+Fragments = list[list[Reg]]
 
 
 class Reader(Protocol):
@@ -98,16 +97,25 @@ class _Blocks:
             blocks = [(top + down, first + along) for down, along in self._pattern]
             registers = [fragments[row // height][along * height + row % height] for row, along in blocks]
             if tile.by_ldmatrix:
-                opcode = (
-                    f"ldmatrix.sync.aligned.m8n8.x{len(registers)}{'.trans' * (not tile.k_major)}.shared.b16"
-                )
+                opcode = f"ldmatrix.sync.aligned.m8n8.x{len(registers)}{'' if tile.k_major else '.trans'}.shared.b16"
                 self._ptx.emit(opcode, registers, address)
             else:
                 self._ptx.emit(f"ld.shared.{registers[0].kind}", registers[0], address)
 
 
+class QuadPairConsumer(Consumer):
+    """In f16 m8n8k4, lanes 4q to 4q + 3 and the same four in the upper half do product q."""
+
+    def quad(self) -> tuple[Reg, Reg]:
+        lane = self.lane
+        product, upper = lane // 4 % 4, lane // 16
+        if self._plan.problem.acc == "f16":
+            return lane % 4 + upper * 4, product
+        return lane % 2 + upper * 2 + product % 2 * 4, lane // 2 % 2 + product // 2 * 2
+
+
 class _QuadPairRows:
-    """In f16 m8n8k4 a lane holds all four ks of one row. Which row follows from `Consumer.quad`."""
+    """In f16 m8n8k4 a lane holds all four ks of one row. Which row follows from `quad`."""
 
     def __init__(self, ptx: Builder, plan: WarpPlan, side: int, base: Reg, thread: Consumer) -> None:
         self._ptx, self._rows = ptx, range(0, plan.part[side], plan.block[side])

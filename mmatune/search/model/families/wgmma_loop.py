@@ -4,7 +4,7 @@ from functools import cache
 from typing import NamedTuple
 
 from mmatune.plan import WgmmaPlan
-from mmatune.plan.order import Loop
+from mmatune.plan.families.wgmma_order import Loop
 from mmatune.search.model.skeleton import add_instructions, scale_instructions, sums_per_thread
 from mmatune.verify.sass import MainLoop
 

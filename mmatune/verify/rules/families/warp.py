@@ -1,28 +1,17 @@
 """Rules for mma and wmma kernels alone."""
 
-from mmatune.config import DEFAULTS, format_pins
 from mmatune.isa.gpus import MAX_THREADS
 from mmatune.isa.warp_tile import MATRIX_ROW
 from mmatune.plan import WarpPlan
-from mmatune.verify.rules.rule import rule
+from mmatune.verify.rules.rule import Level, rule, rules_in
 
-WGMMA_KNOBS = (
-    "cluster", "schedule", "swap", "a_rows", "reduce", "l2_hint", "prefetch",
-    "commit_k", "in_flight", "release", "overlap", "a_from",
-)  # fmt: skip
 _BESIDE_FRAGMENTS = 24  # registers for addresses and counters
 _MOST_INSTRUCTIONS = 2048  # in the loop's body; ptxas takes many seconds over more
 
 
-@rule(WarpPlan, "family")
-def family_knobs(plan: WarpPlan) -> str | None:
-    config = plan.config
-    theirs = {knob: getattr(config, knob) for knob in WGMMA_KNOBS if getattr(config, knob) != DEFAULTS[knob]}
-    return f"only wgmma has {format_pins(theirs)}, and the family is {config.family}" if theirs else None
-
-
-@rule(WarpPlan, "warps")
+@rule(WarpPlan, "warps", level=Level.INSTRUCTION)
 def threads(plan: WarpPlan) -> str | None:
+    """At most 1024 threads, and no more than an SM holds."""
     if plan.threads > MAX_THREADS:
         return f"these warps make {plan.threads} threads; a CTA holds {MAX_THREADS}"
     ctas, most = plan.config.ctas_per_sm, plan.gpu.threads_per_sm
@@ -35,6 +24,7 @@ def threads(plan: WarpPlan) -> str | None:
 
 @rule(WarpPlan, "promote_k")
 def opaque_fragments(plan: WarpPlan) -> str | None:
+    """No promotion or split of wmma's f16 accumulators, which would convert a fragment."""
     config = plan.config
     widens = config.promote_k is not None or config.split_k > 1 or config.stream_k
     if plan.is_wmma and plan.problem.acc == "f16" and widens:
@@ -44,6 +34,7 @@ def opaque_fragments(plan: WarpPlan) -> str | None:
 
 @rule(WarpPlan, "tile_k", "swizzle")
 def swizzle_width(plan: WarpPlan) -> str | None:
+    """A contiguous tile K in whole swizzle widths, and no swizzle for wmma."""
     swizzle, tile_k = plan.config.swizzle, plan.config.tile[2]
     if plan.is_wmma and swizzle:
         return "wmma cannot read swizzled memory, so its rows are padded; swizzle must be none"
@@ -56,11 +47,12 @@ def swizzle_width(plan: WarpPlan) -> str | None:
 
 @rule(WarpPlan, "instr", "warps", "tile_mn")
 def register_budget(plan: WarpPlan) -> str | None:
+    """Accumulators and fragments that fit a thread's registers."""
     held, fragments, limit = plan.accumulator_registers, plan.fragment_registers, plan.registers.entry
     needed = held + fragments + _BESIDE_FRAGMENTS
     if needed <= limit or plan.threads > MAX_THREADS:
         return None
-    totals = ", promotion's included" * bool(plan.total_registers)
+    totals = ", promotion's included" if plan.total_registers else ""
     return (
         f"a thread needs {needed} registers ({held} accumulators{totals}, and {fragments} for two slices of "
         f"A and B); with {plan.threads * plan.config.ctas_per_sm} threads on an SM it has at most {limit}"
@@ -69,19 +61,24 @@ def register_budget(plan: WarpPlan) -> str | None:
 
 @rule(WarpPlan, "instr", "warps", "tile_mn", "tile_k")
 def body_size(plan: WarpPlan) -> str | None:
+    """At most 2048 instructions in the loop's body."""
     count = plan.repeats[0] * plan.repeats[1] * plan.slices * plan.config.unroll
     if count <= _MOST_INSTRUCTIONS:
         return None
     return f"the loop's body would hold {count} {plan.config.family} instructions; the limit is {_MOST_INSTRUCTIONS}"
 
 
-@rule(WarpPlan, "warps", "tile_mn", "tile_k")
+@rule(WarpPlan, "warps", "tile_mn", "tile_k", level=Level.MEMORY)
 def shared_memory(plan: WarpPlan) -> str | None:
+    """Room for the ring, which the output's buffers reuse."""
     stages, ctas = plan.config.stages, plan.config.ctas_per_sm
     if stages <= plan.most_stages:
         return None
-    each = f" for each of {ctas} CTAs" * (ctas > 1)
+    each = f" for each of {ctas} CTAs" if ctas > 1 else ""
     return (
         f"{stages} stages of {plan.stage_bytes} B, which the output's buffers reuse, need "
         f"{plan.least_shared_bytes(stages)} B; {plan.gpu.name} allows {plan.shared_limit} B{each}"
     )
+
+
+RULES = rules_in(globals())

@@ -1,9 +1,10 @@
 """The work of one of our wgmma kernels."""
 
-from mmatune.isa.instructions import WARPGROUP_WARPS, WGMMA_K_BYTES, WGMMA_M
-from mmatune.plan import PARTIAL_SIZE, WgmmaPlan, ceil_div
+from mmatune.arithmetic import ceil_div
+from mmatune.isa.families.wgmma import WARPGROUP_WARPS, WGMMA_K_BYTES, WGMMA_M
+from mmatune.plan import PARTIAL_SIZE, WgmmaPlan
 from mmatune.search.model import skeleton
-from mmatune.search.model.loop import stages_in_use, step_counts
+from mmatune.search.model.families.wgmma_loop import stages_in_use, step_counts
 from mmatune.search.model.work import Work
 from mmatune.verify.sass import MainLoop
 
@@ -34,7 +35,7 @@ def describe(plan: WgmmaPlan, sass: MainLoop | None = None) -> Work:
     slabs = sum(map(len, staging.rounds))
     owned = ceil_div(team * slabs, splits) / (team * slabs)
     partial_bytes = min(tile_m, ceil_div(rows, _WARP_ROWS) * _WARP_ROWS) * tile_n * PARTIAL_SIZE
-    cluster_sums = share.tiles * (splits > 1)
+    cluster_sums = share.tiles if splits > 1 else 0
     # A transposed tile is stored one element at a time, unless stmatrix can turn it.
     store_instructions = 2 if config.swap and plan.output_size == 4 else 1
 
@@ -42,7 +43,7 @@ def describe(plan: WgmmaPlan, sass: MainLoop | None = None) -> Work:
     return Work(
         **skeleton.card(gpu),
         **skeleton.traffic(plan, clusters, unit_rows, unit_columns, share.streamed_units),
-        **skeleton.finish(plan, store_instructions, owned),
+        **skeleton.epilogue(plan, store_instructions, owned),
         busy_sms=clusters * cluster_size / beside,
         tiles=share.tiles * beside,
         rounds=share.tiles,

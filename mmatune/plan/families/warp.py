@@ -1,16 +1,14 @@
 """The plan of an mma or wmma kernel, in which every warp both loads, by cp.async, and multiplies."""
 
-from dataclasses import dataclass
 from functools import cached_property
-from math import gcd
 
 from mmatune.arithmetic import ceil_div, round_up
 from mmatune.isa.gpus import MAX_REGISTERS, REGISTERS_PER_SM
 from mmatune.isa.instructions import WARP
 from mmatune.isa.types import TYPES
 from mmatune.isa.warp_tile import BANK_LINE, WarpTile
-from mmatune.launch import Param
-from mmatune.plan.base import Plan, Registers
+from mmatune.plan.base import Registers
+from mmatune.plan.cp_async import CpAsyncPlan
 from mmatune.plan.sources import Input
 from mmatune.plan.staging import Strip
 
@@ -18,34 +16,7 @@ _PARTITIONS = 4  # of an SM's registers; a warp lives in one
 _WMMA_F16_REGISTERS = 8  # whatever the shape
 
 
-@dataclass(frozen=True)
-class Copies:
-    """How a CTA loads one operand of a stage. In each round it covers `rows` rows of `slabs` slabs."""
-
-    tile: WarpTile
-    nbytes: int
-    rows: int
-    slabs: int
-
-    @property
-    def across(self) -> int:
-        """The threads that share a row of a slab."""
-        return self.tile.width // self.nbytes
-
-    @property
-    def threads(self) -> int:
-        return self.across * self.rows * self.slabs
-
-    @property
-    def rounds(self) -> list[tuple[int, int]]:
-        """The first slab and row of each."""
-        slabs, rows = range(0, self.tile.slabs, self.slabs), range(0, self.tile.strided, self.rows)
-        return [(slab, row) for row in rows for slab in slabs]
-
-
-class WarpPlan(Plan, families=("mma", "wmma")):
-    member_threads = WARP
-
+class WarpPlan(CpAsyncPlan):
     @property
     def is_wmma(self) -> bool:
         return self.config.family == "wmma"
@@ -64,36 +35,7 @@ class WarpPlan(Plan, families=("mma", "wmma")):
         config, k_major = self.config, self.source(tensor).k_major
         return WarpTile(rows, config.tile[2], self.input_bits, k_major, config.swizzle, self.is_wmma)
 
-    @cached_property
-    def a(self) -> WarpTile:
-        return self._operand("a", self.config.tile[0])
-
-    @cached_property
-    def b(self) -> WarpTile:
-        return self._operand("b", self.config.tile[1])
-
-    def copies(self, tensor: Input) -> Copies:
-        """Only an input that is not aligned for 16-byte copies takes narrower ones."""
-        tile = self.a if tensor == "a" else self.b
-        nbytes = 16 if self.source(tensor).stride_bytes % 16 == 0 else self.config.copy_bytes
-        lines = (1 << self.threads.bit_length() - 1) * nbytes // tile.width
-        rows = gcd(lines, tile.strided)
-        return Copies(tile, nbytes, rows, gcd(lines // rows, tile.slabs))
-
-    @property
-    def detours(self) -> list[str]:
-        narrow = [
-            f"{tensor.upper()} is loaded {nbytes} B at a time: its rows are {self.source(tensor).stride_bytes} B apart"
-            for tensor in self.tensors
-            if (nbytes := self.copies(tensor).nbytes) < 16
-        ]
-        return narrow + super().detours
-
     # Warps and registers
-
-    @property
-    def members(self) -> tuple[int, int]:
-        return self.config.warps
 
     @property
     def threads(self) -> int:
@@ -135,11 +77,7 @@ class WarpPlan(Plan, families=("mma", "wmma")):
         limit = min(REGISTERS_PER_SM // (_PARTITIONS * warps * WARP) // 8 * 8, MAX_REGISTERS)
         return Registers(limit, limit, limit)
 
-    # Shared memory: the ring, which each warp's output buffers take over once it is drained
-
-    @cached_property
-    def stage_bytes(self) -> int:
-        return self.a.nbytes + self.b.nbytes
+    # The output's buffers
 
     @property
     def fragment_strip(self) -> Strip:
@@ -149,27 +87,8 @@ class WarpPlan(Plan, families=("mma", "wmma")):
     @cached_property
     def warp_buffer_bytes(self) -> int:
         """A strip of the output, and then wmma's fragment."""
-        fragment = self.block[0] * self.fragment_strip.pitch * self.is_wmma
+        fragment = self.block[0] * self.fragment_strip.pitch if self.is_wmma else 0
         return round_up(self.strip.nbytes + fragment, BANK_LINE)
 
-    def least_shared_bytes(self, stages: int) -> int:
-        return max(stages * self.stage_bytes, self.team * self.warp_buffer_bytes)
 
-    @cached_property
-    def most_stages(self) -> int:
-        fits = self.least_shared_bytes(0) <= self.shared_limit
-        return self.shared_limit // max(self.stage_bytes, 1) if fits else 0
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.least_shared_bytes(self.config.stages)
-
-    # The launch
-
-    def _matrix_params(self) -> dict[str, Param]:
-        sources = [self.source(tensor) for tensor in self.tensors]
-        return {
-            **{each.tensor: Param(pointer=each.buffer) for each in sources},
-            "c": Param(pointer="c"),
-            **{f"{each.tensor}_stride": Param(u32=each.stride_bytes) for each in sources},
-        }
+PLAN = WarpPlan

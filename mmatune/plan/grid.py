@@ -1,0 +1,94 @@
+"""The grid of tiles, and how CTAs and clusters share it out.
+
+Rows and columns are the instruction's own, which are the problem's unless the config swaps the operands.
+A unit is what one cluster takes at a time: a block of tiles, or a split of one.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from mmatune.arithmetic import ceil_div
+from mmatune.config import Config
+from mmatune.isa.gpus import Gpu
+from mmatune.problem import Problem
+
+_LEAST_STREAM_STEPS = 4  # a shorter share of K would cost more to add than to compute
+
+
+@dataclass(frozen=True)
+class Grid:
+    problem: Problem
+    config: Config
+    gpu: Gpu
+
+    @property
+    def extents(self) -> tuple[int, int]:
+        """The output's rows and columns."""
+        return (self.problem.n, self.problem.m) if self.config.swap else (self.problem.m, self.problem.n)
+
+    @property
+    def body_k(self) -> int:
+        """The elements of K in one pass through the loop's body. K is padded with zeros to whole passes."""
+        return self.config.tile[2] * self.config.unroll
+
+    @property
+    def multicast(self) -> int:
+        """The CTAs of a cluster that work on the same K."""
+        return self.config.cluster[0] * self.config.cluster[1]
+
+    @property
+    def cluster_splits(self) -> int:
+        return self.config.split_k if self.config.reduce == "cluster" else 1
+
+    @property
+    def workspace_splits(self) -> int:
+        return self.config.split_k // self.cluster_splits
+
+    @property
+    def cluster_size(self) -> int:
+        return self.multicast * self.cluster_splits
+
+    @cached_property
+    def tiles(self) -> tuple[int, int]:
+        return ceil_div(self.extents[0], self.config.tile[0]), ceil_div(self.extents[1], self.config.tile[1])
+
+    @cached_property
+    def units(self) -> int:
+        (rows, columns), (down, across) = self.tiles, self.config.cluster
+        return ceil_div(rows, down) * ceil_div(columns, across) * self.problem.batch * self.workspace_splits
+
+    @property
+    def passes(self) -> int:
+        """Through the loop's body, for one unit. Every split takes as many."""
+        return ceil_div(self.problem.k, self.body_k * self.config.split_k)
+
+    @property
+    def k_steps(self) -> int:
+        return self.passes * self.config.unroll
+
+    @cached_property
+    def resident_clusters(self) -> int:
+        return self.gpu.resident_clusters(self.cluster_size, self.config.ctas_per_sm)
+
+    @property
+    def waves(self) -> int:
+        return ceil_div(self.units, self.resident_clusters)
+
+    @property
+    def least_stream_passes(self) -> int:
+        return ceil_div(_LEAST_STREAM_STEPS, self.config.unroll)
+
+    @property
+    def clusters(self) -> int:
+        """The fewest that need no further wave: idle SMs leave power and L2 to the rest. Stream-K uses all."""
+        if self.config.stream_k:
+            return min(self.resident_clusters, self.units * ceil_div(self.passes, self.least_stream_passes))
+        return ceil_div(self.units, self.waves)
+
+    @property
+    def ctas(self) -> int:
+        return self.clusters * self.cluster_size
+
+    @property
+    def uses_workspace(self) -> bool:
+        return self.config.stream_k or self.workspace_splits > 1

@@ -1,0 +1,71 @@
+"""The search of wgmma kernels. The instruction's N is an axis, so a tile can be sized to fill the last wave."""
+
+from collections.abc import Mapping, Sequence
+
+from mmatune.config import KNOBS, Pins
+from mmatune.search.axis import Axis
+from mmatune.search.families.base import Effort, FamilySearch, Values
+
+_WARPGROUPS = ((4, 1), (8, 1), (4, 2), (12, 1), (8, 2), (16, 1), (4, 3), (4, 4))
+
+
+class WgmmaSearch(FamilySearch):
+    most_stages = 16
+    effort = Effort(300, 16)
+    early_knobs = ("schedule", "ctas_per_sm", "a_rows")
+
+    def geometry(self) -> list[Axis]:
+        widths = tuple(shape[1] for shape in self.kind.shapes)
+        return [
+            Axis.of_knob("swap"),
+            Axis("warps", "warps", _WARPGROUPS, (8, 1), ordered=False),
+            Axis("instr_n", "instr", widths, widths[-1]),
+            Axis("repeats_m", "tile", (1, 2, 3, 4), 1),
+            Axis("repeats_n", "tile", (1, 2), 1),
+        ]
+
+    def values(self) -> Values:
+        depth = self.kind.depth
+        return {"a_rows": (*self._short_tiles(), None), "commit_k": (depth, 2 * depth, 4 * depth, None)}
+
+    def _short_tiles(self) -> list[int]:
+        return [
+            rows for rows in KNOBS["a_rows"].values if rows and rows >= min(self.problem.m, self.problem.n)
+        ]
+
+    def techniques(self, axes: Values) -> list[list[Pins]]:
+        return [
+            [{"cluster": (2, 1)}, {"cluster": (1, 2)}],
+            [{"schedule": "pingpong"}, {"stream_k": True}, {"ctas_per_sm": 2}],
+            [{"a_rows": rows} for rows in axes.get("a_rows", ())[:-1][:1]],
+        ]
+
+    def cures(self, pins: Pins) -> Mapping[str, Sequence[tuple[str, object]]]:
+        common, shallow = super().cures(pins), ("commit_k", self.kind.depth)
+        return {
+            **common,
+            "workspace_size": [("reduce", "cluster")],
+            "shared_memory": [("a_rows", rows) for rows in self._short_tiles()[:1]],
+            "register_budget": [] if pins.get("a_from", "shared") == "shared" else [shallow],
+            "ring_depth": [shallow, ("in_flight", 0)],
+            "overlap_depth": common["promotion"],
+        }
+
+    def landscape(self, *, small: bool) -> Values:
+        values: Values = {"warps": [(4, 1), (8, 1)], "repeats_m": [1, 2], "spare_stages": [0, 2]}
+        if small:
+            return {
+                **values,
+                "swap": [False, True],
+                "instr_n": [16, 32, 64, 128],
+                "reduce": ["workspace", "cluster"],
+            }
+        return {
+            **values,
+            "instr_n": [64, 128, 176, 208, 256],
+            "schedule": ["cooperative", "pingpong"],
+            "cluster": [(1, 1), (2, 1), (1, 2)],
+        }
+
+
+SEARCH = WgmmaSearch
