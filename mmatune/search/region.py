@@ -48,7 +48,6 @@ class Region:
         self.problem, self.gpu, self.kind, self.pins = problem, gpu, kind, dict(pins)
         self.family, self.search = FAMILIES[kind.family], SEARCHES[kind.family](problem, gpu, kind)
         self._narrowed, self._pdl, self._consumer = narrowed, pdl, consumer
-        self._rank = {rule.name: i for i, rule in enumerate((*RULES, *consumer.rules))}
         every = [
             axis.narrowed(narrowed[axis.name]) if axis.name in narrowed and axis.name != "family" else axis
             for axis in map(consumer.narrowed, all_axes(problem, pins, gpu, kind))
@@ -57,6 +56,8 @@ class Region:
         self._usual = DEFAULTS | {axis.name: axis.usual for axis in every}
         self._blocks: dict[tuple[int, int, int], tuple[int, int]] = {}
         plan_type = plan_types()[kind.family]
+        ranked = enumerate((*RULES, *consumer.rules))
+        self._rank = {rule.name: i for i, rule in ranked if issubclass(plan_type, rule.kind)}
         self._own_rules = [rule for rule in (*rules, *consumer.rules) if issubclass(plan_type, rule.kind)]
 
         self._rules = [rule for rule in self._own_rules if rule.name not in _SETTLED]
