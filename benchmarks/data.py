@@ -13,7 +13,7 @@ from mmatune.bench.scorecard import TRIALS_S
 from mmatune.bench.suite import cases, variety
 from mmatune.problem import parse_problem
 from mmatune.runtime.child import ONE_THREAD
-from mmatune.runtime.workload import datasets
+from mmatune.runtime.problem_data import datasets
 
 GOAL = 0.1  # of a search's time
 

@@ -18,12 +18,12 @@ from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
+from mmatune.runtime.check import sample_grids
 
 from mmatune.codegen import generate
 from mmatune.isa.types import TYPES
 from mmatune.problem import parse_problem
 from mmatune.runtime.card import Card
-from mmatune.runtime.check import sample_grids
 from mmatune.runtime.values import Timing
 from mmatune.store import Store
 from mmatune.verify.compare import compare, random_inputs

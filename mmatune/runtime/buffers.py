@@ -1,34 +1,37 @@
-"""A problem's memory on the card: copies of its tensors to rotate through, with guard bands around C."""
+"""Memory on the card: copies of a problem's tensors to rotate through, and scratch. What is written has guard bands."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from mmatune.arithmetic import ceil_div
-from mmatune.isa.types import TYPES
-from mmatune.problem import Problem
+from mmatune.problem import Problem, TensorSpec
 from mmatune.runtime import driver
 from mmatune.runtime.driver import CudaError, Stream
-from mmatune.runtime.footprint import NoRoomError, guard_bytes, require_room, touched_bytes
+from mmatune.runtime.footprint import (
+    OUTPUT,
+    NoRoomError,
+    guard_bytes,
+    require_room,
+    slot_bytes,
+    touched_bytes,
+)
 
 # Each slot needs its own tensor maps and a node in the graph, which cost host time for every candidate.
 MAX_SLOTS = 256
+_SCRATCH_GUARD_BYTES = 4096
+_NAN = 0xFF  # in every byte, of any float type
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Slot:
-    """The addresses of one copy of the problem. A tensor that it lacks is at 0."""
+    """The addresses of one copy of the problem's tensors, by name."""
 
-    a: int
-    b: int
-    c: int
-    addend: int = 0
-    bias: int = 0
-    scale_a: int = 0
-    scale_b: int = 0
+    addresses: Mapping[str, int]
 
-    def address(self, tensor: str) -> int:
-        return int(getattr(self, tensor))
+    def __getitem__(self, name: str) -> int:
+        return self.addresses[name]
 
 
 def slots_to_evict(problem: Problem, l2_bytes: int) -> int:
@@ -36,18 +39,29 @@ def slots_to_evict(problem: Problem, l2_bytes: int) -> int:
     return 1 + ceil_div(2 * l2_bytes, touched_bytes(problem))
 
 
-def poison_byte(problem: Problem) -> int:
-    """All ones is a NaN in every float type. As an integer it would be a likely result."""
-    return 0xFF if TYPES[problem.out].is_float else 0x80
+def poison_byte(output: TensorSpec) -> int:
+    """As an integer, all ones would be a likely result."""
+    return _NAN if output.dtype.is_float else 0x80
+
+
+def _guard_damage(
+    stream: Stream, name: str, address: int, nbytes: int, guard: int, poison: int
+) -> str | None:
+    band = np.empty(guard, np.uint8)
+    for side, start in ("before", address - guard), ("after", address + nbytes):
+        stream.download(band, start)
+        if changed := np.count_nonzero(band != poison):
+            return f"{changed} bytes {side} {name} were overwritten"
+    return None
 
 
 class Buffers:
     """Slots whose inputs are the caller's to write. With `l2_bytes` of 0 there is one slot."""
 
     def __init__(self, problem: Problem, stream: Stream, l2_bytes: int) -> None:
-        self.problem = problem
-        self._stream = stream
-        self._guard = guard_bytes(problem)
+        self._problem, self._stream = problem, stream
+        self.output = problem.tensor(OUTPUT)
+        self._guard, self._poison = guard_bytes(self.output), poison_byte(self.output)
         self._allocations: list[int] = []
         wanted = slots_to_evict(problem, l2_bytes)
         count = min(wanted, MAX_SLOTS, require_room(problem, driver.free_memory(), l2_bytes))
@@ -60,46 +74,66 @@ class Buffers:
             if error.name != "CUDA_ERROR_OUT_OF_MEMORY":
                 raise
             self.free()
-            needed = count * (problem.total_bytes + 2 * self._guard) + self.flush_bytes
+            needed = count * slot_bytes(problem) + self.flush_bytes
             raise NoRoomError(f"{problem} needs {needed:,} bytes of GPU memory, and they ran out") from None
 
-    def _allocate(self, nbytes: int) -> int:
-        self._allocations.append(driver.allocate(nbytes))
-        return self._allocations[-1]
+    def _allocate(self, nbytes: int, guard: int = 0) -> int:
+        self._allocations.append(driver.allocate(nbytes + 2 * guard))
+        return self._allocations[-1] + guard
 
     def _allocate_slot(self) -> Slot:
-        inputs = {
-            tensor: self._allocate(self.problem.tensor(tensor).nbytes) for tensor in self.problem.inputs
-        }
-        return Slot(
-            c=self._allocate(self.problem.tensor("c").nbytes + 2 * self._guard) + self._guard, **inputs
-        )
+        inputs = {name: self._allocate(self._problem.tensor(name).nbytes) for name in self._problem.inputs}
+        return Slot(inputs | {OUTPUT: self._allocate(self.output.nbytes, self._guard)})
 
     def poison(self, slot: Slot) -> None:
-        """Fill C, its padding and its guard bands, so that nothing left by an earlier kernel can pass a check."""
-        self._stream.fill(
-            slot.c - self._guard, poison_byte(self.problem), self.problem.tensor("c").nbytes + 2 * self._guard
-        )
+        """Fill the output, its padding and its guard bands, so that no earlier kernel's work can pass a check."""
+        self._stream.fill(slot[OUTPUT] - self._guard, self._poison, self.output.nbytes + 2 * self._guard)
 
     def flush_l2(self) -> None:
         if self.flush_bytes:
             self._stream.fill(self._scratch, 0, self.flush_bytes)
 
     def guard_damage(self, slot: Slot) -> str | None:
-        """Where a kernel wrote outside C, if it did."""
-        band = np.empty(self._guard, np.uint8)
-        starts = {"before": slot.c - self._guard, "after": slot.c + self.problem.tensor("c").nbytes}
-        for side, start in starts.items():
-            self._stream.download(band, start)
-            if changed := np.count_nonzero(band != poison_byte(self.problem)):
-                return f"{changed} bytes {side} the output were overwritten"
-        return None
+        """Where a kernel wrote outside the output, if it did."""
+        address, nbytes = slot[OUTPUT], self.output.nbytes
+        return _guard_damage(self._stream, "the output", address, nbytes, self._guard, self._poison)
 
     def free(self) -> None:
         while self._allocations:
             driver.free(self._allocations.pop())
 
     def describe(self) -> str:
-        total = len(self.slots) * self.problem.total_bytes
+        total = len(self.slots) * self._problem.total_bytes
         text = f"{len(self.slots)} copies of the inputs and the output in turn, {total:,} bytes in all"
         return f"{text}; L2 is overwritten before each sample" if self.flush_bytes else text
+
+
+class Scratch:
+    """One kernel's own memory. Its guard bands are NaN, so that a stray read shows in the output too.
+
+    The workspace is zeroed here and never again: a reset between launches is work that the kernel must be
+    timed for. Any other buffer must be filled afresh by every launch.
+    """
+
+    def __init__(self, name: str, nbytes: int, stream: Stream) -> None:
+        self.nbytes, self._stream, self._is_workspace = nbytes, stream, name == "workspace"
+        self._title = "the workspace" if self._is_workspace else name
+        try:
+            self._allocation = driver.allocate(nbytes + 2 * _SCRATCH_GUARD_BYTES)
+        except CudaError as error:
+            error.add_note(f"for {self._title} of {nbytes:,} bytes")
+            raise
+        self.address = self._allocation + _SCRATCH_GUARD_BYTES
+        stream.fill(self._allocation, _NAN, nbytes + 2 * _SCRATCH_GUARD_BYTES)
+        stream.fill(self.address, 0, nbytes)
+
+    def poison(self) -> None:
+        if not self._is_workspace:
+            self._stream.fill(self.address, _NAN, self.nbytes)
+
+    def guard_damage(self) -> str | None:
+        return _guard_damage(self._stream, self._title, self.address, self.nbytes, _SCRATCH_GUARD_BYTES, _NAN)
+
+    def free(self) -> None:
+        self._stream.wait()
+        driver.free(self._allocation)

@@ -16,25 +16,13 @@ from mmatune.problem import Problem
 from mmatune.runtime.baselines.peers import BASELINES
 from mmatune.runtime.child import Child
 from mmatune.runtime.footprint import require_room
-from mmatune.runtime.protocol import (
-    Clusters,
-    FreeBytes,
-    Lost,
-    Measure,
-    Overlaps,
-    Race,
-    Request,
-    Run,
-    Start,
-    Status,
-    Who,
-)
+from mmatune.runtime.protocol import Job, Lost, Request, Status, Who
 from mmatune.runtime.values import Condition, Device, Failure, Final, Timing, notes_of
 from mmatune.verify.compare import Comparison, Reference
 from mmatune.verify.operands import Operands, random_operands
 from mmatune.verify.probes import ON_A_PROBE, normal_shows_a_step, probes
 
-# For what is no kernel's doing: making inputs, importing PyTorch, waiting for a turn on the card.
+# For what is no kernel's doing: making inputs, importing PyTorch, waiting for the card's lock.
 _SETUP_LIMIT_S = 900
 
 
@@ -42,7 +30,7 @@ class Card:
     """Checks and times kernels on one GPU. The worker starts on first use, and again after it is lost.
 
     `seed` fixes the inputs and the order of a final. `time_limit_s` bounds each wait for a kernel: its
-    checked launch, or one batch of timed launches. Calls from several threads take turns. `on_condition`
+    checked launch, or one batch of timed launches. One thread's call runs at a time. `on_condition`
     hears of throttling and of other processes, once for each measurement or final that met them.
     """
 
@@ -83,30 +71,30 @@ class Card:
 
     def require_room(self, problems: Sequence[Problem]) -> None:
         """Refuse the largest of them if it does not fit the memory that is free now."""
-        free_bytes: int = self._ask(FreeBytes())
+        free_bytes: int = self._ask("free_bytes")
         for problem in sorted(problems, key=lambda problem: -problem.total_bytes):
             require_room(problem, free_bytes, self.device.l2_bytes)
 
     def residency(self) -> tuple[Residency, ...]:
         """How many clusters of each size the driver says that the card holds."""
-        answer: tuple[Residency, ...] = self._ask(Clusters())
+        answer: tuple[Residency, ...] = self._ask("residency")
         return answer
 
     def overlaps(self, problem: Problem, baselines: Sequence[str]) -> bool:
         """Whether any of these baselines starts each of its launches under the last."""
-        return self._ask(Overlaps(problem, tuple(baselines))) is True
+        return self._ask("overlaps", problem, tuple(baselines)) is True
 
     def measure(self, kernel: Kernel, *, best_us: float | None = None) -> Timing | Failure:
         """Check the kernel's result, then time it. One far slower than `best_us` is stopped early."""
         self._require_features(kernel)
         conditions: list[Condition] = []
-        answer: Timing | Failure | Lost = self._ask(Measure(kernel, best_us), conditions)
+        answer: Timing | Failure | Lost = self._ask("measure", kernel, best_us, conditions=conditions)
         if isinstance(answer, Timing):
             return replace(answer, spoiled_by="; ".join(c.detail for c in conditions if c.spoils) or None)
         return answer.failure if isinstance(answer, Lost) else answer
 
     def final(self, kernels: Sequence[Kernel], *, baselines: Sequence[str] = ()) -> Final:
-        """Check and time kernels of one problem, and the named baselines, taking turns on the same data."""
+        """Check and time kernels of one problem, and the named baselines, interleaved on the same data."""
         problems = {kernel.launch.problem for kernel in kernels}
         if len(problems) != 1:
             raise InputError(f"a final needs kernels for exactly one problem, not {len(problems)}")
@@ -120,9 +108,9 @@ class Card:
         while True:
             # Times from different workers were not interleaved, so after a loss the rest start again.
             left = {index: kernel for index, kernel in enumerate(kernels) if index not in results}
-            rivals = tuple(name for name in dict.fromkeys(baselines) if name not in results)
+            names = tuple(name for name in dict.fromkeys(baselines) if name not in results)
             conditions: list[Condition] = []
-            answer = self._ask(Race(problem, left, rivals), conditions)
+            answer = self._ask("final", problem, left, names, conditions=conditions)
             if not isinstance(answer, Lost):
                 break
             results[answer.who] = answer.failure
@@ -149,7 +137,7 @@ class Card:
             raise InputError(f"{problem} takes {', '.join(problem.inputs)}, not {', '.join(operands)}")
         for name, array in operands.items():
             _require_array(problem, name, array, problem.tensor(name).logical_shape)
-        answer: NDArray[Any] | Failure | Lost = self._ask(Run(kernel, dict(operands)))
+        answer: NDArray[Any] | Failure | Lost = self._ask("run", kernel, dict(operands))
         return answer.failure if isinstance(answer, Lost) else answer
 
     def check(self, kernel: Kernel, seed: int = 0) -> Comparison | Failure:
@@ -177,7 +165,7 @@ class Card:
         for product, got in enumerate(output):
             result = Reference.of(problem, operands, product).compare(got, drawn=True)
             if not result.ok:
-                where = f"in product {product}, " * (problem.batch > 1)
+                where = f"in product {product}, " if problem.batch > 1 else ""
                 return Comparison(False, result.rel_error, where + result.detail)
             worst = max(worst, result.rel_error)
         return Comparison(True, worst, f"all {output.size} elements match float64")
@@ -194,7 +182,7 @@ class Card:
             lacking = " or ".join(feature for feature in uses if uses[feature])
             raise InputError(f"{device.name} is {device.arch}, and has no {lacking}, which this kernel needs")
 
-    def _ask(self, request: Request, conditions: list[Condition] | None = None) -> Any:
+    def _ask(self, job: Job, *arguments: object, conditions: list[Condition] | None = None) -> Any:
         def hear(condition: Condition) -> None:
             if conditions is not None:
                 conditions.append(condition)
@@ -208,8 +196,8 @@ class Card:
                 if self._abandoned:
                     raise ToolError("the search was stopped")
                 if not started:
-                    self._worker.ask(Start(self.device, self._seed), self.time_limit_s, hear)
-                answer = self._worker.ask(request, self.time_limit_s, hear)
+                    self._worker.ask(("start", (self.device, self._seed)), self.time_limit_s, hear)
+                answer = self._worker.ask((job, arguments), self.time_limit_s, hear)
             except BaseException:  # Ctrl-C too: the answer would otherwise come to the next question
                 self.close()
                 raise

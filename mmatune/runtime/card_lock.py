@@ -1,4 +1,4 @@
-"""Two searches on one card would slow each other's kernels, so they take turns."""
+"""Two searches on one card would slow each other's kernels, so each holds its lock while it runs any."""
 
 import contextlib
 import fcntl
@@ -13,7 +13,7 @@ from mmatune.runtime.values import Device
 
 
 @contextlib.contextmanager
-def turn_on(device: Device) -> Iterator[None]:
+def locked(device: Device) -> Iterator[None]:
     """Hold the card's lock. The system releases it when its holder dies."""
     descriptor = _open(_path(device, "lock"))
     try:
@@ -23,7 +23,7 @@ def turn_on(device: Device) -> Iterator[None]:
         os.close(descriptor)
 
 
-def take_seat(device: Device) -> None:
+def register_worker(device: Device) -> None:
     """Be counted among the card's mmatune workers for as long as this process lives."""
     for number in itertools.count():
         descriptor = _open(_path(device, f"{number}.seat"))
@@ -32,7 +32,7 @@ def take_seat(device: Device) -> None:
         os.close(descriptor)
 
 
-def seats_taken(device: Device) -> int:
+def count_workers(device: Device) -> int:
     """How many mmatune workers, of any search, are on the card. The caller is one."""
     taken = 0
     for path in itertools.takewhile(Path.exists, (_path(device, f"{n}.seat") for n in itertools.count())):

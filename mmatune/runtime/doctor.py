@@ -60,7 +60,7 @@ def _gpu() -> Check:
     families = ", ".join(family for family in FAMILIES if family in present)
     found = f"{device.name}, {device.arch}, {device.sm_count} SMs, driver {device.driver}"
     alike = sum(each.model == device.model for each in devices)
-    more = f"; --devices all uses {alike} of the {len(devices)} cards" * (len(devices) > 1)
+    more = f"; --devices all uses {alike} of the {len(devices)} cards" if len(devices) > 1 else ""
     return Check("GPU", True, f"{found}; searches cover {families}{more}")
 
 

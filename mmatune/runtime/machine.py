@@ -15,10 +15,8 @@ from mmatune.runtime.values import TIMING_METHOD, Device
 
 _DEFAULT = GPUS["h100"]
 _PACKAGE = Path(__file__).parents[1]
-_SHAPING = (
-    "arithmetic.py", "config.py", "launch.py", "problem", "isa", "plan", "codegen", "verify/assembly.py",
-)  # fmt: skip
-_PREDICTING = ("search/model", "export/compilers.py", "export/cutlass/limits.py", "export/triton/limits.py")
+_SHAPING = ("arithmetic", "isa", "config", "problem", "launch", "plan", "codegen", "verify/assembly")
+_PREDICTING = ("search/model", "export")  # another compiler's limits and model are in its folder there
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,7 @@ def _machine_on(device: Device, named: Gpu | None, predict: bool) -> Machine:
         return Machine(named, why_predicted=f"the card here is {device.name}, not {named.name}")
     if reason := _why_no_kernels(device):
         return Machine(named or _DEFAULT, why_predicted=reason)
-    reason = why_too_old(device.cuda) or "a prediction was asked for" * predict
+    reason = why_too_old(device.cuda) or ("a prediction was asked for" if predict else None)
     return Machine(present, why_predicted=reason) if reason else Machine(present, device)
 
 
@@ -116,7 +114,7 @@ def generator_digest(measured: bool) -> str:
 
 @cache
 def code_digest(*places: str) -> str:
-    """Of the source and constants in these files and folders of the package, as it was when first asked for."""
+    """Of every file in these modules and folders of the package, as they were when first asked for."""
     return _digest(*places)
 
 
@@ -124,11 +122,15 @@ def _short(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def _sources(folder: Path) -> list[Path]:
-    return sorted(file for pattern in ("*.py", "*.json") for file in folder.rglob(pattern))
+def _sources(place: str) -> list[Path]:
+    """A module is named as a folder is, so that it may become one. One that is missing cannot be read."""
+    if not (path := _PACKAGE / place).is_dir():
+        return [path.with_suffix(path.suffix or ".py")]
+    return sorted(
+        file for file in path.rglob("[!.]*") if file.is_file() and file.parent.name != "__pycache__"
+    )
 
 
 def _digest(*places: str) -> str:
-    paths = [_PACKAGE / name for name in places]
-    files = [file for path in paths for file in (_sources(path) if path.is_dir() else [path])]
-    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()[:12]
+    contents = (file.read_bytes() for place in places for file in _sources(place))
+    return hashlib.sha256(b"\0".join(contents)).hexdigest()[:12]

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from mmatune.runtime.card_lock import seats_taken
+from mmatune.runtime.card_lock import count_workers
 from mmatune.runtime.nvml import NvmlError, Sensors
 from mmatune.runtime.values import Condition, ConditionKind, Device
 
@@ -19,14 +19,14 @@ class Monitor:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._seen: dict[ConditionKind, Condition] = {}
-        self._highest_mhz = self._strangers = 0
+        self._highest_mhz = self._foreign = 0
         self._counted_at = 0.0
         self._sensors: Sensors | None = None
 
     @contextlib.contextmanager
     def watching(self, report: Callable[[Condition], None]) -> Iterator[None]:
-        """For one turn on the card. Each kind of condition is reported once, at its end."""
-        self._seen, self._strangers = {}, 0
+        """While the card's lock is held. Each kind of condition is reported once, at its end."""
+        self._seen, self._foreign = {}, 0
         try:
             self._sensors = self._sensors or Sensors(self._device.uuid)
         except NvmlError as error:
@@ -59,7 +59,7 @@ class Monitor:
         self._highest_mhz = max(self._highest_mhz, mhz)
 
     def _count_processes(self) -> None:
-        """A container renumbers PIDs, so processes are counted and not named. mmatune's own take turns."""
+        """A container renumbers PIDs, so processes are counted and not named. mmatune's own wait for the lock."""
         if not self._sensors:
             return
         self._counted_at = time.monotonic()
@@ -70,12 +70,12 @@ class Monitor:
             return
         if not listed:
             self._note("unwatched", "other processes were not watched (NVML hides even ours here)")
-        strangers = max(listed - seats_taken(self._device), 0)
-        # It takes two sightings, since a worker that is ending leaves its seat before it leaves the card.
-        if count := min(strangers, self._strangers):
+        foreign = max(listed - count_workers(self._device), 0)
+        # It takes two sightings, since a worker that is ending ceases to be counted before it leaves the card.
+        if count := min(foreign, self._foreign):
             who = "another process was" if count == 1 else f"{count} other processes were"
             self._note("shared", f"{who} on the card")
-        self._strangers = strangers
+        self._foreign = foreign
 
     def _note(self, kind: ConditionKind, detail: str) -> None:
         self._seen.setdefault(kind, Condition(kind, detail))

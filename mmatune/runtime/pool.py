@@ -41,10 +41,6 @@ class Pool(Card):
         self._change, self._tell = threading.Condition(), tell
         self._last_loss: Exception = ToolError("no card is left")
 
-    @property
-    def size(self) -> int:
-        return len(self._usable)
-
     def close(self) -> None:
         for card in self._all:
             card.close()
@@ -69,12 +65,12 @@ class Pool(Card):
         return self._on_any(lambda card: card.measure(kernel, best_us=best_us))
 
     def final(self, kernels: Sequence[Kernel], *, baselines: Sequence[str] = ()) -> Final:
-        def race(card: Card) -> Final:
+        def final_on(card: Card) -> Final:
             final = card.final(kernels, baselines=baselines)
             final.notes["card"] = f"the whole final ran on GPU {card.device.ordinal}"
             return final
 
-        return self._on_any(race)
+        return self._on_any(final_on)
 
     def require_room(self, problems: Sequence[Problem]) -> None:
         self._on_each(lambda card: card.require_room(problems))

@@ -1,64 +1,14 @@
 """The messages between a `Card` and its worker. They are pickled, over a private socket pair."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from numpy.typing import NDArray
-
-from mmatune.launch import Kernel
-from mmatune.problem import Problem
-from mmatune.runtime.values import Device, Failure
+from mmatune.runtime.values import Failure
 
 # A kernel's place in the request, or a baseline's name.
 Who = int | str
-
-
-@dataclass(frozen=True)
-class Start:
-    device: Device
-    seed: int
-
-
-@dataclass(frozen=True)
-class Measure:
-    kernel: Kernel
-    best_us: float | None
-
-
-@dataclass(frozen=True)
-class Race:
-    """An interleaved final."""
-
-    problem: Problem
-    kernels: dict[int, Kernel]
-    baselines: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Run:
-    kernel: Kernel
-    operands: dict[str, NDArray[Any]]
-
-
-@dataclass(frozen=True)
-class FreeBytes:
-    """Asks for the memory that a new problem could have."""
-
-
-@dataclass(frozen=True)
-class Overlaps:
-    """Asks whether a baseline uses programmatic dependent launch."""
-
-    problem: Problem
-    baselines: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Clusters:
-    """Asks how many clusters fit."""
-
-
-Request = Start | Measure | Race | Run | FreeBytes | Overlaps | Clusters
+Job = Literal["start", "measure", "final", "run", "overlaps", "residency", "free_bytes"]
+Request = tuple[Job, tuple[Any, ...]]
 
 
 @dataclass(frozen=True)
@@ -71,7 +21,7 @@ class Status:
 
 @dataclass(frozen=True)
 class Lost:
-    """A contender took the worker down, and the rest of the request with it."""
+    """A kernel or a baseline took the worker down, and the rest of the request with it."""
 
     who: Who
     failure: Failure

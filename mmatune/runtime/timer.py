@@ -7,9 +7,9 @@ from functools import partial
 
 from mmatune.problem import Problem
 from mmatune.runtime.buffers import MAX_SLOTS, Buffers
-from mmatune.runtime.contenders import Contender, UnavailableError
 from mmatune.runtime.driver import CudaError, Event, Graph, Stream
 from mmatune.runtime.footprint import touched_bytes
+from mmatune.runtime.runnable import Runnable, UnavailableError
 from mmatune.runtime.values import Device, Timing
 
 # Long enough that starting a graph, a few microseconds, is a fraction of a percent of a sample.
@@ -20,16 +20,16 @@ _RATES = {"sm_80": (2048, 128), "sm_90a": (4096, 256)}
 _OTHER_RATES = (1024, 4)
 
 FIRST_SAMPLES = 3
-LOSER_RATIO = 1.15
+CUTOFF_RATIO = 1.15  # a candidate this much slower than the best gets no more samples
 _CANDIDATE_US = 30_000
 _FINAL_US = 3_000_000
 
 
 def launches_per_graph(problem: Problem, device: Device, buffers: Buffers) -> int:
-    """Whole turns of the rotation. It depends on the problem alone, so rivals are timed alike."""
+    """Whole passes over the slots. It depends on the problem alone, so all kernels are timed alike."""
     slots = len(buffers.slots)
     if buffers.flush_bytes:
-        return slots  # a second turn would find its data in L2
+        return slots  # a second pass would find its data in L2
     narrow, wide = _RATES.get(device.arch, _OTHER_RATES)
     flops_per_us = (wide if problem.a == "f64" else narrow) * device.sm_count * max(device.clock_mhz, 1)
     bytes_per_us = max(device.dram_bytes_per_s / 1e6, 1)
@@ -51,9 +51,9 @@ def summarise(samples: Sequence[float], launches: int) -> Timing:
     return Timing(median, high - low, len(samples), launches)
 
 
-def _enqueue(contender: Contender, buffers: Buffers, launches: int) -> None:
+def _enqueue(runnable: Runnable, buffers: Buffers, launches: int) -> None:
     for index in range(launches):
-        contender.enqueue(buffers.slots[index % len(buffers.slots)])
+        runnable.enqueue(buffers.slots[index % len(buffers.slots)])
 
 
 class Timer:
@@ -62,17 +62,17 @@ class Timer:
         self._stream, self._under_load = stream, under_load
         self._events: list[tuple[Event, Event]] = []
 
-    def capture(self, contender: Contender, buffers: Buffers, launches: int) -> Graph:
-        return self._stream.capture(partial(_enqueue, contender, buffers, launches))
+    def capture(self, runnable: Runnable, buffers: Buffers, launches: int) -> Graph:
+        return self._stream.capture(partial(_enqueue, runnable, buffers, launches))
 
-    def overlaps(self, contender: Contender, buffers: Buffers) -> bool | None:
+    def overlaps(self, runnable: Runnable, buffers: Buffers) -> bool | None:
         """Whether its graph lets one call start under the last, or None if the driver will not say.
 
         A call of several kernels may have programmatic edges inside it, which two calls have twice.
         """
         try:
             one, two = (
-                self._stream.programmatic_edges(partial(_enqueue, contender, buffers, calls))
+                self._stream.programmatic_edges(partial(_enqueue, runnable, buffers, calls))
                 for calls in (1, 2)
             )
         except (CudaError, UnavailableError):

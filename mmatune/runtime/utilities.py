@@ -165,7 +165,8 @@ class Utilities:
         """How many elements are out of their bounds, or in the padding are not poison, and the first's number."""
         tally = np.array([0, 2**64 - 1], np.uint64)
         self._stream.upload(self._tally, tally)
-        self._launch("compare", tensor, bounds, how, (2 ** (8 * how.width - 1) - 1) * is_float, self._tally)
+        magnitude = 2 ** (8 * how.width - 1) - 1 if is_float else 0
+        self._launch("compare", tensor, bounds, how, magnitude, self._tally)
         self._stream.download(tally, self._tally)
         return int(tally[0]), int(tally[1])
 

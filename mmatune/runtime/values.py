@@ -42,7 +42,7 @@ class Timing(msgspec.Struct, frozen=True, tag=True):
     A sample is the time of a graph of `launches` launches, divided by their number. `time_us` is the
     median of `samples` of them. `spread_us` is their interquartile range: the middle half of the
     samples lie within a band this wide, and times that differ by less are a tie. `stopped_early` marks
-    a clear loser, which was given only a few samples. `spoiled_by` says what disturbed the card meanwhile.
+    a kernel so slow that it was given only a few samples. `spoiled_by` says what disturbed the card meanwhile.
 
     In a final, `overlapped` says whether each launch could start under the last, by programmatic dependent
     launch. If ours could and a baseline's could not, `serial_us` is our time without it.

@@ -1,35 +1,37 @@
 """The process that owns the CUDA context. `Card` starts it."""
 
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 from mmatune.errors import MmatuneError, ToolError
-from mmatune.runtime.bench import Bench, ContextLostError
+from mmatune.runtime import checking, measuring
+from mmatune.runtime.baselines import choosing
 from mmatune.runtime.child import serve_parent
 from mmatune.runtime.driver import CudaError
-from mmatune.runtime.protocol import Clusters, FreeBytes, Measure, Overlaps, Race, Request, Run, Start
+from mmatune.runtime.harness import ContextLostError, Harness
+from mmatune.runtime.protocol import Job, Request
+
+_JOBS: dict[Job, Callable[..., object]] = {
+    "measure": measuring.measure,
+    "final": measuring.final,
+    "run": checking.run,
+    "overlaps": choosing.overlaps,
+    "residency": Harness.residency,
+    "free_bytes": Harness.free_bytes,
+}
 
 
 def serve(connection: Connection) -> None:
-    bench: Bench
     while True:
         request: Request = connection.recv()
+        job, arguments = request
         answer: object = None
         try:
-            match request:
-                case Start(device, seed):
-                    bench = Bench(device, seed, connection.send)
-                case Measure(kernel, best_us):
-                    answer = bench.measure(kernel, best_us)
-                case Race(problem, kernels, baselines):
-                    answer = bench.final(problem, kernels, baselines)
-                case Run(kernel, operands):
-                    answer = bench.run(kernel, operands)
-                case FreeBytes():
-                    answer = bench.free_bytes()
-                case Overlaps(problem, baselines):
-                    answer = bench.overlaps(problem, baselines)
-                case Clusters():
-                    answer = bench.residency()
+            if job == "start":
+                device, seed = arguments
+                harness = Harness(device, seed, connection.send)
+            else:
+                answer = _JOBS[job](harness, *arguments)
         except ContextLostError as error:
             answer = error.lost
         except MmatuneError as error:

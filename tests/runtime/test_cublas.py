@@ -10,8 +10,8 @@ import pytest
 from mmatune.problem import parse_problem
 from mmatune.runtime.baselines import cublas
 from mmatune.runtime.buffers import Slot, poison_byte
-from mmatune.runtime.check import misplaced
-from mmatune.runtime.contenders import UnavailableError
+from mmatune.runtime.dataset import misplaced
+from mmatune.runtime.runnable import UnavailableError
 from mmatune.verify.compare import Reference
 from mmatune.verify.operands import from_memory, random_operands, to_memory
 
@@ -44,14 +44,14 @@ def on_the_cpu(torch, monkeypatch):
     monkeypatch.setattr(cublas, "import_torch", OnTheCpu)
 
     def multiply(problem, fast_accum=False):
-        operands = random_operands(problem, 0)
+        operands, output = random_operands(problem, 0), problem.tensor("c")
         memory = {name: to_memory(problem, name, array) for name, array in operands.items()}
-        memory["c"] = np.full(problem.tensor("c").nbytes, poison_byte(problem), np.uint8)
-        slot = Slot(**{name: raw.ctypes.data for name, raw in memory.items()})
+        memory["c"] = np.full(output.nbytes, poison_byte(output), np.uint8)
+        slot = Slot({name: raw.ctypes.data for name, raw in memory.items()})
         library = cublas.Cublas(problem, [slot], 0, 0, fast_accum=fast_accum)
         assert library.notes["torch"].startswith(torch.__version__)
         c = from_memory(problem, "c", memory["c"])
-        assert misplaced(problem, memory["c"].view(c.dtype).reshape(-1, problem.tensor("c").leading)) is None
+        assert misplaced(output, memory["c"].view(c.dtype).reshape(-1, output.leading)) is None
         results = (Reference.of(problem, operands, product).compare(got) for product, got in enumerate(c))
         return min(results, key=lambda result: result.ok)
 
@@ -106,7 +106,9 @@ def test_other_types_and_fused_work_land_in_our_buffer(on_the_cpu, torch, proble
 def test_block_scales_have_the_shapes_and_strides_that_pytorch_takes_on_a_card(torch):
     problem = parse_problem("20x256x1024", "e4m3", scales="block")
     a, b = (
-        cublas.as_operand(torch, torch.zeros(problem.tensor(name).nbytes, dtype=torch.uint8), problem, name)
+        cublas.as_operand(
+            torch, torch.zeros(problem.tensor(name).nbytes, dtype=torch.uint8), problem.tensor(name)
+        )
         for name in ("scale_a", "scale_b")
     )
     assert (a.shape, a.stride(), b.shape, b.stride()) == ((20, 8), (1, 20), (8, 2), (1, 8))

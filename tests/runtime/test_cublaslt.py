@@ -6,19 +6,20 @@ import pickle
 import pytest
 
 from mmatune.problem import parse_problem
-from mmatune.runtime.baselines.preselection import ranking
+from mmatune.runtime.baselines.choosing import ranking
 from mmatune.runtime.values import Timing
 from tests.runtime.split_k import split_k
 
 # A final with no kernel of ours, so that any problem will do.
 ALONE = """
 import pickle, sys
-from mmatune.runtime.bench import Bench
 from mmatune.runtime.device import probe
+from mmatune.runtime.harness import Harness
+from mmatune.runtime.measuring import final
 
-bench = Bench(probe(), 0, lambda status: None)
+harness = Harness(probe(), 0, lambda status: None)
 problems = pickle.load(open(sys.argv[1], "rb"))
-timings = [bench.final(problem, {}, ("cublaslt",))[0]["cublaslt"] for problem in problems]
+timings = [final(harness, problem, {}, ("cublaslt",))[0]["cublaslt"] for problem in problems]
 pickle.dump(timings, open(sys.argv[1], "wb"))
 """
 
@@ -41,7 +42,7 @@ def alone(lt, stub, tmp_path):
 
 
 @pytest.fixture
-def race(lt, open_card):
+def final_beside(lt, open_card):
     return lambda *algorithms: open_card(l2_bytes=64, algorithms=algorithms).final(
         [split_k()], baselines=["cublaslt"]
     )
@@ -106,8 +107,8 @@ def test_problems_that_the_library_does_not_take(alone):
 
 
 @pytest.mark.heavy
-def test_the_fastest_right_candidate_is_timed_afresh_beside_ours(race, stub):
-    final = race(30.0, "wrong", "unsupported", 12.0, 13.0)
+def test_the_fastest_right_candidate_is_timed_afresh_beside_ours(final_beside, stub):
+    final = final_beside(30.0, "wrong", "unsupported", 12.0, 13.0)
     timing = final.baselines["cublaslt"]
     assert (timing.time_us, timing.samples) == (pytest.approx(12, abs=0.01), 31)
     assert final.notes["cublaslt"].startswith("13.99.7, ")
@@ -130,8 +131,8 @@ def test_the_fastest_right_candidate_is_timed_afresh_beside_ours(race, stub):
         ((5.0, "fault"), "fault"),
     ],
 )
-def test_a_failing_library_does_not_lose_our_time(race, algorithms, kind):
-    final = race(*algorithms)
+def test_a_failing_library_does_not_lose_our_time(final_beside, algorithms, kind):
+    final = final_beside(*algorithms)
     assert (type(final.timings[0]), final.baselines["cublaslt"].kind) == (Timing, kind)
 
 
@@ -143,10 +144,10 @@ def installed(lt, stub):
 
 
 @pytest.mark.heavy
-def test_bindings_without_the_library(installed, race):
+def test_bindings_without_the_library(installed, final_beside):
     if installed:
         pytest.skip("cuBLASLt is installed")
-    assert "cuBLASLt cannot be loaded" in race(1.0).baselines["cublaslt"].detail
+    assert "cuBLASLt cannot be loaded" in final_beside(1.0).baselines["cublaslt"].detail
 
 
 READ_BACK = """

@@ -9,8 +9,8 @@ from mmatune.runtime.values import Timing
 from tests.kernels import kernel_for, plan_for
 
 
-def turns(stub):
-    """Whose turn it was, in order. A turn is two replays."""
+def sampled(stub):
+    """The kernel of each sample, in order. A sample takes two replays."""
     return [entry["kernel"] for entry in stub.log("cuGraphLaunch")][::2]
 
 
@@ -18,7 +18,7 @@ def test_finalists_take_turns_in_shuffled_rounds(open_card, stub, kernels):
     final = open_card(times_us={1: 30.0, 2: 10.0, 3: 20.0}).final(kernels[:3])
     assert [round(timing.time_us, 1) for timing in final.timings] == [30, 10, 20]
     assert {(timing.samples, timing.stopped_early) for timing in final.timings} == {(31, False)}
-    order = turns(stub)[: 3 * (3 + 31)]
+    order = sampled(stub)[: 3 * (3 + 31)]
     rounds = [tuple(order[start : start + 3]) for start in range(0, len(order), 3)]
     assert set(rounds) == set(itertools.permutations([1, 2, 3]))
     assert "normal" in final.notes["data"]
@@ -77,21 +77,24 @@ def test_bad_requests_are_refused_before_a_worker_starts(open_card, stub, kernel
 # No cuBLAS runs on the stub, so a kernel of ours takes its place behind the same interface.
 WITH_A_STAND_IN = """
 import pickle, sys
-from mmatune.runtime import bench
-from mmatune.runtime.contenders import LoadedKernel
+from mmatune.runtime.baselines import choosing
 from mmatune.runtime.device import probe
+from mmatune.runtime.harness import Harness
+from mmatune.runtime.measuring import final
+from mmatune.runtime.runnable import LoadedKernel
 
 ours, *theirs = pickle.load(open(sys.argv[1], "rb"))
 
-def stand_in(problem, slots, stream, ordinal, *, fast_accum):
-    assert stream == int(worker._stream.handle) > 0
-    library = LoadedKernel(theirs[fast_accum], worker._stream)
-    library.notes = {"cublas": "a stand-in"}
-    return library
+class StandIn(LoadedKernel):
+    notes = {"cublas": "a stand-in"}
 
-bench.Cublas = stand_in
-worker = bench.Bench(probe(), 0, lambda status: None)
-answer = worker.final(ours.launch.problem, {0: ours}, ("cublas", "cublas-fast-accum"))
+    def __init__(self, problem, slots, stream, ordinal, *, fast_accum):
+        assert stream == int(harness.stream.handle) > 0
+        super().__init__(theirs[fast_accum], harness.stream)
+
+choosing.Cublas, choosing.refusal = StandIn, lambda *_: None
+harness = Harness(probe(), 0, lambda status: None)
+answer = final(harness, ours.launch.problem, {0: ours}, ("cublas", "cublas-fast-accum"))
 pickle.dump(answer, open(sys.argv[1], "wb"))
 """
 

@@ -8,7 +8,7 @@ from mmatune.isa.types import TYPES
 from mmatune.problem import parse_problem
 from mmatune.runtime import driver
 from mmatune.runtime.buffers import Buffers, poison_byte
-from mmatune.runtime.check import Dataset
+from mmatune.runtime.dataset import Dataset
 from mmatune.runtime.device import probe
 from mmatune.runtime.utilities import Utilities
 from mmatune.verify.compare import Reference
@@ -29,6 +29,7 @@ PROBLEMS = {
 def exercise(problem):
     driver.enter_context((device := probe()).ordinal)
     stream, pattern, out = driver.Stream(), pattern_of(problem), TYPES[problem.out]
+    output = problem.tensor("c")
     dataset = Dataset(problem, random_operands(pattern, 0), stream, Utilities(device, stream))
     (slot,) = Buffers(problem, stream, 0).slots
     dataset.upload()
@@ -36,28 +37,30 @@ def exercise(problem):
 
     operands = {}
     for tensor in problem.inputs:
-        stream.download(raw := np.empty(problem.tensor(tensor).nbytes, np.uint8), slot.address(tensor))
+        stream.download(raw := np.empty(problem.tensor(tensor).nbytes, np.uint8), slot[tensor])
         operands[tensor] = from_memory(problem, tensor, raw)
         if problem.tensor(tensor).dtype.bits > 4:  # half a byte of padding repeats the pattern too
             assert np.array_equal(to_memory(problem, tensor, operands[tensor]), raw), tensor
 
-    right = np.full(problem.tensor("c").nbytes, poison_byte(problem), np.uint8).view(out.storage)
-    right = right.reshape(-1, problem.tensor("c").leading)
+    right = np.full(output.nbytes, poison_byte(output), np.uint8).view(out.storage)
+    right = right.reshape(-1, output.leading)
     exact = [Reference.of(problem, operands, product).exact for product in range(problem.batch)]
     right[:, : problem.n] = out.encode(np.concatenate(exact))
 
     def flaw(place=(), value=None):
-        output = right.copy()
+        spoilt = right.copy()
         if place:
-            output[place] = value
-        stream.upload(slot.c, output)
+            spoilt[place] = value
+        stream.upload(slot["c"], spoilt)
         return dataset.flaw(slot)
 
     assert flaw() is None, flaw()
-    last = f"C[{problem.m - 1}, {problem.n - 1}]" + f" of product {problem.batch - 1}" * (problem.batch > 1)
-    corner, poison = (-1, problem.n - 1), np.full(out.size, poison_byte(problem), np.uint8).view(out.storage)
+    last = f"C[{problem.m - 1}, {problem.n - 1}]" + (
+        f" of product {problem.batch - 1}" if problem.batch > 1 else ""
+    )
+    corner, poison = (-1, problem.n - 1), np.full(out.size, poison_byte(output), np.uint8).view(out.storage)
     value = float(right[corner])
-    for spoilt in value + abs(value) / 4 + 1, value - abs(value) / 4 - 1, *[np.nan] * out.is_float:
+    for spoilt in value + abs(value) / 4 + 1, value - abs(value) / 4 - 1, *([np.nan] if out.is_float else []):
         assert flaw(corner, out.encode(spoilt)).startswith(
             f"1 of {np.size(exact)} elements are wrong; {last} is"
         )

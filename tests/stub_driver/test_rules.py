@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from mmatune.launch import TensorMap
 from mmatune.runtime import driver
 from mmatune.runtime.buffers import Slot
-from mmatune.runtime.contenders import LoadedKernel
+from mmatune.runtime.runnable import LoadedKernel
 
 seen = {}
 def attempt(name, call, *arguments):
@@ -57,13 +57,13 @@ attempt("wait under capture", stream.capture, stream.wait)
 attempt("capture after a failed one", stream.capture, lambda: None)
 
 kernel = pickle.load(open(sys.argv[1], "rb"))
-slot = Slot(*(driver.allocate(2**17) for _ in "abc"))
+slot = Slot({name: driver.allocate(2**17) for name in "abc"})
 allow, driver.Function._allow = driver.Function._allow, lambda *_: None
 attempt("no opt-in", LoadedKernel(kernel, stream).enqueue, slot)
 driver.Function._allow = allow
 loaded = LoadedKernel(kernel, stream)
 graph = stream.capture(lambda: loaded.enqueue(slot))
-driver.free(slot.b)
+driver.free(slot["b"])
 stream.replay(graph)
 attempt("graph on freed memory", stream.wait)
 attempt("anything after a fault", driver.allocate, 16)

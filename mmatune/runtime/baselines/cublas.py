@@ -7,10 +7,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from mmatune.isa.types import FP8
-from mmatune.problem import Problem
-from mmatune.runtime.baselines.peers import WORKSPACE_BYTES, refusal
+from mmatune.problem import Problem, TensorSpec
+from mmatune.runtime.baselines.library import import_optional
+from mmatune.runtime.baselines.peers import PYTORCH_ACTIVATIONS, WORKSPACE_BYTES
 from mmatune.runtime.buffers import Slot
-from mmatune.runtime.contenders import UnavailableError, first_line
+from mmatune.runtime.runnable import Runnable, UnavailableError, first_line
 
 Tensor = Any
 
@@ -24,13 +25,7 @@ def import_torch() -> Any:
     # PyTorch reads these once, in KiB. By default it gives cuBLASLt 1 MiB, and never more than it gives cuBLAS.
     kib = WORKSPACE_BYTES // 2**10
     os.environ.update(CUBLASLT_WORKSPACE_SIZE=str(kib), CUBLAS_WORKSPACE_CONFIG=f":4096:{kib // 4096}")
-    try:
-        import torch
-    except ModuleNotFoundError as error:
-        hint = "install it with `pip install 'mmatune[cublas]'`"
-        raise UnavailableError(f"the cuBLAS baseline needs PyTorch ({error}); {hint}") from None
-    except (ImportError, OSError) as error:
-        raise UnavailableError(f"PyTorch cannot be imported: {error}") from None
+    torch = import_optional("torch", "PyTorch", "cuBLAS")
     if torch.version.cuda is None:
         raise UnavailableError(f"PyTorch {torch.__version__} was built without CUDA")
     if not torch.cuda.is_available():
@@ -38,21 +33,21 @@ def import_torch() -> Any:
     return torch
 
 
-def as_operand(torch: Any, raw: Tensor, problem: Problem, tensor: str) -> Tensor:
+def as_operand(torch: Any, raw: Tensor, tensor: TensorSpec) -> Tensor:
     """View a tensor's bytes in the shape that PyTorch takes, without a copy."""
-    outer, inner = problem.tensor(tensor).stored_shape
-    values = raw.view(getattr(torch, _TORCH_TYPES[problem.tensor(tensor).dtype.name]))
-    if tensor == "bias":
+    outer, inner = tensor.stored_shape
+    values = raw.view(getattr(torch, _TORCH_TYPES[tensor.dtype.name]))
+    if tensor.name == "bias":
         return values
-    if tensor.startswith("scale"):
+    if tensor.role == "scale":
         scales = values.view(outer, inner)
-        if problem.scales == "block":
+        if tensor.is_matrix:
             return scales.t()
-        return scales if tensor == "scale_b" else scales.view(inner, 1)
-    stack = values.view(problem.batch, outer, problem.tensor(tensor).leading)[:, :, :inner]
-    if {"a": problem.a_layout, "b": problem.b_layout}.get(tensor) == "col":
+        return scales.view(inner, 1) if tensor.contiguous == "M" else scales
+    stack = values.view(tensor.copies, outer, tensor.leading)[:, :, :inner]
+    if tensor.transposed:
         stack = stack.transpose(1, 2)
-    return stack if problem.batch > 1 else stack[0]
+    return stack if tensor.copies > 1 else stack[0]
 
 
 def multiplier(
@@ -69,7 +64,8 @@ def multiplier(
         return lambda t: torch._int_mm(t["a"], t["b"], out=t["c"])
     _set_precision(torch.backends.cuda.matmul, problem)
     if problem.bias:
-        fused = torch._addmm_activation if problem.relu else torch.addmm
+        activation = problem.epilogue.activation
+        fused = getattr(torch, PYTORCH_ACTIVATIONS[activation.name]) if activation else torch.addmm
         return lambda t: fused(t["bias"], t["a"], t["b"], alpha=problem.alpha, out=t["c"])
     output = _TORCH_TYPES[problem.out]
     wider = {} if output == _TORCH_TYPES[problem.a] else {"out_dtype": getattr(torch, output)}
@@ -92,17 +88,15 @@ def _set_precision(settings: Any, problem: Problem) -> None:
 
 
 class Cublas:
-    """A contender. The constructor makes the first call, which loads libraries and makes a workspace."""
+    """Its own only candidate. The constructor makes the first call, which loads libraries and a workspace."""
 
     scratch = ()  # PyTorch keeps its own
 
     def __init__(
         self, problem: Problem, slots: list[Slot], stream: int, ordinal: int, *, fast_accum: bool
     ) -> None:
-        if reason := refusal("cublas-fast-accum" if fast_accum else "cublas", problem):
-            raise UnavailableError(reason)
         self._torch = torch = import_torch()
-        self._problem = problem
+        self.candidates: dict[str, Runnable] = {"PyTorch's choice": self}
         self.notes = _versions(torch) | {"cublas_workspace": f"{WORKSPACE_BYTES // 2**20} MiB"}
         if problem.a not in FP8:
             self.notes["cublas_reduction"] = f"split-K partial sums are added in {problem.acc}"
@@ -115,20 +109,19 @@ class Cublas:
             with torch.cuda.stream(self._stream):
                 self._multiply = multiplier(torch, problem, self._device, fast_accum=fast_accum)
                 self._operands = {
-                    slot: {name: self._borrow(slot, name) for name in problem.tensors} for slot in slots
+                    slot: {name: self._borrow(slot[name], tensor) for name, tensor in problem.tensors.items()}
+                    for slot in slots
                 }
         except (RuntimeError, TypeError, ValueError) as error:
             raise _refused(error) from None
         self.enqueue(slots[0])
 
-    def _borrow(self, slot: Slot, tensor: str) -> Tensor:
-        address = slot.address(tensor)
-        shape = (self._problem.tensor(tensor).nbytes,)
-        interface = {"shape": shape, "typestr": "|u1", "data": (address, False), "version": 2}
+    def _borrow(self, address: int, tensor: TensorSpec) -> Tensor:
+        interface = {"shape": (tensor.nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
         raw = self._torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self._device)
         if raw.data_ptr() != address:
             raise UnavailableError("PyTorch copied the buffers instead of sharing them")
-        return as_operand(self._torch, raw, self._problem, tensor)
+        return as_operand(self._torch, raw, tensor)
 
     def enqueue(self, slot: Slot) -> None:
         try:

@@ -1,7 +1,6 @@
 """The cuBLASLt baseline: its heuristic's candidates, through NVIDIA's nvmath bindings."""
 
 import contextlib
-import importlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,25 +10,17 @@ import numpy as np
 from mmatune.isa.types import FP8, TYPES
 from mmatune.problem import Problem
 from mmatune.runtime import driver
-from mmatune.runtime.baselines.peers import WORKSPACE_BYTES, refusal
-from mmatune.runtime.buffers import Slot
-from mmatune.runtime.contenders import Candidate, UnavailableError, first_line
-from mmatune.runtime.workspace import Workspace
+from mmatune.runtime.baselines.library import import_optional
+from mmatune.runtime.baselines.peers import CUBLASLT_ACTIVATIONS, WORKSPACE_BYTES
+from mmatune.runtime.buffers import Scratch, Slot
+from mmatune.runtime.runnable import Runnable, UnavailableError, first_line
 
 CANDIDATES = 16
 
 # cudaDataType, and cublasComputeType_t by the accumulator, or for tf32 by the input.
 _DATA_TYPES = {
-    "f32": 0,
-    "tf32": 0,
-    "f64": 1,
-    "f16": 2,
-    "s8": 3,
-    "s32": 10,
-    "bf16": 14,
-    "e4m3": 28,
-    "e5m2": 29,
-}
+    "f32": 0, "tf32": 0, "f64": 1, "f16": 2, "s8": 3, "s32": 10, "bf16": 14, "e4m3": 28, "e5m2": 29,
+}  # fmt: skip
 _COMPUTE_TYPES = {"f16": 64, "f32": 68, "f64": 70, "s32": 72, "tf32": 77}
 # The library's A is our B.
 _POINTERS = {"bias": "BIAS_POINTER", "scale_b": "A_SCALE_POINTER", "scale_a": "B_SCALE_POINTER"}
@@ -39,18 +30,8 @@ _SCALE_MODES = {
 }
 
 
-def import_bindings() -> Any:
-    try:
-        return importlib.import_module("nvmath.bindings.cublasLt")
-    except ModuleNotFoundError as error:
-        hint = "install it with `pip install 'mmatune[cublaslt]'`"
-        raise UnavailableError(f"the cuBLASLt baseline needs nvmath-python ({error}); {hint}") from None
-    except (ImportError, OSError) as error:
-        raise UnavailableError(f"nvmath cannot be imported: {error}") from None
-
-
 class CublasLt:
-    """A menu of the algorithms that the heuristic ranks highest. They share one workspace.
+    """Its candidates are the algorithms that the heuristic ranks highest. They share one workspace.
 
     The library is column-major, and a row-major C is a column-major C^T = B^T x A^T. So B goes first, and
     each matrix is described as it lies in memory: its contiguous extent is its rows.
@@ -58,9 +39,7 @@ class CublasLt:
 
     def __init__(self, problem: Problem, example: Slot, stream: driver.Stream) -> None:
         """The heuristic learns the alignment of a bias and of scales from the `example`."""
-        if reason := refusal("cublaslt", problem):
-            raise UnavailableError(reason)
-        self._lt = lt = import_bindings()
+        self._lt = lt = import_optional("nvmath.bindings.cublasLt", "nvmath-python", "cuBLASLt")
         self._problem, self._stream = problem, int(stream.handle)
         self._alpha, self._beta = (TYPES[problem.acc].encode([x]) for x in (problem.alpha, problem.beta))
         with contextlib.ExitStack() as cleanup, self._refusals():
@@ -70,18 +49,18 @@ class CublasLt:
             self._operation, self._layouts, preference = describe(lt, problem, cleanup)
             self._point_at(example)
             algorithms = self._heuristic(preference)
-            self.candidates = [
-                Candidate(f"heuristic rank {rank}, {self._settings(algo)}", _Algorithm(self, algo))
+            self.candidates: dict[str, Runnable] = {
+                f"heuristic rank {rank}, {self._settings(algo)}": _Algorithm(self, algo)
                 for rank, algo in enumerate(algorithms, 1)
-            ]
-            self._workspace = Workspace(WORKSPACE_BYTES, stream)
+            }
+            self._workspace = Scratch("workspace", WORKSPACE_BYTES, stream)
             cleanup.callback(self._workspace.free)
             self._cleanup = cleanup.pop_all()
         sums = "no fast accumulation" if problem.a in FP8 else f"{problem.acc} accumulation"
-        self.description = (
-            f"{version // 10000}.{version // 100 % 100}.{version % 100}, {sums}, "
+        self.notes = {
+            "cublaslt": f"{version // 10000}.{version // 100 % 100}.{version % 100}, {sums}, "
             f"split-K sums in {problem.acc}, {WORKSPACE_BYTES // 2**20} MiB of workspace"
-        )
+        }
 
     def _heuristic(self, preference: int) -> list[Any]:
         results, count = np.zeros(CANDIDATES, self._lt.matmul_heuristic_result_dtype), np.zeros(1, np.int32)
@@ -116,7 +95,7 @@ class CublasLt:
         for tensor in self._problem.inputs:
             if tensor in _POINTERS:
                 attribute = self._lt.MatmulDescAttribute[_POINTERS[tensor]]
-                _put(self._lt, "matmul_desc", self._operation, attribute, slot.address(tensor))
+                _put(self._lt, "matmul_desc", self._operation, attribute, slot[tensor])
 
     def multiply(self, algo: Any, slot: Slot) -> None:
         a, b, c = self._layouts
@@ -124,8 +103,8 @@ class CublasLt:
             self._point_at(slot)
             self._lt.matmul(
                 self._handle, self._operation,
-                self._alpha.ctypes.data, slot.b, b, slot.a, a,
-                self._beta.ctypes.data, slot.addend or slot.c, c, slot.c, c,
+                self._alpha.ctypes.data, slot["b"], b, slot["a"], a,
+                self._beta.ctypes.data, slot.addresses.get("addend", slot["c"]), c, slot["c"], c,
                 algo.ctypes.data, self._workspace.address, self._workspace.nbytes, self._stream,
             )  # fmt: skip
 
@@ -152,22 +131,22 @@ def describe(lt: Any, problem: Problem, cleanup: contextlib.ExitStack) -> tuple[
     compute = _COMPUTE_TYPES["tf32" if problem.a == "tf32" else problem.acc]
     operation = lt.matmul_desc_create(compute, _DATA_TYPES[problem.acc])
     cleanup.callback(lt.matmul_desc_destroy, operation)
+    activation = problem.epilogue.activation
+    fused = CUBLASLT_ACTIVATIONS[activation.name] if activation else None, "BIAS" if problem.bias else None
     # The defaults are right for fp8: one scale a tensor, of 1 unless it is given, and no fast accumulation.
     settings = {
         "TRANSA": problem.b_layout == "col",
         "TRANSB": problem.a_layout == "col",
-        "EPILOGUE": lt.Epilogue["_".join(["RELU"] * problem.relu + ["BIAS"] * problem.bias) or "DEFAULT"],
+        "EPILOGUE": lt.Epilogue["_".join(filter(None, fused)) or "DEFAULT"],
         **{name: lt.MatmulMatrixScale[mode] for name, mode in _SCALE_MODES.get(problem.scales, {}).items()},
     }
     for name, value in settings.items():
         _put(lt, "matmul_desc", operation, lt.MatmulDescAttribute[name], value)
 
     layouts = []
-    for tensor in "abc":
-        (outer, inner), leading = problem.tensor(tensor).stored_shape, problem.tensor(tensor).leading
-        layouts.append(
-            lt.matrix_layout_create(_DATA_TYPES[problem.tensor(tensor).dtype.name], inner, outer, leading)
-        )
+    for tensor in map(problem.tensor, "abc"):
+        (outer, inner), leading = tensor.stored_shape, tensor.leading
+        layouts.append(lt.matrix_layout_create(_DATA_TYPES[tensor.dtype.name], inner, outer, leading))
         cleanup.callback(lt.matrix_layout_destroy, layouts[-1])
         if problem.batch > 1:
             for name, value in ("BATCH_COUNT", problem.batch), ("STRIDED_BATCH_OFFSET", outer * leading):
@@ -185,14 +164,11 @@ def describe(lt: Any, problem: Problem, cleanup: contextlib.ExitStack) -> tuple[
 
 @dataclass(frozen=True)
 class _Algorithm:
-    """A contender. The menu owns all that it uses."""
+    """A candidate. The library owns all that it uses."""
 
-    menu: CublasLt
+    library: CublasLt
     algo: Any
     scratch = ()
 
     def enqueue(self, slot: Slot) -> None:
-        self.menu.multiply(self.algo, slot)
-
-    def close(self) -> None:
-        pass
+        self.library.multiply(self.algo, slot)

@@ -11,6 +11,10 @@ from mmatune.problem import SCALE_BLOCK, Problem
 BASELINES = ("cublas", "cublas-fast-accum", "cublaslt", "triton")
 WORKSPACE_BYTES = 32 * 2**20  # what NVIDIA advises for cuBLAS on Hopper
 
+# By our name, each activation that a library fuses: the part of a cublasLtEpilogue_t, and PyTorch's function.
+CUBLASLT_ACTIVATIONS = {"relu": "RELU"}
+PYTORCH_ACTIVATIONS = {"relu": "_addmm_activation"}
+
 # The outputs that cuBLAS has for an input and an accumulator.
 _OUTPUTS = {
     ("f16", "f16"): ("f16",),
@@ -50,7 +54,8 @@ def _types(p: Problem) -> str | None:
     if (p.a, p.acc) not in _OUTPUTS:
         return f"cuBLAS does not accumulate {p.a} in {p.acc}"
     if p.out not in _OUTPUTS[p.a, p.acc]:
-        return f"cuBLAS does not write {p.a} products as {p.out}" + " from sums in f16" * (p.acc == "f16")
+        sums = " from sums in f16" if p.acc == "f16" else ""
+        return f"cuBLAS does not write {p.a} products as {p.out}{sums}"
     if p.a == p.b == "e5m2":
         return "cuBLAS does not multiply e5m2 by e5m2"
     if p.a in FP8 and (p.a_layout, p.b_layout) != ("row", "col"):
@@ -59,8 +64,11 @@ def _types(p: Problem) -> str | None:
 
 
 def _fusion(p: Problem) -> str | None:
-    if p.acc == "s32" and (p.bias or p.relu):
-        return "cuBLAS has no bias or ReLU for integers"
+    activation = p.epilogue.activation
+    if activation and activation.name not in CUBLASLT_ACTIVATIONS:
+        return f"the cuBLAS baselines do not fuse {activation.name}"
+    if p.acc == "s32" and (p.bias or activation):
+        return "cuBLAS has no bias or activation for integers"
     if p.acc == "f16" and any(F16.encode(factor).item() != factor for factor in (p.alpha, p.beta)):
         return "with sums in f16, cuBLAS would round alpha and beta to f16"
     if p.a in FP8 and p.bias and p.out == "f32":
@@ -75,19 +83,22 @@ def _fusion(p: Problem) -> str | None:
 
 
 def _pytorch(p: Problem) -> str | None:
+    activation = p.epilogue.activation
+    if activation and activation.name not in PYTORCH_ACTIVATIONS:
+        return f"PyTorch does not fuse {activation.name}"
     if p.beta:
         return "PyTorch would copy the addend to the output in a kernel of its own"
     if p.a in FP8:
-        if p.batch > 1 or p.alpha != 1 or p.relu:
-            return "PyTorch's fp8 product has no batch, alpha or ReLU"
+        if p.batch > 1 or p.alpha != 1 or activation:
+            return "PyTorch's fp8 product has no batch, alpha or activation"
         return "PyTorch takes fp8 only when N and K are multiples of 16" if p.n % 16 or p.k % 16 else None
     if p.a == "s8":
         if p.batch > 1 or p.alpha != 1 or p.ldd:
             return "PyTorch's int8 product has no batch, alpha or padded output"
         fits = p.m > 16 and not (p.n % 8 or p.k % 8)
         return None if fits else "PyTorch takes int8 only when M is over 16, and N and K are multiples of 8"
-    if p.relu and not p.bias:
-        return "PyTorch fuses a ReLU only together with a bias"
+    if activation and not p.bias:
+        return f"PyTorch fuses {activation.title} only together with a bias"
     widened = p.out == "f32" and p.a != "tf32"
     if p.bias and (p.batch > 1 or p.ldd or widened or min(p.n, p.k) == 1):
         return "PyTorch fuses a bias only into one unpadded output of the inputs' type, with N and K over 1"
@@ -101,5 +112,5 @@ def _triton(p: Problem) -> str | None:
     if p.acc != "f32" or p.out not in ("f16", "bf16", "f32"):
         return "the Triton baseline accumulates in f32, and writes f16, bf16 or f32"
     if not p.epilogue.is_identity or p.batch > 1 or p.lda or p.ldb or p.ldd:
-        return "the Triton baseline has no batch, padded rows, scales, alpha, beta, bias or ReLU"
+        return "the Triton baseline has no batch, padded rows, scales, alpha, beta, bias or activation"
     return None

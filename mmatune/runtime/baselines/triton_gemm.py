@@ -1,11 +1,11 @@
-"""The Triton baseline: a menu of configs, compiled ahead of time and launched as our own kernels are.
+"""The Triton baseline: a fixed list of configs, compiled ahead of time and launched as our own kernels are.
 
 Triton's launcher and autotuner are left out. They need PyTorch and a C compiler, and would choose on a
 different measure from the one that the winner is then judged by.
 """
 
 import functools
-import importlib
+import math
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +18,8 @@ from mmatune.isa.types import FP8, TYPES
 from mmatune.launch import Kernel, Launch, Param, Tensor, TensorMap
 from mmatune.problem import Problem
 from mmatune.runtime import driver
-from mmatune.runtime.baselines.peers import refusal
-from mmatune.runtime.contenders import Candidate, LoadedKernel, UnavailableError, first_line
+from mmatune.runtime.baselines.library import import_optional
+from mmatune.runtime.runnable import LoadedKernel, Runnable, UnavailableError, first_line
 from mmatune.runtime.values import Device
 
 PROMOTE_K = 128  # as for our own fp8 kernels when they are compared with cuBLAS
@@ -63,9 +63,9 @@ class Recipe:
 
 def recipes(problem: Problem, arch: str = "sm_90a") -> list[Recipe]:
     """Those that can do the problem, less those that are plainly the wrong size for it."""
-    extents = {tensor: problem.tensor(tensor).stored_shape for tensor in "abc"}
-    tma = arch == "sm_90a" and all(problem.tensor(tensor).stride_bytes % 16 == 0 for tensor in "abc")
-    pointers = all(outer * inner < 2**31 for outer, inner in extents.values())  # offsets are 32-bit
+    tensors = list(map(problem.tensor, _TENSORS))
+    tma = arch == "sm_90a" and all(tensor.stride_bytes % 16 == 0 for tensor in tensors)
+    pointers = all(math.prod(tensor.stored_shape) < 2**31 for tensor in tensors)  # offsets are 32-bit
     return [
         Recipe(style, m, n, k_bytes // TYPES[problem.a].size, warps, stages)
         for m, n, k_bytes, warps, stages, styles in _TILES
@@ -77,13 +77,7 @@ def recipes(problem: Problem, arch: str = "sm_90a") -> list[Recipe]:
 
 
 def import_triton() -> Any:
-    try:
-        triton = importlib.import_module("triton")
-    except ModuleNotFoundError as error:
-        hint = "install it with `pip install 'mmatune[triton]'`"
-        raise UnavailableError(f"the Triton baseline needs Triton ({error}); {hint}") from None
-    except (ImportError, OSError) as error:
-        raise UnavailableError(f"Triton cannot be imported: {error}") from None
+    triton = import_optional("triton", "Triton", "Triton")
     if tuple(map(int, re.findall(r"\d+", triton.__version__)[:2])) < _OLDEST:
         raise UnavailableError(f"Triton {triton.__version__} is older than {_OLDEST[0]}.{_OLDEST[1]}")
     return triton
@@ -160,11 +154,9 @@ def _compile(like: Problem, recipe: Recipe, arch: str) -> Any:
 
 
 class TritonGemm:
-    """A menu of the recipes that compile and fit the card."""
+    """Its candidates are the recipes that compile and fit the card."""
 
     def __init__(self, problem: Problem, stream: driver.Stream, device: Device) -> None:
-        if reason := refusal("triton", problem):
-            raise UnavailableError(reason)
         version = import_triton().__version__
 
         def attempt(recipe: Recipe) -> Kernel | str:
@@ -175,24 +167,24 @@ class TritonGemm:
             fits = kernel.launch.shared_bytes <= device.smem_per_block
             return kernel if fits else f"{recipe}: needs {kernel.launch.shared_bytes} B of shared memory"
 
-        menu = recipes(problem, device.arch)
-        if not menu:
+        if not (offered := recipes(problem, device.arch)):
             raise UnavailableError("TMA cannot be used, and the matrices are too large for 32-bit offsets")
-        built = [attempt(menu[0])]  # alone, since it sets up what the compiler's threads then share
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            built += pool.map(attempt, menu[1:])
-        self.candidates = [
-            Candidate(str(recipe), LoadedKernel(kernel, stream))
-            for recipe, kernel in zip(menu, built, strict=True)
+        built = [attempt(offered[0])]  # alone, since it sets up what the compiler's threads then share
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+            built += threads.map(attempt, offered[1:])
+        self._loaded = {
+            str(recipe): LoadedKernel(kernel, stream)
+            for recipe, kernel in zip(offered, built, strict=True)
             if isinstance(kernel, Kernel)
-        ]
+        }
+        self.candidates = dict[str, Runnable](self._loaded)
         unbuilt = [reason for reason in built if isinstance(reason, str)]
         if not self.candidates:
             raise UnavailableError(f"Triton {version} built no kernel: {unbuilt[0]}")
-        self.description = version + f", promoting every {PROMOTE_K} of K" * (problem.a in FP8)
-        if unbuilt:
-            self.description += f"; {len(unbuilt)} configs left out, such as {unbuilt[0]}"
+        promotion = f", promoting every {PROMOTE_K} of K" if problem.a in FP8 else ""
+        left_out = f"; {len(unbuilt)} configs left out, such as {unbuilt[0]}" if unbuilt else ""
+        self.notes = {"triton": f"{version}{promotion}{left_out}"}
 
     def close(self) -> None:
-        for candidate in self.candidates:
-            candidate.contender.close()
+        for kernel in self._loaded.values():
+            kernel.close()

@@ -7,8 +7,8 @@ from mmatune.isa.types import TYPES
 from mmatune.problem import Problem
 from mmatune.runtime import driver, timer
 from mmatune.runtime.buffers import Buffers
-from mmatune.runtime.card_lock import turn_on
-from mmatune.runtime.check import Dataset
+from mmatune.runtime.card_lock import locked
+from mmatune.runtime.dataset import Dataset
 from mmatune.runtime.footprint import NoRoomError, require_room
 from mmatune.runtime.utilities import Utilities
 from mmatune.runtime.values import Device
@@ -24,7 +24,7 @@ def datasets(problem: Problem, seed: int, stream: driver.Stream, utilities: Util
     return [Dataset(problem, operands, stream, utilities) for operands in every]
 
 
-class Workload:
+class ProblemData:
     """Every slot holds the `timed` inputs, except while a kernel is checked on one of the `probes`."""
 
     def __init__(
@@ -33,7 +33,7 @@ class Workload:
         require_room(problem, driver.free_memory(), device.l2_bytes)
         self.problem, self._stream, pattern = problem, stream, pattern_of(problem)
         self.timed, *self.probes = datasets(problem, seed, stream, utilities)
-        with contextlib.ExitStack() as cleanup, turn_on(device):
+        with contextlib.ExitStack() as cleanup, locked(device):
             try:
                 for dataset in (self.timed, *self.probes):
                     cleanup.callback(dataset.free)
@@ -48,11 +48,10 @@ class Workload:
             self._cleanup = cleanup.pop_all()
         self.launches = timer.launches_per_graph(problem, device, self.buffers)
         values = "random normal(0, 1)" if TYPES[problem.a].is_float else "random over the type's range"
-        repeats = f", repeating after {pattern.m} rows and {pattern.n} columns" * (
-            (pattern.m, pattern.n) != (problem.m, problem.n)
-        )
+        is_whole = (pattern.m, pattern.n) == (problem.m, problem.n)
+        repeats = "" if is_whole else f", repeating after {pattern.m} rows and {pattern.n} columns"
         self.notes = {
-            "data": f"{values}, seed {seed}{repeats}, the same for every contender",
+            "data": f"{values}, seed {seed}{repeats}, the same for every kernel and baseline",
             "check": "every element against float64, on the timed inputs and on small integers",
             "rotation": self.buffers.describe(),
         }

@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,36 +11,18 @@ from numpy.typing import NDArray
 
 from mmatune.launch import Kernel, Param
 from mmatune.runtime import driver
-from mmatune.runtime.buffers import Slot
-from mmatune.runtime.workspace import PackedCopy, Workspace
+from mmatune.runtime.buffers import Scratch, Slot
 
 _SCALARS = {"u32": np.uint32, "s32": np.int32, "u64": np.uint64, "f32": np.float32, "f64": np.float64}
 
 
-class Contender(Protocol):
+class Runnable(Protocol):
     @property
-    def scratch(self) -> Sequence[Workspace]:
+    def scratch(self) -> Sequence[Scratch]:
         """The memory that we gave it beside the problem's tensors."""
 
     def enqueue(self, slot: Slot) -> None:
-        """Put on the stream everything that computes the slot's C. It may be under capture."""
-
-    def close(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class Candidate:
-    label: str
-    contender: Contender
-
-
-class Menu(Protocol):
-    """A library's ways of doing one problem, of which the fastest is its baseline. It closes them all."""
-
-    description: str
-    candidates: list[Candidate]
-
-    def close(self) -> None: ...
+        """Put on the stream everything that computes the slot's output. It may be under capture."""
 
 
 class UnavailableError(Exception):
@@ -58,7 +39,7 @@ class LoadedKernel:
         self._launch = launch = kernel.launch
         programmatic = launch.programmatic and not serial
         self._arguments: dict[Slot, list[driver.Arguments]] = {}
-        self._scratch: dict[str, Workspace] = {}
+        self._scratch: dict[str, Scratch] = {}
         with contextlib.ExitStack() as cleanup:
             module = driver.Module(kernel.cubin)
             cleanup.callback(module.unload)
@@ -67,14 +48,12 @@ class LoadedKernel:
             if launch.repack:  # never programmatic: the last launch may still be reading the packed copies
                 self._steps.insert(0, (driver.Function(module, launch.repack, stream), launch.repack.params))
             for name, nbytes in launch.scratch.items():
-                self._scratch[name] = (
-                    Workspace(nbytes, stream) if name == "workspace" else PackedCopy(nbytes, stream, name)
-                )
+                self._scratch[name] = Scratch(name, nbytes, stream)
                 cleanup.callback(self._scratch[name].free)
             self._cleanup = cleanup.pop_all()
 
     @property
-    def scratch(self) -> list[Workspace]:
+    def scratch(self) -> list[Scratch]:
         return list(self._scratch.values())
 
     def residency(self, sm_count: int) -> str:
@@ -99,7 +78,7 @@ class LoadedKernel:
                 return np.array([value], dtype)
         if not (name := param.buffer):
             return np.zeros(1, np.uint64)
-        address = self._scratch[name].address if name in self._scratch else slot.address(name)
+        address = self._scratch[name].address if name in self._scratch else slot[name]
         if param.tensor_map:
             return driver.encode_tensor_map(
                 param.tensor_map, param.tensor_map.dtype(self._launch.problem), address

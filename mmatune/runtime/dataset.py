@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mmatune.isa.types import TYPES, DType, Floats
-from mmatune.problem import Problem
+from mmatune.isa.types import DType, Floats
+from mmatune.problem import Problem, TensorSpec
 from mmatune.runtime import driver
 from mmatune.runtime.buffers import Slot, poison_byte
+from mmatune.runtime.footprint import OUTPUT
 from mmatune.runtime.utilities import WIDTHS, Repetition, Utilities
 from mmatune.verify.compare import Reference
 from mmatune.verify.operands import Operands, padding_byte, to_memory
@@ -31,7 +32,7 @@ class Dataset:
         self._exact = np.stack([each.exact for each in references])
         ends = np.stack([np.stack([each.low, each.high], axis=-1) for each in references])
         arrays = {tensor: to_memory(pattern, tensor, operands[tensor]) for tensor in problem.inputs}
-        self._arrays = arrays | {"bounds": ordinals(ends, TYPES[problem.out])}
+        self._arrays = arrays | {"bounds": ordinals(ends, problem.tensor(OUTPUT).dtype)}
         self._addresses: dict[str, int] = {}
 
     def upload(self) -> None:
@@ -42,45 +43,33 @@ class Dataset:
             self._stream.upload(self._addresses[name], array)
 
     def write(self, slot: Slot) -> None:
-        problem, pattern = self._problem, self._pattern
-        for tensor in problem.inputs:
-            sizes = (
-                problem.tensor(tensor).row_bytes,
-                pattern.tensor(tensor).row_bytes,
-                problem.tensor(tensor).stride_bytes,
-            )
-            width = next(width for width in WIDTHS if math.gcd(*sizes) % width == 0)
-            how = self._repetition(tensor, width, padding_byte(problem.tensor(tensor).dtype))
-            self._utilities.repeat(slot.address(tensor), self._addresses[tensor], how)
-
-    def _repetition(self, tensor: str, width: int, poison: int) -> Repetition:
-        extents, periods = (
-            (
-                each.tensor(tensor).row_bytes // width,
-                each.tensor(tensor).stored_shape[0],
-                each.tensor(tensor).copies,
-            )
-            for each in (self._problem, self._pattern)
-        )
-        return Repetition(width, self._problem.tensor(tensor).stride_bytes // width, extents, periods, poison)
+        for name in self._problem.inputs:
+            whole, part = self._problem.tensor(name), self._pattern.tensor(name)
+            common = math.gcd(whole.row_bytes, part.row_bytes, whole.stride_bytes)
+            width = next(width for width in WIDTHS if common % width == 0)
+            how = _repetition(whole, part, width, padding_byte(whole.dtype))
+            self._utilities.repeat(slot[name], self._addresses[name], how)
 
     def flaw(self, slot: Slot) -> str | None:
         """What is wrong with the slot's output, which was poisoned before the kernel ran."""
-        problem, out = self._problem, TYPES[self._problem.out]
-        how = self._repetition("c", out.size, poison_byte(problem))
-        count, first = self._utilities.compare(slot.c, self._addresses["bounds"], how, is_float=out.is_float)
+        output, address = self._problem.tensor(OUTPUT), slot[OUTPUT]
+        dtype, (rows, columns) = output.dtype, output.stored_shape
+        how = _repetition(output, self._pattern.tensor(OUTPUT), dtype.size, poison_byte(output))
+        count, first = self._utilities.compare(
+            address, self._addresses["bounds"], how, is_float=dtype.is_float
+        )
         if not count:
             return None
-        got = np.empty(1, out.storage)
-        self._stream.download(got, slot.c + first * out.size)
-        row, column = divmod(first, problem.tensor("c").leading)
-        place = _place(problem, row, column)
-        if column >= problem.n:
+        got = np.empty(1, dtype.storage)
+        self._stream.download(got, address + first * dtype.size)
+        row, column = divmod(first, output.leading)
+        place = _place(output, row, column)
+        if column >= columns:
             return f"{place} is padding, and was overwritten"
-        wrong = f"{count} of {problem.batch * problem.m * problem.n} elements are wrong"
-        if _poisoned(problem, got).all():
+        wrong = f"{count} of {math.prod(output.logical_shape)} elements are wrong"
+        if _poisoned(output, got).all():
             return f"{place} was never written; {wrong}"
-        exact = self._exact[tuple(np.mod((*divmod(row, problem.m), column), self._exact.shape))]
+        exact = self._exact[tuple(np.mod((*divmod(row, rows), column), self._exact.shape))]
         return f"{wrong}; {place} is {float(got[0]):.8g} where float64 gives {exact:.8g}"
 
     def free(self) -> None:
@@ -95,22 +84,27 @@ def ordinals(values: Floats, dtype: DType) -> NDArray[np.int64]:
     return np.where(bits < 0, -magnitude, bits) if dtype.is_float else bits
 
 
-def _place(problem: Problem, row: int, column: int) -> str:
+def _repetition(whole: TensorSpec, part: TensorSpec, width: int, poison: int) -> Repetition:
+    extents, periods = ((each.row_bytes // width, each.outer.size, each.copies) for each in (whole, part))
+    return Repetition(width, whole.stride_bytes // width, extents, periods, poison)
+
+
+def _place(output: TensorSpec, row: int, column: int) -> str:
     """Rows are numbered through the whole batch."""
-    product, within = divmod(row, problem.m)
-    return f"C[{within}, {column}]" + f" of product {product}" * (problem.batch > 1)
+    product, within = divmod(row, output.outer.size)
+    return f"C[{within}, {column}]" + (f" of product {product}" if output.copies > 1 else "")
 
 
-def _poisoned(problem: Problem, values: NDArray[Any]) -> NDArray[np.bool_]:
-    poison = int.from_bytes(bytes([poison_byte(problem)]) * values.itemsize)
+def _poisoned(output: TensorSpec, values: NDArray[Any]) -> NDArray[np.bool_]:
+    poison = int.from_bytes(bytes([poison_byte(output)]) * values.itemsize)
     return np.asarray(values.view(f"u{values.itemsize}") == poison)
 
 
-def misplaced(problem: Problem, padded: NDArray[Any]) -> str | None:
+def misplaced(output: TensorSpec, padded: NDArray[Any]) -> str | None:
     """Whether a poisoned output that was read back was written in its padding, or not written elsewhere."""
-    amiss = _poisoned(problem, padded) != (np.arange(padded.shape[1]) >= problem.n)
+    amiss = _poisoned(output, padded) != (np.arange(output.leading) >= output.inner.size)
     if not amiss.any():
         return None
     row, column = map(int, np.unravel_index(np.argmax(amiss), amiss.shape))
-    what = "was never written" if column < problem.n else "is padding, and was overwritten"
-    return f"{_place(problem, row, column)} {what}"
+    what = "was never written" if column < output.inner.size else "is padding, and was overwritten"
+    return f"{_place(output, row, column)} {what}"
