@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 HEAVY := $(VENV)-heavy
 
-.PHONY: demo test test-sweeps test-heavy test-all lint mutants benchmarks wheels
+.PHONY: demo test test-sweeps test-heavy test-all lint golden mutants benchmarks wheels
 
 demo: $(VENV)/.run
 	$(BIN)/mmatune search 4096x4096x4096 --dtype bf16
@@ -26,6 +26,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+golden: $(VENV)/.dev
+	$(BIN)/python -m tests.codegen.test_golden
 
 mutants: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.mutants

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
@@ -22,6 +23,17 @@ def _card():
     """Its architecture, or why there is none. A subprocess asks, so that this one never loads a driver."""
     done = subprocess.run([sys.executable, "-c", _FIND_CARD], capture_output=True, text=True, check=True)
     return done.stdout.strip()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`sample(every=4)` keeps every fourth case of a test in the quick run. The rest are sweeps."""
+    seen = Counter()
+    for item in items:
+        if marker := item.get_closest_marker("sample"):
+            if seen[item.function] % marker.kwargs["every"]:
+                item.add_marker("sweep")
+            seen[item.function] += 1
 
 
 def pytest_runtest_setup(item):

@@ -10,7 +10,7 @@ from mmatune.config import Config, check_pins, parse_pins
 from mmatune.errors import InputError
 from mmatune.isa.types import BF16
 from mmatune.launch import parse_launch
-from mmatune.problem import parse_problem
+from mmatune.problem import Activation, parse_problem
 from mmatune.records import to_json
 from tests.kernels import plan_for
 
@@ -46,14 +46,14 @@ def test_settings_in_any_spelling():
 @pytest.mark.parametrize(
     ("setting", "cause"),
     [
-        ("stage=4", "did you mean stages"),
+        ("stage=4", "'stage'.* stages"),
         ("stages", "knob=value"),
-        ("stages=", "bad value"),
-        ("stages=0", "bad value"),
-        ("stages=never", "bad value"),
-        ("swizzle=48", "none, 32, 64 or 128"),
-        ("tile=128x256", "as in tile=128x256x64"),
-        ("family=wgmma;ret", "bad value"),
+        ("stages=", "''.* stages"),
+        ("stages=0", "'0'.* stages"),
+        ("stages=never", "'never'.* stages"),
+        ("swizzle=48", "'48'.* 32.* 64.* 128"),
+        ("tile=128x256", "'128x256'.* tile=128x256x64"),
+        ("family=wgmma;ret", "'wgmma;ret'.* family"),
         ("stages=3 stages=4", "twice"),
     ],
 )
@@ -84,3 +84,32 @@ def test_a_launch_survives_json():
 def test_encoding_rounds_once():
     just_over_a_tie = 1 + 2.0**-8 + 2.0**-40
     assert BF16.encode(just_over_a_tie).astype(np.float64) == 1 + 2.0**-7
+
+
+def test_a_tensor_knows_its_shapes_and_bytes():
+    problem = parse_problem(
+        "130x300x257", "e4m3", a_layout="col", lda=144, batch=2, scales="block", bias=True
+    )
+    assert problem.inputs == ("a", "b", "bias", "scale_a", "scale_b")
+    a, bias = problem.tensor("a"), problem.tensor("bias")
+    assert (a.logical_shape, a.stored_shape, a.contiguous, a.nbytes) == (
+        (2, 130, 257),
+        (257, 130),
+        "M",
+        2 * 257 * 144,
+    )
+    assert (bias.logical_shape, bias.is_matrix, bias.nbytes) == ((1, 1, 300), False, 600)
+    assert [problem.tensor(name).stored_shape for name in ("scale_a", "scale_b")] == [(3, 130), (3, 3)]
+
+
+def test_relu_has_one_spelling_and_an_unknown_activation_is_refused():
+    assert parse_problem("8x8x8", activation="ReLU") == parse_problem("8x8x8", relu=True)
+    with pytest.raises(InputError, match=r"'tanh'.* relu"):
+        parse_problem("8x8x8", activation="tanh")
+
+
+def test_the_bounds_of_an_activation_that_dips_hold_all_of_its_values():
+    silu = Activation("silu", "SiLU", lambda x: x / (1 + np.exp(-x)), 1, minimum_at=-1.2784645427610738)
+    low, high = np.sort(np.random.default_rng(0).normal(0, 3, (2, 200)), axis=0)
+    values = silu.reference(np.linspace(low, high, 2001))
+    np.testing.assert_allclose(silu.bounds(low, high), [values.min(axis=0), values.max(axis=0)], atol=1e-5)

@@ -170,12 +170,12 @@ class Space:
 
 
 def _family_of(instr: tuple[int, int, int]) -> str | None:
-    """By its M and N whatever its K, or else by an M that one family alone has."""
-    sides = {name: {(i.m, i.n) for i in instructions(ARCHS[-1]) if i.family == name} for name in FAMILIES}
-    by_rows = [name for name in FAMILIES if any(m == instr[0] for m, _ in sides[name])]
-    return next(
-        (name for name in FAMILIES if instr[:2] in sides[name]), by_rows[0] if len(by_rows) == 1 else None
-    )
+    """By its M and N whatever its K, or by its M alone for a family that has only one."""
+    for name in FAMILIES:
+        sides = {(i.m, i.n) for i in instructions(ARCHS[-1]) if i.family == name}
+        if instr[:2] in sides or {m for m, _ in sides} == {instr[0]}:
+            return name
+    return None
 
 
 def _within(kind: Kind, narrowed: Values) -> Values:

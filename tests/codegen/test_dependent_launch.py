@@ -64,6 +64,7 @@ def assert_sass_waits_first(cubin):
 
 
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.sample(every=6)
 def test_a_dependent_launch_is_right_twice_and_touches_no_memory_before_its_wait(name):
     plan = plan_of(name, pdl=True)
     built, launch = build(plan), small_launch(plan)
@@ -75,6 +76,7 @@ def test_a_dependent_launch_is_right_twice_and_touches_no_memory_before_its_wait
 
 
 @pytest.mark.parametrize("name", ["repacked, split-K", "block scales, transposed", "mma, repacked, stream-K"])
+@pytest.mark.sample(every=3)
 def test_a_kernel_behind_its_own_repacking_is_as_careful(name):
     plan = plan_of(name, pdl=False)
     built, launch = build(plan), small_launch(plan)

@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 
 import msgspec
+import pytest
 
 from mmatune.codegen import generate
 from mmatune.config import Config, parse_pins
@@ -12,6 +13,7 @@ from mmatune.plan import Plan
 from mmatune.problem import Problem
 
 
+@pytest.mark.sweep
 def test_every_recorded_kernel_is_unchanged():
     for line in Path(__file__).with_name("digests.tsv").read_text().splitlines():
         digest, gpu, pdl, problem, settings = line.split("\t")

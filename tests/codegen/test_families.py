@@ -40,6 +40,7 @@ def run(plan, ctas=None, **options):
 
 
 @each_kind
+@pytest.mark.sample(every=11)
 def test_a_kernel_of_each_family_and_type_is_right_and_has_its_opcode(kind):
     """benchmarks/families.py takes every shape, layout and architecture."""
     assert flaw(quick_case(kind)) is None
@@ -123,7 +124,7 @@ def test_a_card_that_we_do_not_know_runs_mma():
     assert check_in_emulator(newer, built.kernel.ptx).ok
 
 
-def test_the_rehearsal_sees_an_mma_promotion_that_never_fires():
+def test_the_emulator_check_sees_an_mma_promotion_that_never_fires():
     settings = "family=mma instr=16x8x16 tile=32x16x32 warps=2x1 swizzle=64 stages=2 promote_k="
     promised, made = (
         plan_for(settings + each, dtype="f16", gpu="a100", acc="f16") for each in ("64", "never")
@@ -133,13 +134,14 @@ def test_the_rehearsal_sees_an_mma_promotion_that_never_fires():
 
 
 @each_kind
-def test_the_rehearsed_text_is_the_one_for_the_real_problem(kind):
+@pytest.mark.sample(every=4)
+def test_the_emulated_text_is_the_one_for_the_real_problem(kind):
     plan = next(plans_of(quick_case(kind)))
     assert generate(replace(plan, problem=small_launch(plan).problem)) == generate(plan)
 
 
 @pytest.mark.parametrize("stages", [2, 3, 5])
-def test_the_rehearsal_sees_a_ring_that_is_not_drained_before_the_epilogue(stages):
+def test_the_emulator_check_sees_a_ring_that_is_not_drained_before_the_epilogue(stages):
     plan = plan_for(
         f"family=mma instr=16x8x16 tile=32x16x32 warps=2x1 swizzle=64 stages={stages}", gpu="a100"
     )

@@ -35,6 +35,7 @@ def is_quick(plan):
 
 
 @pytest.mark.parametrize("index", range(16))
+@pytest.mark.sample(every=8)
 def test_a_random_legal_config_assembles_and_matches_float64(index):
     """The quick ones of a seeded sample. benchmarks/sweep.py takes all."""
     plan = next(islice(filter(is_quick, random_plans(GPUS["h100"], seed=1)), index, None))
@@ -54,6 +55,7 @@ def test_the_random_configs_cover_the_four_knobs():
 
 @pytest.mark.parametrize("swizzle", ["none", 32, 64, 128])
 @pytest.mark.parametrize("layouts", [{}, {"a_layout": "col", "b_layout": "row"}])
+@pytest.mark.sample(every=7)
 def test_every_swizzle_in_both_majors(swizzle, layouts):
     settings = f"instr=64x128x16 tile=128x256x64 warps=4x2 stages=2 swizzle={swizzle}"
     passes(plan_for(settings, "136x264x136", "f16", **layouts), ctas=2)
@@ -67,6 +69,7 @@ def test_every_swizzle_in_both_majors(swizzle, layouts):
         ("instr=64x152x16 tile=128x152x64 warps=8x1 stages=6", "f32", 5, 1),
     ],
 )
+@pytest.mark.sample(every=3)
 def test_each_way_of_staging_the_output(settings, out, rounds, buffers):
     plan = plan_for(settings, "130x272x72", out_dtype=out)
     assert (len(plan.staging.rounds), plan.staging.buffers) == (rounds, buffers)
@@ -114,7 +117,7 @@ def test_each_knob_changes_the_code(change):
 
 @pytest.mark.parametrize("stages", [2, 3, 5])
 @pytest.mark.parametrize("promote_k", ["never", 32, 512])
-def test_the_rehearsal_wraps_the_ring_and_spans_two_promotions(stages, promote_k):
+def test_the_emulator_check_wraps_the_ring_and_spans_two_promotions(stages, promote_k):
     plan = plan_for(f"instr=64x8x16 tile=64x8x64 warps=4x1 stages={stages} promote_k={promote_k}")
     launch = small_launch(plan)
     small = plan.resized(launch.problem.m, launch.problem.n, launch.problem.k)
@@ -123,14 +126,14 @@ def test_the_rehearsal_wraps_the_ring_and_spans_two_promotions(stages, promote_k
     assert small.problem.k > 2 * (plan.config.promote_k or 0) and small.problem.k % 64
 
 
-def test_the_rehearsal_sees_a_promotion_that_never_fires():
+def test_the_emulator_check_sees_a_promotion_that_never_fires():
     settings = "instr=64x16x32 tile=64x16x128 warps=4x1 stages=2 promote_k="
     promised, made = (plan_for(settings + promote_k, dtype="e4m3") for promote_k in ("128", "never"))
     assert check_in_emulator(promised, generate(promised)).ok
     assert "bits" in check_in_emulator(promised, generate(made)).detail
 
 
-def test_the_rehearsal_can_fail():
+def test_the_emulator_check_can_fail():
     plan = plan_for()
     emulated = check_in_emulator(plan, generate(plan).replace("fence.proxy.async.shared::cta;", ""))
     assert not emulated.ok

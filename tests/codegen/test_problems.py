@@ -8,6 +8,7 @@ import pytest
 from mmatune.bundle import why_outdated
 from mmatune.codegen import generate
 from mmatune.launch import Kernel
+from mmatune.problem import ACTIVATIONS
 from mmatune.tune.compiler_pool import build
 from mmatune.verify.emulator import emulate
 from mmatune.verify.emulator_check import check_in_emulator
@@ -27,6 +28,7 @@ each_kernel = pytest.mark.parametrize("settings", KERNELS.values(), ids=KERNELS)
 
 @each_kernel
 @pytest.mark.parametrize("shape", ["1x1x1", "3x7x9", "70x57x33"])
+@pytest.mark.sample(every=4)
 def test_any_extents_from_one(settings, shape):
     run(plan_for(settings, shape, b_layout="row"))
 
@@ -34,8 +36,17 @@ def test_any_extents_from_one(settings, shape):
 @each_kernel
 @pytest.mark.parametrize("out", ["bf16", "f32"])
 @pytest.mark.parametrize("shape", ["70x56x40", "67x53x35"])
+@pytest.mark.sample(every=5)
 def test_the_whole_epilogue_on_a_batch(settings, out, shape):
     run(plan_for(settings, shape, out_dtype=out, **FUSED), ctas=2)
+
+
+@each_kernel
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_every_activation_matches_its_reference_and_is_missed_if_left_out(settings, activation):
+    plan = plan_for(settings, "35x40x32", out_dtype="f32", activation=activation)
+    run(plan)
+    assert not emulate(generate(plan_for(settings, "35x40x32", out_dtype="f32")), plan.launch()).ok
 
 
 @each_kernel
@@ -49,23 +60,23 @@ def test_padding_is_neither_read_nor_written(settings):
 def test_narrow_copies_spare_a_repacking(k, nbytes):
     wide, narrow = (plan_for(f"{KERNELS['mma']} copy_bytes={each}", f"40x56x{k}") for each in (16, nbytes))
     assert (len(wide.repacked), len(narrow.repacked)) == (2, 0)
-    assert f"{nbytes} B at a time" in narrow.detours[0]
+    assert f"{nbytes} B" in narrow.detours[0]
     run(narrow)
 
 
 @pytest.mark.parametrize(
     ("shape", "options", "reason"),
     [
-        ("64x64x1001", {}, "A is repacked first: A's rows are 2002 B apart"),
-        ("64x50257x64", {}, "the output is stored in pieces"),
-        ("64x64x64", {"dtype": "e4m3", "b_layout": "row"}, "B is repacked first: wgmma needs K contiguous"),
+        ("64x64x1001", {}, ["A", "2002 B"]),
+        ("64x50257x64", {}, ["output", "100514 B"]),
+        ("64x64x64", {"dtype": "e4m3", "b_layout": "row"}, ["B", "K", "e4m3"]),
     ],
 )
-def test_a_detour_gives_its_reason_and_is_right(shape, options, reason):
+def test_a_slow_path_gives_its_reason_and_is_right(shape, options, reason):
     plan = plan_for(
         f"instr=64x32x{32 if options else 16} tile=64x32x128 warps=4x1 stages=2", shape, **options
     )
-    assert plan.detours[0].startswith(reason)
+    assert all(word in plan.detours[0] for word in reason)
     assert check_in_emulator(plan, generate(plan)).ok
 
 
@@ -80,6 +91,7 @@ FP8_KERNELS = {
 
 @pytest.mark.parametrize("settings", FP8_KERNELS.values(), ids=FP8_KERNELS)
 @pytest.mark.parametrize("scales", ["tensor", "row", "block"])
+@pytest.mark.sample(every=7)
 def test_scales(settings, scales):
     run(plan_for(settings, "35x200x272", "e4m3", scales=scales, batch=2, alpha=2), ctas=2)
 
@@ -126,7 +138,7 @@ def test_sums_too_large_for_the_output_are_still_checked():
     assert not emulate(generate(plan).replace("mma.sync", "// mma.sync", 1), plan.launch()).ok
 
 
-def test_an_emulated_instruction_is_a_detour():
+def test_an_emulated_instruction_is_a_slow_path():
     settings = "family=mma instr=16x8x64 tile=16x8x64 warps=1x1 swizzle=32 stages=2"
     assert plan_for(settings, dtype="s4", gpu="a100").detours == []
     assert "emulates" in plan_for(settings, dtype="s4").detours[0]

@@ -107,6 +107,7 @@ def random_problem(rng, bits, a_layout, b_layout):
 
 
 @pytest.mark.parametrize("bits", DTYPES)
+@pytest.mark.sample(every=4)
 def test_ragged_inputs_are_repacked_on_any_grid(bits):
     rng = random.Random(bits)
     for _ in range(10):
@@ -133,6 +134,7 @@ def tile_shapes(bits):
 
 
 @pytest.mark.parametrize("bits", TRANSPOSED)
+@pytest.mark.sample(every=4)
 def test_every_shape_of_tile_is_read_without_bank_conflicts(bits):
     for tile, shape in tile_shapes(bits):
         problem = parse_problem(shape, DTYPES[bits], a_layout="col")
@@ -196,6 +198,7 @@ def test_the_text_does_not_depend_on_sizes():
     ("arch", "bits"),
     [("sm_80", 4), ("sm_80", 16), ("sm_89", 8), ("sm_90a", 8), ("sm_90a", 32), ("sm_90a", 64)],
 )
+@pytest.mark.sample(every=4)
 def test_it_assembles_with_no_spill_and_a_copy_loads_ahead_of_its_stores(arch, bits):
     problem = parse_problem("99x99x99", DTYPES[bits], b_layout="row")
     jobs = repack_jobs(problem, targets(problem, transposing=bits in TRANSPOSED))

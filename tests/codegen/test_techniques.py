@@ -6,7 +6,7 @@ from msgspec.structs import asdict
 
 from mmatune.codegen import generate
 from mmatune.codegen.ptx.toolchain import disassemble
-from mmatune.config import DEFAULTS, format_pins, parse_pins
+from mmatune.config import DEFAULTS, KNOBS, format_pins, parse_pins
 from mmatune.tune.compiler_pool import build
 from mmatune.verify.accuracy import Summation
 from mmatune.verify.compare import random_inputs
@@ -68,6 +68,7 @@ def plan_with(settings, shape="16x16x64", swizzle=128, **problem):
 
 
 @pytest.mark.parametrize(("settings", "problem"), TECHNIQUES)
+@pytest.mark.sample(every=7)
 def test_a_technique_assembles_cleanly_and_is_right_twice(settings, problem):
     plan = plan_with(settings, **problem)
     built = build(plan)
@@ -79,17 +80,19 @@ def test_a_technique_assembles_cleanly_and_is_right_twice(settings, problem):
 def test_every_knob_is_among_the_techniques():
     configs = [asdict(plan_with(settings, **problem).config) for settings, problem in TECHNIQUES]
     used = {knob for config in configs for knob in DEFAULTS if config[knob] != DEFAULTS[knob]}
-    assert used == DEFAULTS.keys() - {"copy_bytes"}  # it is not wgmma's, and test_problems.py has it
+    assert used == {knob for knob in DEFAULTS if "wgmma" in KNOBS[knob].families}
 
 
 @pytest.mark.parametrize("raster", ["m", "n"])
 @pytest.mark.parametrize("clusters", [1, 7, 50])
+@pytest.mark.sample(every=4)
 def test_any_order_on_any_grid_covers_every_tile(raster, clusters):
     plan = plan_with(f"instr=64x8x16 tile=64x8x16 raster={raster} group=3", "300x56x16", swizzle=32)
     assert emulate(generate(plan), plan.launch(clusters), strict=True).ok
 
 
 @pytest.mark.parametrize(("clusters", "k"), [(1, 80), (2, 16), (4, 200), (5, 120), (9, 296), (30, 296)])
+@pytest.mark.sample(every=3)
 def test_stream_k_on_any_grid(clusters, k):
     plan = plan_with("instr=64x8x16 tile=64x8x16 stream_k=yes", f"60x40x{k}", swizzle=32)
     run = emulate(generate(plan), plan.launch(clusters), strict=True)
@@ -98,6 +101,7 @@ def test_stream_k_on_any_grid(clusters, k):
 
 @pytest.mark.parametrize("reduce", ["workspace", "cluster"])
 @pytest.mark.parametrize("k", [48, 1104])
+@pytest.mark.sample(every=3)
 def test_splits_are_added_in_a_fixed_order_on_any_grid(reduce, k):
     settings = f"instr=64x32x32 tile=64x32x128 split_k=4 reduce={reduce} promote_k=256"
     plan = plan_with(settings, f"64x64x{k}", dtype="e4m3", out_dtype="f32")

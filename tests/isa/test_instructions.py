@@ -48,6 +48,7 @@ def is_native(sass):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sample(every=3)
 def test_ptxas_accepts_a_sample_and_emulates_the_marked_rows(family):
     rows = [(arch, mma) for arch in ARCHS for mma in rows_of(arch, family)]
     chosen = sample(rows, 0, 6) + sample([(arch, mma) for arch, mma in rows if mma.emulated], 0, 2)

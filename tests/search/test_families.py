@@ -1,6 +1,7 @@
 """The space over all three families: what it holds, what pins imply, and whose reasons a refusal gives."""
 
 import random
+import re
 
 import pytest
 
@@ -66,22 +67,24 @@ def test_wmma_implies_no_swizzle():
 @pytest.mark.parametrize(
     ("gpu", "settings", "reason", "repair"),
     [
-        ("h100", "instr=16x8x32", "mma has no 16x8x32", "instr=16x8x16"),
-        ("h100", "instr=16x16x8", "wmma has no 16x16x8", "instr=16x16x16"),
-        ("h100", "instr=32x128x16", "wgmma has no 32x128x16", "instr=64x128x16"),
-        ("h100", "cluster=2x1 warps=2x2", "a wgmma takes 4 warps", "cluster=2x1"),
-        ("h100", "warps=3x1 tile=128x128x64", "3 warp(s)", "family=mma warps=4x1"),
-        ("h100", "tile=32x64x64 stages=30", "the output's buffers reuse", "family=mma tile=32x64x64"),
-        ("h100", "family=wmma swizzle=128", "swizzle must be none", "family=wmma swizzle=none"),
-        ("h100", "promote_k=7", "no multiple of the instruction's K, 16", "family=wgmma"),
-        ("a100", "instr=64x128x16", "wgmma needs sm_90a", "family=mma"),
-        ("a100", "cluster=2x1", "only wgmma has cluster=2x1", "cluster=1x1"),
-        ("a100", "tile=128x256x64 stages=4", "allows 166912 B", "tile=128x256x64 stages=3"),
+        ("h100", "instr=16x8x32", "instruction mma 16x8x32", "instr=16x8x16"),
+        ("h100", "instr=16x16x8", "instruction wmma 16x16x8", "instr=16x16x16"),
+        ("h100", "instr=32x128x16", "instruction wgmma 32x128x16", "instr=64x128x16"),
+        ("h100", "cluster=2x1 warps=2x2", "warpgroups 4 2", "cluster=2x1"),
+        ("h100", "warps=3x1 tile=128x128x64", "tile_divisibility 128 3", "family=mma warps=4x1"),
+        ("h100", "tile=32x64x64 stages=30", "shared_memory 30", "family=mma tile=32x64x64"),
+        ("h100", "family=wmma swizzle=128", "swizzle_width wmma", "family=wmma swizzle=none"),
+        ("h100", "promote_k=7", "promotion 7 16", "family=wgmma"),
+        ("a100", "instr=64x128x16", "family wgmma sm_90a", "family=mma"),
+        ("a100", "cluster=2x1", "family_knobs cluster 2x1", "cluster=1x1"),
+        ("a100", "tile=128x256x64 stages=4", "shared_memory 166912", "tile=128x256x64 stages=3"),
     ],
 )
 def test_a_refusal_is_that_of_the_family_that_was_meant(gpu, settings, reason, repair):
     space = space_for(settings, gpu=gpu)
-    assert reason in space.obstacles()[0].detail
+    (rule, *figures), first = reason.split(), space.obstacles()[0]
+    assert first.rule == rule
+    assert set(figures) <= set(re.findall(r"\w+", first.detail))
     nearest = nearest_legal(space.problem, space.gpu, space.pins)
     assert check(space.plan(nearest)) == []
     assert {knob: getattr(nearest, knob) for knob in parse_pins([repair])} == parse_pins([repair])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from mmatune.codegen.ptx.builder import Address, Reg, Value
-from mmatune.codegen.repack.job import JobFrame, aligned_below, funnel, low_word, plus, stepped
+from mmatune.codegen.repack.job import JobFrame, aligned_below, funnel, plus, stepped
 from mmatune.plan.repack import CHUNK_BITS, PIECE_CHUNKS, TAIL_CHUNKS, THREADS, Copy
 from mmatune.plan.sources import CHUNK
 
@@ -67,7 +67,7 @@ def _copy_piece(start: _Place, count: Reg, bits: int) -> None:
         words = [ptx.reg("b32") for _ in range(8)]
         ptx.emit("ld.global.v4.b32", words[:4], aligned)
         ptx.emit("ld.global.v4.b32", words[4:], aligned + CHUNK)
-        loaded.append((place, index, low_word(address), words))
+        loaded.append((place, index, address.narrowed(), words))
     for place, index, address, words in loaded:
         chunk, ends_row = _realigned(words, address, bits), place.ends_row()
         for position, word in enumerate(chunk):

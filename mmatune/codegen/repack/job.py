@@ -52,15 +52,11 @@ def stepped(address: Reg, count: Reg, stride: Value) -> Reg:
 
 
 def plus(address: Reg, offset: Reg) -> Reg:
-    return address.ptx.compute("b64", "add.u64", address, address.ptx.compute("b64", "cvt.u64.u32", offset))
+    return address.ptx.compute("b64", "add.u64", address, offset.widened())
 
 
 def aligned_below(address: Reg) -> Address:
     return Address(address.ptx.compute("b64", "and.b64", address, -CHUNK))
-
-
-def low_word(address: Reg) -> Reg:
-    return address.ptx.compute("b32", "cvt.u32.u64", address)
 
 
 def funnel(low: Reg, high: Reg, bits: Reg) -> Reg:

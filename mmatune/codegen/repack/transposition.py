@@ -13,7 +13,6 @@ from mmatune.codegen.repack.job import (
     aligned_below,
     either,
     funnel,
-    low_word,
     plus,
     shift_left,
     shift_right,
@@ -63,7 +62,7 @@ class _Tile:
         self._given, self._packed = (self._matrix(name, product) for name in ("given", "packed"))
 
     def _matrix(self, buffer: str, product: Reg) -> Reg:
-        frame, index = self._frame, self._ptx.compute("b64", "cvt.u64.u32", product)
+        frame, index = self._frame, product.widened()
         return self._ptx.compute("b64", "mad.lo.u64", index, frame.u64(f"{buffer}_batch"), frame.u64(buffer))
 
     def _slot(self, plane: Reg, down: Reg, across: Reg) -> Reg:
@@ -111,7 +110,7 @@ class _Tile:
         """Rows past K, and bytes past a row's end, are not read and arrive as zeros."""
         frame, ptx = self._frame, self._ptx
         address = stepped(plus(self._given, offset), row, frame.u32("given_stride"))
-        end = frame.u32("row_bytes") + low_word(address) % CHUNK
+        end = frame.u32("row_bytes") + address.narrowed() % CHUNK
         size = (row < frame.u32("rows")).select((end.at_least(offset) - offset).at_most(CHUNK), 0)
         ptx.emit(_FETCH, target, aligned_below(address), CHUNK, size)
 
@@ -148,7 +147,7 @@ class _Tile:
 
         def unaligned() -> None:
             for plane, word in enumerate(words):
-                start = low_word(self._given) + stride * plane
+                start = self._given.narrowed() + stride * plane
                 address = Address(slot + (start & CHUNK - 4), plane * self._plane)
                 ptx.emit("ld.shared.b32", word, address)
                 if self._job.given.bits < 32:
