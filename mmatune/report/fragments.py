@@ -9,7 +9,7 @@ def print_fragments(out: Console, verdict: FragmentVerdict) -> None:
     vectors = zip("ABC", (verdict.a, verdict.b, verdict.c), strict=True)
     held = ", ".join(f"{name} {'x'.join(map(str, vector))}" for name, vector in vectors if vector)
     out.print(
-        ("legal" if verdict.legal else "illegal") + f": a thread holds {held}" * bool(held),
+        ("legal" if verdict.legal else "illegal") + (f": a thread holds {held}" if held else ""),
         style="green" if verdict.legal else "red",
     )
     for judge, broken in (("MLIR", verdict.mlir_broken), (f"PTX for {verdict.arch}", verdict.ptx_broken)):

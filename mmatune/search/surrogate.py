@@ -53,7 +53,7 @@ class Surrogate:
 def _coordinates(axis: Axis, value: object) -> list[float]:
     weight = _FAMILY_WEIGHT if axis.name == "family" else 1.0 if axis.name in GEOMETRY else 0.5
     if not axis.ordered:
-        return [weight * (value == each) / 2**0.5 for each in axis.values]
+        return [weight / 2**0.5 if value == each else 0.0 for each in axis.values]
     index = axis.values.index(axis.outward_from(value)[0])
     return [index / _INSTR_N_SCALE if axis.name == "instr_n" else weight * index * 0.7]
 

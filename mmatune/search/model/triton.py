@@ -116,8 +116,8 @@ def describe(shape: Shape, blocks: Blocks, gpu: Gpu) -> Work:
         rounds=ceil_div(tiles, resident),
         steps=ceil_div(shape.k, blocks.k),
         async_clocks=tensor_clocks if is_wgmma else 0.0,
-        sync_clocks=tensor_clocks * (is_hopper and not is_wgmma),
-        native_clocks=tensor_clocks * (not is_hopper),
+        sync_clocks=tensor_clocks if is_hopper and not is_wgmma else 0.0,
+        native_clocks=0.0 if is_hopper else tensor_clocks,
         read_bytes=products.read_bytes,
         load_bytes=stage_bytes,
         load_lines=_lines(blocks.m, shape.m, blocks.k, shape.a_k_major, shape.lda, size)
