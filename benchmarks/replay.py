@@ -8,6 +8,7 @@ The landscapes are the complete sub-grids in results/*/record.csv, which `mmatun
 import random
 import statistics
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from itertools import islice
@@ -17,12 +18,14 @@ from pathlib import Path
 from benchmarks.model import ROOT, read_record
 from mmatune.bench.landscapes import sub_grid, sub_space
 from mmatune.config import Config
-from mmatune.records import Rejection, Trial
+from mmatune.records import Trial
 from mmatune.search.guesses import best_guesses
 from mmatune.search.model import DEFAULT, Constants, predict, refit
+from mmatune.search.proposer import Proposer
 from mmatune.search.space import Space
-from mmatune.search.study import Budget, explore
 from mmatune.search.tpe import Tpe
+from mmatune.tune.job import Budget
+from mmatune.tune.search import explore
 
 TRIALS, SEEDS, GOAL = 50, 20, 0.02
 _COMPLETE = 0.9  # of a sub-grid; ptxas refuses a few configs, and they have no time
@@ -32,29 +35,23 @@ Strategy = Callable[[Space, Times, int], Iterator[float]]
 
 
 class Replay:
-    """Looks times up instead of measuring them."""
+    """An evaluator that looks times up instead of measuring them."""
 
-    def __init__(self, space: Space, times: Times, constants: Constants) -> None:
-        self._times = times
-        self.cost = cache(lambda config: predict(space.plan(config), constants).time_us)
+    def __init__(self, times: Times) -> None:
+        self._times, self._waiting = times, deque[Config]()
+        self.submit, self.cancel = self._waiting.append, self._waiting.clear
 
-    def prepare(self, config: Config) -> None:
-        pass
-
-    def evaluate(self, config: Config) -> Trial:
-        return (
-            Trial(config, "ok", time_us=self._times[config])
-            if config in self._times
-            else Trial(config, "failed")
-        )
-
-    def reject(self, config: Config, rejection: Rejection) -> Trial:
-        return Trial(config, "illegal")
+    def next_done(self) -> Trial | None:
+        if not self._waiting:
+            return None
+        time_us = self._times.get(config := self._waiting.popleft())
+        return Trial(config, "ok" if time_us else "failed", time_us=time_us)
 
 
 def ours(constants: Constants, space: Space, times: Times, seed: int) -> Iterator[float]:
-    replay = Replay(space, times, constants)
-    trials = explore(space, partial(best_guesses, space, replay.cost), replay, (), Budget(TRIALS), seed)
+    cost = cache(lambda config: predict(space.plan(config), constants).time_us)
+    proposer = Proposer(space, cost, best_guesses(space, cost), seed)
+    trials = explore(space, proposer, Replay(times), Budget(TRIALS))
     return (trial.time_us or inf for trial in trials if trial.counts)
 
 

@@ -20,10 +20,11 @@ from mmatune.launch import Kernel
 from mmatune.problem import Problem, parse_problem
 from mmatune.records import Result
 from mmatune.runtime.machine import find_machine
-from mmatune.search.study import Budget
-from mmatune.tune.campaign import Campaign, Job
 from mmatune.tune.intents import intending
+from mmatune.tune.job import Budget, Job
 from mmatune.tune.request import SearchRequest
+from mmatune.tune.search import run_search
+from mmatune.tune.tuner import open_tuner
 
 if TYPE_CHECKING:
     from mmatune.serve import Gemm
@@ -113,9 +114,10 @@ def tune(
         request = SearchRequest(problem, machine.gpu, knobs, max_error, data, pdl).feasible()
         if db is None:
             db = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mmatune-")), "trials.db")
-        campaign = Campaign(machine, _database(db), seed, cublas=_flag("cublas", cublas))
-        (won,) = campaign.run([Job(request, budget)])
-    return Tuned(*won)
+        tuner = stack.enter_context(open_tuner([machine], _database(db), seed=seed))
+        tuner.require_room([problem])
+        won = run_search(tuner, Job(request, budget, _flag("cublas", cublas)))
+    return Tuned(won.result, won.kernels[0])
 
 
 def _problem(shape: Any, dtype: object, options: Mapping[str, object]) -> Problem:

@@ -1,8 +1,7 @@
-"""Winners beside their peers, timed afresh in one interleaved run, and how they score against the goals."""
+"""Winners beside their peers, timed unresumed in one interleaved run, and how they score against the goals."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from statistics import geometric_mean
@@ -14,14 +13,16 @@ from msgspec.structs import asdict, replace
 from mmatune.errors import MmatuneError, NoAnswerError
 from mmatune.isa.gpus import Gpu
 from mmatune.problem import Problem
-from mmatune.records import Result, Trial
+from mmatune.records import Result
 from mmatune.runtime.baselines.peers import peers, refusal
 from mmatune.runtime.footprint import touched_bytes
 from mmatune.runtime.machine import Machine
 from mmatune.runtime.values import Failure
-from mmatune.search.study import Budget
+from mmatune.tune.events import Failed
 from mmatune.tune.finals import baselines_of
+from mmatune.tune.job import Budget, Job
 from mmatune.tune.request import SearchRequest
+from mmatune.tune.search import run_search
 from mmatune.tune.tuner import Tuner
 
 SEARCH_S = 30
@@ -29,10 +30,8 @@ TRIALS_S = 22  # the rest of a search is its first guesses, its final and the wi
 
 PEERS = ("cublas", "cublaslt", "triton")
 
-OnTrial = Callable[[Trial], None]
 
-
-class Raced(Result, frozen=True, kw_only=True):
+class BenchResult(Result, frozen=True, kw_only=True):
     """A winner whose `baselines` are all its peers. `search_s` is what its search took in this run."""
 
     search_s: float
@@ -43,7 +42,7 @@ class Raced(Result, frozen=True, kw_only=True):
         return {baseline.name: baseline.ratio for baseline in self.baselines if baseline.ratio}
 
 
-class Unfinished(msgspec.Struct, frozen=True):
+class FailedShape(msgspec.Struct, frozen=True):
     """A shape with no result."""
 
     problem: Problem
@@ -73,8 +72,8 @@ class Scorecard(msgspec.Struct, frozen=True):
 
     format: Literal[1]
     shapes: int
-    results: tuple[Raced, ...]
-    failures: tuple[Unfinished, ...]
+    results: tuple[BenchResult, ...]
+    failures: tuple[FailedShape, ...]
     standings: dict[str, Standing]
     goals: tuple[Goal, ...]
 
@@ -86,21 +85,17 @@ def roofline_us(problem: Problem, gpu: Gpu) -> float:
 
 
 def bench(
-    tuner: Tuner,
-    request: SearchRequest,
-    budget: Budget,
-    on_trial: OnTrial = lambda _: None,
-    rivals: Sequence[str] = PEERS,
-) -> Raced:
-    """Search, or resume the search, then race the winner alone against the peers."""
+    tuner: Tuner, request: SearchRequest, budget: Budget, against: Sequence[str] = PEERS
+) -> BenchResult:
+    """Search, or resume the search, then time the winner alone beside the peers."""
     tuner.machine.require_device("bench")
     assert tuner.card
-    baselines = tuple(dict.fromkeys((rivals[0], *peers(request.problem), *rivals)))
+    baselines = tuple(dict.fromkeys((against[0], *peers(request.problem), *against)))
     request = tuner.on_this_card(request, baselines)
     start = time.monotonic()
-    result, kernel = tuner.tune(request, budget, cublas=False, on_trial=on_trial)
-    search_s = time.monotonic() - start
-    final = tuner.card.final([kernel], baselines=baselines)
+    won = run_search(tuner, Job(request, budget, cublas=False))
+    result, search_s = won.result, time.monotonic() - start
+    final = tuner.card.final(won.kernels[:1], baselines=baselines)
     (timing,) = final.timings
     if isinstance(timing, Failure):
         raise NoAnswerError(
@@ -122,29 +117,33 @@ def bench(
         baselines=baselines_of(final, timing),
         notes=result.notes | final.notes | {"date": f"{datetime.now(UTC):%Y-%m-%d}"},
     )
-    return Raced(**asdict(result), search_s=search_s, roofline_us=roofline_us(request.problem, request.gpu))
+    return BenchResult(
+        **asdict(result), search_s=search_s, roofline_us=roofline_us(request.problem, request.gpu)
+    )
 
 
-def bench_each(
-    tuner: Tuner,
-    problems: Sequence[Problem],
-    budget: Budget,
-    watch: Callable[[Problem], AbstractContextManager[OnTrial]],
-) -> Iterator[Scorecard]:
+def bench_each(tuner: Tuner, problems: Sequence[Problem], budget: Budget) -> Iterator[Scorecard]:
     """The scorecard so far, after each shape."""
     results, failures = [], []
     for problem in problems:
         try:
-            with watch(problem) as on_trial:
-                results.append(bench(tuner, SearchRequest(problem, tuner.machine.gpu), budget, on_trial))
-        except MmatuneError as error:
-            failures.append(Unfinished(problem, str(error)))
-        except Exception as error:  # even a bug of ours should not waste the card's time for the other shapes
-            failures.append(Unfinished(problem, f"a bug in mmatune: {type(error).__name__}: {error}"))
+            results.append(bench(tuner, SearchRequest(problem, tuner.machine.gpu), budget))
+        except Exception as error:
+            failures.append(FailedShape(problem, why_it_failed(error)))
+            tuner.emit(Failed(problem, MmatuneError(failures[-1].detail)))
         yield score(len(problems), results, failures)
 
 
-def score(shapes: int, results: Sequence[Raced], failures: Sequence[Unfinished] = ()) -> Scorecard:
+def why_it_failed(error: Exception) -> str:
+    """For the record of one item. Even a bug of ours should not waste the card's time for the others."""
+    return (
+        str(error)
+        if isinstance(error, MmatuneError)
+        else f"a bug in mmatune: {type(error).__name__}: {error}"
+    )
+
+
+def score(shapes: int, results: Sequence[BenchResult], failures: Sequence[FailedShape] = ()) -> Scorecard:
     standings = {}
     for peer in sorted({name for result in results for name in result.ratios}):
         timed = [(result.ratios[peer], result.problem) for result in results if peer in result.ratios]
@@ -169,12 +168,12 @@ def score(shapes: int, results: Sequence[Raced], failures: Sequence[Unfinished] 
     lowest, compared = min(ratios, default=None), len(ratios) + beyond("cublas") if ratios else 0
     longest = max((result.search_s for result in results), default=None)
     # A resumed search had time that this run did not see.
-    afresh = sum(not result.trials.reused for result in results)
+    unresumed = sum(not result.trials.reused for result in results)
     goals = (
         on_average("cublas", 1.10),
         on_average("cublaslt", 1.00),
         always("no shape under 0.97x cublas", lowest, "x", (lowest or 1) < 0.97, compared),
-        always(f"no search over {SEARCH_S} s", longest, " s", (longest or 0) > SEARCH_S, afresh),
+        always(f"no search over {SEARCH_S} s", longest, " s", (longest or 0) > SEARCH_S, unresumed),
     )
     return Scorecard(1, shapes, tuple(results), tuple(failures), standings, goals)
 

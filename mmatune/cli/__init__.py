@@ -15,10 +15,12 @@ from mmatune.cli import (
     accuracy,
     checklist,
     completion,
+    exporting,
     facts,
     hardware,
     interrupts,
     kernels,
+    reporting,
     searching,
     shapes,
 )
@@ -68,8 +70,8 @@ def _in_one_line(command: Callable[..., None]) -> Callable[..., None]:
 for _command in (
     searching.search,
     shapes.shapes,
-    searching.report,
-    searching.export,
+    reporting.report,
+    exporting.export,
     kernels.verify,
     kernels.emit,
     kernels.emulate,

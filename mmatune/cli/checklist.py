@@ -48,7 +48,7 @@ def checklist(
     from mmatune.report.progress import counting
     from mmatune.runtime.machine import find_machine, generator_digest
     from mmatune.tune.request import SearchRequest
-    from mmatune.tune.tuner import Tuner
+    from mmatune.tune.tuner import open_tuner
 
     problems = [parse_problem(shape, dtype) for shape in shapes or ()]
     if tests and not on_card_tests(tests):
@@ -62,7 +62,7 @@ def checklist(
     archive = archive or Path(f"{out.resolve() if out.name in ('', '..') else out}.tar.gz")
     prepare(machine, out, archive)
     faults = 0
-    with Tuner(machine, out / "trials.db", kernel_limit_s=kernel_limit) as tuner:
+    with open_tuner([machine], out / "trials.db", kernel_limit_s=kernel_limit) as tuner:
         work = Checklist(tuner, out, archive, problems, tests, commit)
         try:
             for name, allowed in steps:

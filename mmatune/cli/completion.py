@@ -104,7 +104,7 @@ def _settings(ctx: typer.Context, incomplete: str) -> list[str]:
         return [f"{name}=" for name in names]
     # A shell ends the word when there is one choice, so a lone example goes beside the bare name.
     choices = values(names[0])
-    return [f"{names[0]}={value}" for value in [""] * (len(choices) == 1) + choices]
+    return [f"{names[0]}={value}" for value in (["", *choices] if len(choices) == 1 else choices)]
 
 
 def _literals(annotation: Any) -> Iterator[object]:

@@ -66,15 +66,16 @@ def bench(
             print_suite(console(), problems, suite.purposes())
         return
 
-    from mmatune.bench import scorecard as api
+    from mmatune.bench import scorecard
     from mmatune.files import Kind, Output
     from mmatune.records import to_json
-    from mmatune.report.progress import watching
+    from mmatune.report.progress import SearchBar
     from mmatune.runtime.machine import find_machine
+    from mmatune.tune.events import fan_out, print_notices
     from mmatune.tune.request import SearchRequest
-    from mmatune.tune.tuner import Tuner
+    from mmatune.tune.tuner import open_tuner
 
-    budget = o.budget(trials, api.TRIALS_S if trials is None and seconds is None else seconds)
+    budget = o.budget(trials, scorecard.TRIALS_S if trials is None and seconds is None else seconds)
     machine = find_machine()
     machine.require_device("bench")
     if not shapes and dtype is None:
@@ -82,12 +83,15 @@ def bench(
     # Bad input is refused now. The suite's shapes are sound, so one of each type tries the options.
     for problem in problems if shapes else {problem.a: problem for problem in problems}.values():
         SearchRequest(problem, machine.gpu).feasible()
-    out = out or api.default_output(machine)
+    out = out or scorecard.default_output(machine)
     out.parent.mkdir(parents=True, exist_ok=True)
     record = Output(out, Kind.json("a record of `mmatune bench`", "results", "standings"), force)
 
-    with Tuner(machine, o.database(db), seed=seed) as tuner:
-        for card in api.bench_each(tuner, problems, budget, lambda p: watching(p, trials, measured=True)):
+    with (
+        SearchBar() as bar,
+        open_tuner([machine], o.database(db), fan_out(print_notices, bar), seed=seed) as tuner,
+    ):
+        for card in scorecard.bench_each(tuner, problems, budget):
             record.write(to_json(card))
             echo(f"{len(card.results) + len(card.failures)} of {card.shapes} done, in {out}", err=True)
     if as_json:

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from mmatune.errors import InputError
 
 if TYPE_CHECKING:
-    from mmatune.search.study import Budget
+    from mmatune.tune.job import Budget
 
 DEFAULT_DB = Path("results/mmatune.db")
 DEFAULT_TRIALS = 200
@@ -144,7 +144,7 @@ def positive(value: float, option: str) -> float:
 
 
 def budget(trials: int | None, seconds: float | None) -> "Budget":
-    from mmatune.search.study import Budget
+    from mmatune.tune.job import Budget
 
     for value, option in ((trials, "--trials"), (seconds, "--time")):
         if value is not None:

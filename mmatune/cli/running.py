@@ -1,7 +1,8 @@
 """Running a `search`, and showing what came of it however it ends."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 import typer
@@ -10,14 +11,16 @@ from mmatune.cli import options as o
 from mmatune.cli.interrupts import STATUS, Interrupts
 from mmatune.errors import MmatuneError, notice
 from mmatune.problem import Problem
-from mmatune.records import Result, Results, Trial, Workload
+from mmatune.records import Result, Results, Workload
 from mmatune.report.console import console
-from mmatune.report.progress import watching
+from mmatune.report.progress import SearchBar
 from mmatune.report.results import print_next, print_result
 from mmatune.report.workload import print_finished, print_stopped, print_workload
 from mmatune.store.selection import search_of
-from mmatune.tune.campaign import Campaign, Job
-from mmatune.tune.tally import Tally
+from mmatune.tune.events import Event, Failed, Notice, Won
+from mmatune.tune.job import Job
+from mmatune.tune.runner import Runner
+from mmatune.tune.status import RunStatus
 from mmatune.tune.workload_log import WorkloadLog
 
 
@@ -27,78 +30,59 @@ class Run:
     def __init__(self, interrupts: Interrupts, db: Path, as_json: bool) -> None:
         self._interrupts, self._db, self._as_json = interrupts, db, as_json
         self._out, self._errors = console(stderr=as_json), console(stderr=True)
-        self._tally = Tally(())
+        self._status, self._bar = RunStatus(), SearchBar()
         self._why_predicted = ""
         self._log: WorkloadLog | None = None
         self._fatal: MmatuneError | None = None
-        self._begun = False
-        self._shown: set[Problem] = set()
+        self._to_show: deque[Problem] = deque()  # in the order of the jobs, whatever order they end in
+        self._shown = 0
 
-    def tune(self, campaign: Campaign, jobs: Sequence[Job], log: WorkloadLog | None = None) -> None:
-        self._why_predicted = "" if campaign.ray else campaign.machine.why_predicted
-        problems = (
-            [shape.problem for shape in log.workload.shapes] if log else [job.request.problem for job in jobs]
-        )
-        self._tally, self._log = Tally(problems), log
-        winners = campaign.run(jobs, self._watch, self._failed if log or len(jobs) > 1 else None, self._won)
+    def tune(self, runner: Runner, jobs: Sequence[Job], log: WorkloadLog | None = None) -> None:
+        self._why_predicted = "" if runner.ray else runner.machine.why_predicted
+        self._to_show, self._log = deque(job.request.problem for job in jobs), log
+        self._status = RunStatus([shape.problem for shape in log.workload.shapes] if log else self._to_show)
         try:
-            for result, _ in winners:
-                with self._interrupts.held():
-                    self._show(result)
+            with closing(self._bar):
+                runner.run(jobs, self._listen)
         except MmatuneError as error:
-            if self._interrupts.asked or not self._tally.results:
+            if self._interrupts.asked or not self._status.results:
                 raise
             self._fatal = error
-        finally:
-            getattr(winners, "close", lambda: None)()  # so that its workers end now
 
-    @contextmanager
-    def _watch(self, job: Job) -> Iterator[Callable[[Trial], None]]:
-        problem, stopped = job.request.problem, False
-        if self._log and not self._begun:
-            with self._interrupts.held():
-                self._begun = True
-                self._log.begin(job.measured)
-
-        def on_trial(trial: Trial) -> None:
-            self._tally.saw(problem, trial, job.measured)
-            show(trial)
-            self._interrupts.check()
-
-        with watching(problem, job.budget.trials, job.measured, job.budget.seconds) as show:
-            try:
-                yield on_trial
-            except KeyboardInterrupt:  # `conclude` speaks for all the shapes, so the bar need not
-                stopped = True
-        if stopped:
-            raise KeyboardInterrupt
-
-    def _won(self, result: Result) -> None:
+    def _listen(self, event: Event) -> None:
+        if isinstance(event, Notice):
+            notice(event.text)
+            return
+        if isinstance(event, Failed):
+            self._interrupts.check()  # Ctrl-C reaches ptxas too, and its death is no verdict on the shape
+            if not self._log and len(self._status.states) == 1:
+                raise event.error
         with self._interrupts.held():
-            self._tally.won(result)
+            self._status(event)
+            self._bar(event)
             if self._log:
-                self._log.won(result)
+                self._log(event)
+            if isinstance(event, Failed):
+                self._to_show.remove(event.problem)
+                notice(f"{event.problem} is left out: {' '.join(str(event.error).split())}")
+            if isinstance(event, Won | Failed):
+                while self._to_show and isinstance(self._status.states[self._to_show[0]], Result):
+                    self._show_next()
 
-    def _show(self, result: Result) -> None:
-        self._shown.add(result.problem)
+    def _show_next(self) -> None:
+        if not isinstance(result := self._status.states[self._to_show.popleft()], Result):
+            return
+        self._shown += 1
         if self._log:
-            print_finished(self._errors, result, len(self._shown), len(self._log.jobs))
+            print_finished(self._errors, result, self._shown, len(self._log.jobs))
         elif not self._as_json:
             print_result(self._out, result)
 
-    def _failed(self, job: Job, error: MmatuneError) -> None:
-        self._interrupts.check()
-        self._tally.failed(job.request.problem, error)
-        notice(f"{job.request.problem} is left out: {' '.join(str(error).split())}")
-        if self._log:
-            self._log.failed(job.request.problem, error)
-
     def conclude(self) -> None:
-        results, unfinished = self._tally.results, self._tally.unfinished
+        results, unfinished = self._status.results, self._status.unfinished
         workload = self._log.workload if self._log else None
-        for result in results:
-            if result.problem not in self._shown:  # it was waiting for an earlier shape when the run stopped
-                self._show(result)
+        while self._to_show:  # winners that were waiting for an earlier shape when the run stopped
+            self._show_next()
         if self._as_json:
             if predicted := [result for result in results if not result.measured]:
                 why = self._why_predicted or predicted[0].notes.get("predicted", "no GPU was used")
@@ -116,7 +100,7 @@ class Run:
             raise typer.Exit(STATUS)
         if self._fatal:
             raise self._fatal
-        if errors := self._tally.errors:
+        if errors := self._status.errors:
             notice(f"{len(errors)} of {len(results) + len(unfinished)} shapes have no answer")
             raise typer.Exit(max(error.exit_status for error in errors))
 
@@ -127,7 +111,7 @@ class Run:
         if any(shape.search for shape in workload.shapes):
             self._out.print("For one shape in full, give its id to `mmatune report --search`.")
             where = () if self._db == o.DEFAULT_DB else ("--db", self._db)
-            which = ("--all", *("--partial",) * bool(self._tally.unfinished))
+            which = ("--all", "--partial") if self._status.unfinished else ("--all",)
             print_next(
                 self._out, "export", *which, *where, "--out", "kernels", *_format_for(workload.consumer)
             )

@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Context, Option
 
 from mmatune.cli import options as o
-from mmatune.cli.exporting import export
 from mmatune.cli.interrupts import Interrupts
 from mmatune.cli.problems import USUAL, ProblemOptions, takes_problem
-from mmatune.cli.reporting import report
 from mmatune.cli.shapes import read
 from mmatune.errors import InputError
 
@@ -20,8 +18,6 @@ if TYPE_CHECKING:
     from mmatune.records import Workload
     from mmatune.runtime.machine import Machine
     from mmatune.workload.rows import Reading
-
-__all__ = ["export", "report", "search"]
 
 
 @takes_problem()
@@ -86,9 +82,10 @@ def search(
         declared = interrupts.stoppably(declare)
 
         from mmatune.cli.running import Run
-        from mmatune.tune.campaign import Campaign, Job
+        from mmatune.tune.job import Job
         from mmatune.tune.request import SearchRequest
-        from mmatune.tune.vetting import vet, vet_errors
+        from mmatune.tune.runner import Runner
+        from mmatune.tune.validation import validate_error_budgets, validate_rows
         from mmatune.tune.workload_log import WorkloadLog
 
         run = Run(interrupts, db, as_json)
@@ -108,16 +105,15 @@ def search(
                 consumer=consumer,
             )
             if listed:
-                requests = vet(*listed, request_for)
-                vet_errors(*listed, requests)
+                requests = validate_rows(*listed, request_for)
+                validate_error_budgets(*listed, requests)
             else:
                 requests = [request_for(problem).feasible() for problem in problems]
 
-            campaign = Campaign(
-                machine, o.database(db), seed, kernel_limit, cublas, retry_failed, devices, ray
-            )
-            log = WorkloadLog(listed[0], requests, budget, campaign) if listed else None
-            run.tune(campaign, log.jobs if log else [Job(request, budget) for request in requests], log)
+            runner = Runner(machine, o.database(db), seed, kernel_limit, devices, ray)
+            jobs = [Job(request, budget, cublas, retry_failed) for request in requests]
+            log = WorkloadLog(listed[0], jobs, runner) if listed else None
+            run.tune(runner, log.jobs if log else jobs, log)
 
         interrupts.stoppably(work)
         run.conclude()

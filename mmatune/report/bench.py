@@ -14,7 +14,7 @@ from mmatune.problem import Problem
 from mmatune.report.console import fields, microseconds, table
 
 if TYPE_CHECKING:
-    from mmatune.bench.scorecard import Goal, Raced, Scorecard
+    from mmatune.bench.scorecard import BenchResult, Goal, Scorecard
 
 _HEADERS = {"cublas-fast-accum": "fast"}
 _WIDTH = 80
@@ -71,7 +71,7 @@ def _figures(card: Scorecard) -> Table:
     peers = list(card.standings)
     rows = table("shape", "type", "µs", "roofline", "share", *(_HEADERS.get(peer, peer) for peer in peers))
 
-    def ratios(results: Sequence[Raced]) -> list[str]:
+    def ratios(results: Sequence[BenchResult]) -> list[str]:
         columns = ([r.ratios[peer] for r in results if peer in r.ratios] for peer in peers)
         share = geometric_mean(result.roofline_us / result.time_us for result in results)
         return [f"{share:.0%}", *(f"{geometric_mean(each):.2f}x" if each else "-" for each in columns)]
@@ -81,7 +81,8 @@ def _figures(card: Scorecard) -> Table:
         problem = result.problem
         by_type[problem.a].append(result)
         times = microseconds(result.time_us), microseconds(result.roofline_us)
-        rows.add_row(problem.shape + "*" * bool(_remarks(problem)), problem.a, *times, *ratios([result]))
+        shape = f"{problem.shape}*" if _remarks(problem) else problem.shape
+        rows.add_row(shape, problem.a, *times, *ratios([result]))
     means = {**by_type, "all": card.results} if len(by_type) > 1 else by_type
     for name, results in means.items():
         rows.add_row("geometric mean", name, "", "", *ratios(results), style="bold")

@@ -13,9 +13,9 @@ def outcome_lines(outcome: Outcome) -> Iterator[str]:
         return
     rest = "" if outcome.done == outcome.total else "; run again for the rest"
     yield f"{outcome.step}: {outcome.done} of {outcome.total} done, {len(outcome.wrong)} wrong{rest}"
-    for row in outcome.raced:
+    for row in outcome.beside_cublas:
         ours, theirs = float(row["time_us"]), float(row["cublas_us"])
-        remark = f" ({row['detail']})" * bool(row["detail"])
+        remark = f" ({row['detail']})" if row["detail"] else ""
         yield f"  {row['shape']} {row['a']}: {ours:g} µs measured, {theirs / ours:.2f}x cuBLAS{remark}"
     for row in (*outcome.wrong[:_SHOWN], *outcome.unchecked[:1]):
         what = " ".join(filter(None, (row["shape"], row["a"], row["config"]))) or row["case"]

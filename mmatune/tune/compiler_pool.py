@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import Self, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from mmatune.codegen import generate
 from mmatune.codegen.ptx.ptxas import assemble
 from mmatune.launch import Kernel
 from mmatune.plan import Plan
+from mmatune.records import Trial
 from mmatune.verify.assembly import PtxasReport, read_report
 
 _Item = TypeVar("_Item")
@@ -36,6 +38,12 @@ def build(plan: Plan) -> Built:
     ptx = generate(plan)
     assembly = assemble(ptx, plan.gpu.arch)
     return Built(Kernel(ptx, assembly.cubin, plan.launch()), read_report(assembly.log, plan))
+
+
+def failed(trial: Trial, reason: str, detail: str) -> Trial:
+    return replace(
+        trial, status="failed", reason=reason, detail=detail, time_us=None, spread_us=None, reused=False
+    )
 
 
 class CompilerPool:
@@ -62,3 +70,14 @@ class CompilerPool:
     def collect(self, plan: Plan) -> Built:
         self.order(plan)
         return self._orders.pop(plan).result()
+
+    def assemble(self, plan: Plan, trial: Trial) -> tuple[Trial, Kernel]:
+        """The plan's trial with ptxas's figures and verdict, and its kernel."""
+        built = self.collect(plan)
+        report = built.report
+        trial = replace(
+            trial, registers=report.registers, spill_bytes=report.spill_bytes, binary=built.binary
+        )
+        if report.rejection:
+            trial = failed(trial, report.rejection.rule, report.rejection.detail)
+        return trial, built.kernel

@@ -5,7 +5,9 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from mmatune.records import Trial
+from msgspec.structs import replace
+
+from mmatune.records import Result, Trial
 from mmatune.runtime.values import SPOILED_TRIALS, Condition, ConditionKind, Device
 
 
@@ -18,9 +20,14 @@ class Conditions:
         with self._lock:
             if (device.ordinal, condition.kind) not in self._told:
                 self._told.add((device.ordinal, condition.kind))
-                self._tell(
-                    f"GPU {device.ordinal}: {condition.detail}" + ", so times may be off" * condition.spoils
-                )
+                text = f"GPU {device.ordinal}: {condition.detail}"
+                self._tell(f"{text}, so times may be off" if condition.spoils else text)
+
+
+def with_disturbances(result: Result, trials: Iterable[Trial]) -> Result:
+    """What disturbed the trials joins the note on what disturbed the final."""
+    disturbed = "; ".join(filter(None, (result.notes.get("disturbed"), disturbances(trials))))
+    return replace(result, notes=result.notes | {"disturbed": disturbed}) if disturbed else result
 
 
 def disturbances(trials: Iterable[Trial]) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from math import isfinite
 
 from msgspec.structs import replace
@@ -15,12 +15,15 @@ from mmatune.export.compilers import note_on
 from mmatune.isa.types import FP8
 from mmatune.launch import Kernel
 from mmatune.records import OVERFLOW, Baseline, Counts, Leader, Refusal, Result, Trial
+from mmatune.runtime.card import Card
 from mmatune.runtime.machine import Machine
 from mmatune.runtime.values import Failure, Final, Timing
 from mmatune.search.model import Estimate
+from mmatune.tune.compiler_pool import CompilerPool, failed
+from mmatune.tune.cost_model import CostModel
+from mmatune.tune.events import Listener, TrialRevised, print_notices
 from mmatune.tune.ranking import NEARLY_AS_FAST, Finalist, is_clearly_less, preference, ranked, tied
 from mmatune.tune.request import LOOSEST_DEFAULT, SearchRequest
-from mmatune.tune.trials import Trials, failed
 from mmatune.verify.accuracy import basis, data_for
 from mmatune.verify.emulator_check import check_in_emulator
 from mmatune.verify.sass import main_loop
@@ -44,30 +47,31 @@ def baselines_of(final: Final, ours: Timing) -> tuple[Baseline, ...]:
 
 
 class Finals:
-    """Assembles the leaders, races them if there is a card, and emulates the winner.
+    """Assembles the leaders, times them together if there is a card, and emulates the winner.
 
-    A trial whose standing changes here, by a spill for one, is handed to `record`.
+    A trial whose outcome changes here, by a spill for one, is replaced in `trials`.
     """
 
     def __init__(
         self,
-        evaluator: Trials,
+        model: CostModel,
         machine: Machine,
-        trials: Iterable[Trial],
-        record: Callable[[Trial], None] = lambda _: None,
+        compilers: CompilerPool,
+        trials: dict[Config, Trial],
+        card: Card | None = None,
+        emit: Listener = print_notices,
     ) -> None:
-        self._evaluator, self._request, self._machine = evaluator, evaluator.request, machine
-        self._trials = {trial.config: trial for trial in trials}
-        self._record = record
+        self._model, self._request, self._machine = model, model.request, machine
+        self._compilers, self._trials, self._card, self._emit = compilers, trials, card, emit
 
-    def settle(
+    def run(
         self, new: int, baselines: Sequence[str] = (), size: int = FINALISTS
-    ) -> tuple[Result, list[Kernel]]:
+    ) -> tuple[Result, tuple[Kernel, ...]]:
         """`new` is how many of the trials this run evaluated."""
         while True:
             finalists, final = self._assemble_leaders(size), None
-            if card := self._evaluator.card:
-                final = card.final([f.kernel for f in finalists], baselines=baselines)
+            if self._card:
+                final = self._card.final([f.kernel for f in finalists], baselines=baselines)
                 finalists = self._retimed(finalists, final)
             while finalists:
                 finalists = ranked(finalists)
@@ -75,23 +79,24 @@ class Finals:
                     self._request.space.plan(finalists[0].trial.config), finalists[0].kernel.ptx
                 )
                 if emulated.ok:
-                    kernels = [f.kernel for f in finalists]
+                    kernels = tuple(f.kernel for f in finalists)
                     return self._result(finalists, final, emulated.detail, new), kernels
                 self._update(failed(finalists.pop(0).trial, "emulator", emulated.detail))
 
     def _update(self, trial: Trial) -> None:
         if trial != self._trials[trial.config]:
             self._trials[trial.config] = trial
-            self._record(trial)
+            self._emit(TrialRevised(self._request.problem, trial))
 
     def _assemble_leaders(self, size: int) -> list[Finalist]:
         finalists: dict[str | None, tuple[Trial, Kernel]] = {}
         looked_at: set[Trial] = set()
         while len(finalists) < size and (batch := [t for t in self._leading(size) if t not in looked_at]):
             batch = batch[: size - len(finalists)]
-            for trial in batch:
-                self._evaluator.compilers.order(self._request.space.plan(trial.config))
-            for trial, kernel in map(self._evaluator.assemble, batch):
+            plans = [self._request.space.plan(trial.config) for trial in batch]
+            for plan in plans:
+                self._compilers.order(plan)
+            for trial, kernel in map(self._compilers.assemble, plans, batch):
                 self._update(trial)
                 looked_at.add(trial)
                 if trial.status == "ok":
@@ -102,7 +107,7 @@ class Finals:
                 f"no config for {self._request.problem} passed its checks: {reasons}; "
                 "a search with --retry-failed tries them again"
             )
-        return self._evaluator.compilers.each(
+        return self._compilers.each(
             lambda pair: Finalist(*pair, self._estimate(*pair), self._request.error(pair[0].config)),
             finalists.values(),
         )
@@ -124,20 +129,20 @@ class Finals:
         timed = sorted(
             (t for t in self._trials.values() if t.time_us), key=lambda t: (t.time_us, *preference(t))
         )
-        if self._evaluator.card:
+        if self._card:
             return timed
         best_of_kind = {self._kind(trial.config): trial for trial in reversed(timed)}
         return sorted(timed, key=lambda trial: trial is not best_of_kind[self._kind(trial.config)])
 
     def _kind(self, config: Config) -> tuple[int, ...]:
         """The leaders of a search for Triton go on to its autotuner, which can tell counts of warps apart."""
-        return (*config.tile[:2], *config.warps * self._evaluator.predicts_triton)
+        return (*config.tile[:2], *config.warps) if self._model.predicts_triton else config.tile[:2]
 
     def _estimate(self, trial: Trial, kernel: Kernel) -> Estimate:
         sass = None
         with contextlib.suppress(ToolError):  # not every toolkit has nvdisasm
             sass = main_loop(disassemble(kernel.cubin))
-        return self._evaluator.estimate(trial.config, sass)
+        return self._model.estimate(trial.config, sass)
 
     def _retimed(self, finalists: list[Finalist], final: Final) -> list[Finalist]:
         """The least of many noisy times is biased, so the leaders keep only their times from the final."""
@@ -204,11 +209,9 @@ class Finals:
 
     def _consumer_note(self, measured: bool) -> dict[str, str]:
         request = self._request
-        return (
-            {"consumer": note_on(request.consumer, request.problem, request.gpu, measured)}
-            if request.consumer
-            else {}
-        )
+        if not request.consumer:
+            return {}
+        return {"consumer": note_on(request.consumer, request.problem, request.gpu, measured)}
 
 
 def _accuracy_note(leaders: Sequence[Leader]) -> dict[str, str]:
@@ -221,10 +224,8 @@ def _accuracy_note(leaders: Sequence[Leader]) -> dict[str, str]:
 
 def notes_on(request: SearchRequest, winner: Config) -> dict[str, str]:
     """What its error was judged on and against, what its peak rests on, and why it is off the fast path if it is."""
-    gpu, error = (
-        request.gpu,
-        [basis(request.gpu, data_for(request.problem, request.inputs)), request.overflow],
-    )
+    gpu = request.gpu
+    error = [basis(gpu, data_for(request.problem, request.inputs)), request.overflow]
     if winner.stream_k:
         error.append("stream-K is given the error of an unsplit sum")
     notes = {"error": "; ".join(filter(None, error))}

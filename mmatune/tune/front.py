@@ -5,19 +5,22 @@ from math import inf
 
 from mmatune.config import Config
 from mmatune.records import OVERFLOW, FrontPoint, Result, Trial
-from mmatune.tune.scout import FALLBACKS, LESS_ERROR, Scout
-from mmatune.tune.trials import Trials
+from mmatune.tune.compiler_pool import CompilerPool
+from mmatune.tune.cost_model import CostModel
+from mmatune.tune.error_sweep import FALLBACKS, LESS_ERROR, ErrorSweep
 
 _LESS_TIME = 1.005  # a smaller gain is not worth a point of its own
 
 
-def find_front(evaluator: Trials, result: Result, trials: Sequence[Trial]) -> tuple[FrontPoint, ...]:
+def find_front(
+    model: CostModel, compilers: CompilerPool, result: Result, trials: Sequence[Trial]
+) -> tuple[FrontPoint, ...]:
     """The search's trials, and the cost model's choice for each error at which it tried nothing as fast.
 
     Every point has been assembled. Predictions are scaled so that the winner's would be its time.
     """
-    request, measured = evaluator.request, result.measured
-    scale = result.time_us / evaluator.cost(result.config)
+    request, measured = model.request, result.measured
+    scale = result.time_us / model.cost(result.config)
     times = {t.config: t.time_us * (1 if measured else scale) for t in trials if t.time_us}
     times |= {leader.config: leader.time_us for leader in result.leaders}
     refused = {trial.config for trial in trials if trial.status == "failed"}
@@ -25,7 +28,7 @@ def find_front(evaluator: Trials, result: Result, trials: Sequence[Trial]) -> tu
     errors = {trial.config: trial.rel_error for trial in trials}
 
     def point(config: Config) -> FrontPoint:
-        time_us = times.get(config) or scale * evaluator.cost(config)
+        time_us = times.get(config) or scale * model.cost(config)
         error = min(errors.get(config) or request.error(config), OVERFLOW)
         return FrontPoint(config, round(time_us, 3), error, measured and config in times)
 
@@ -33,7 +36,7 @@ def find_front(evaluator: Trials, result: Result, trials: Sequence[Trial]) -> tu
     if request.problem.acc == "s32":  # every order of summation gives the same bits
         return (winner,)
     tried = [point(config) for config in times if config != result.config]
-    choices = list(Scout(evaluator, result.config, times).choices())
+    choices = list(ErrorSweep(model, result.config, times).choices())
 
     for _ in range(FALLBACKS + 1):
         firsts = (next((config for config in ranked if config not in refused), None) for ranked in choices)
@@ -43,9 +46,10 @@ def find_front(evaluator: Trials, result: Result, trials: Sequence[Trial]) -> tu
         )
         unknown = [p.config for p in front if p.config not in assembled]
         for config in unknown:
-            evaluator.compilers.order(request.space.plan(config))
+            compilers.order(request.space.plan(config))
         for config in unknown:
-            (assembled if evaluator.assemble(Trial(config, "ok"))[0].status == "ok" else refused).add(config)
+            rejection = compilers.collect(request.space.plan(config)).report.rejection
+            (refused if rejection else assembled).add(config)
         if refused.isdisjoint(unknown):
             break
     return tuple(p for p in front if p.config in assembled)

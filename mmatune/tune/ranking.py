@@ -9,7 +9,7 @@ from mmatune.records import Trial
 from mmatune.runtime.values import Timing
 from mmatune.search.model import Estimate
 
-CLEARLY = 2  # times less error
+_CLEARLY = 2  # times less error
 AS_FAST = 1.01  # times the fastest time: so much is given for clearly less error
 NEARLY_AS_FAST = 1.025  # by a trial or a prediction, and so perhaps as fast in the final
 # Two medians of n samples differ by chance with a standard error of 1.3 interquartile ranges over the root of n.
@@ -32,7 +32,7 @@ class Finalist:
 
 
 def is_clearly_less(error: float, other: float) -> bool:
-    return error < other and CLEARLY * error <= other
+    return error < other and _CLEARLY * error <= other
 
 
 def tied(finalists: Sequence[Finalist]) -> list[Finalist]:

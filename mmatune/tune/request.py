@@ -138,7 +138,8 @@ class SearchRequest:
         least = f"the best error that can be had is {errors[best]:.3e}, with {self._settings(best)}"
         if math.isinf(errors[best]):
             least = f"its sums overflow {self.problem.acc}; scale the inputs"
-            least += ", or give --acc f32" * (self.problem.acc == F16.name)
+            if self.problem.acc == F16.name:
+                least += ", or give --acc f32"
         elif self.max_error is None:
             least += "; --max-error allows more"
         raise NoAnswerError(
@@ -165,6 +166,8 @@ class SearchRequest:
     def _settings(self, config: Config) -> str:
         """The knobs that decide a config's error. The space's first instruction goes without saying."""
         first = self.legal.regions[0].kind
-        other = (config.family, config.instr[2]) != (first.family, first.depth)
-        knobs = (*("family", "instr") * other, "promote_k", *("split_k",) * (config.split_k > 1))
+        is_other = (config.family, config.instr[2]) != (first.family, first.depth)
+        knobs = ["family", "instr", "promote_k"] if is_other else ["promote_k"]
+        if config.split_k > 1:
+            knobs.append("split_k")
         return format_pins({knob: getattr(config, knob) for knob in knobs})

@@ -16,9 +16,10 @@ from mmatune.search.model import predicted_us
 from mmatune.search.nearest import nearest_legal
 from mmatune.search.space import Space
 from mmatune.tune.compiler_pool import CompilerPool, build
+from mmatune.tune.cost_model import CostModel
+from mmatune.tune.evaluators import Context, NoCard
 from mmatune.tune.finals import Finals
 from mmatune.tune.request import SearchRequest
-from mmatune.tune.trials import Trials
 
 _FALLBACKS = 8  # guesses to try, in case ptxas refuses the first
 
@@ -57,9 +58,9 @@ def verify(problem: Problem, gpu: Gpu, pins: Pins) -> Verdict:
 
 def emit(request: SearchRequest, machine: Machine) -> tuple[Result, Kernel]:
     """The cost model's choice within the request, assembled and emulated. Its time is a prediction."""
+    model = CostModel(request)
+    evaluated = map(NoCard(Context(model)).evaluate, fallbacks(request.space, model.guesses))
+    trials = {t.config: t for t in islice((trial for trial in evaluated if trial.counts), _FALLBACKS)}
     with CompilerPool() as compilers:
-        evaluator = Trials(request, compilers, card=None)
-        evaluated = map(evaluator.evaluate, fallbacks(request.space, evaluator.guesses()))
-        trials = list(islice((trial for trial in evaluated if trial.counts), _FALLBACKS))
-        result, kernels = Finals(evaluator, machine, trials).settle(sum(t.counts for t in trials), size=1)
+        result, kernels = Finals(model, machine, compilers, trials).run(len(trials), size=1)
     return result, kernels[0]

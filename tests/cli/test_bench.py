@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
-from mmatune.bench import scorecard as api
+from mmatune.bench import scorecard
 from mmatune.bench.suite import quick_suite, variety, within_reach
 from mmatune.isa.gpus import GPUS
 from mmatune.problem import parse_problem
@@ -48,7 +48,7 @@ def test_bad_input(stub_env, arguments, reason):
 
 def test_the_roofline_is_the_slower_of_arithmetic_and_memory():
     def roofline(*problem):
-        return api.roofline_us(parse_problem(*problem), GPUS["h100"])
+        return scorecard.roofline_us(parse_problem(*problem), GPUS["h100"])
 
     assert roofline("4096x4096x4096", "bf16") == pytest.approx(138.9, abs=0.1)  # at 989 TFLOP/s
     assert roofline("4096x4096x4096", "e4m3") == pytest.approx(69.5, abs=0.1)
@@ -56,7 +56,7 @@ def test_the_roofline_is_the_slower_of_arithmetic_and_memory():
     assert roofline("4096x4096x4096", "f64") == pytest.approx(2051, rel=0.01)  # at 67 TFLOP/s
 
 
-def raced(shape, dtype="bf16", search_s=25.0, reused=0, options=None, **ratios):
+def benched(shape, dtype="bf16", search_s=25.0, reused=0, options=None, **ratios):
     fields = dict.fromkeys(Result.__struct_fields__) | {
         "problem": parse_problem(shape, dtype, **options or {}),
         "target": Target("h100", "sm_90a", "13.0", "a made-up card", "580"),
@@ -67,7 +67,7 @@ def raced(shape, dtype="bf16", search_s=25.0, reused=0, options=None, **ratios):
             for name, ratio in ratios.items()
         ],
     }
-    return api.Raced(**fields, search_s=search_s, roofline_us=10000.0)
+    return scorecard.BenchResult(**fields, search_s=search_s, roofline_us=10000.0)
 
 
 @pytest.mark.parametrize(
@@ -81,14 +81,17 @@ def raced(shape, dtype="bf16", search_s=25.0, reused=0, options=None, **ratios):
     ],
 )
 def test_a_goal_is_met_only_on_every_shape(second, shapes, verdicts):
-    card = api.score(shapes, [raced("8x8x8", cublas=1.25, cublaslt=1.1), raced("16x8x8", **second)])
+    card = scorecard.score(shapes, [benched("8x8x8", cublas=1.25, cublaslt=1.1), benched("16x8x8", **second)])
     assert [goal.met for goal in card.goals] == verdicts
 
 
 def test_no_goal_waits_for_a_shape_that_the_peer_cannot_do():
-    results = [raced("8x8x8", cublas=1.25, cublaslt=1.1), raced("8x8x8", "s4", cublas=None, cublaslt=None)]
-    assert [goal.met for goal in api.score(2, results).goals] == [True] * 4
-    assert [goal.met for goal in api.score(1, results[1:]).goals] == [None, None, None, True]
+    results = [
+        benched("8x8x8", cublas=1.25, cublaslt=1.1),
+        benched("8x8x8", "s4", cublas=None, cublaslt=None),
+    ]
+    assert [goal.met for goal in scorecard.score(2, results).goals] == [True] * 4
+    assert [goal.met for goal in scorecard.score(1, results[1:]).goals] == [None, None, None, True]
 
 
 def test_the_varied_cases_are_told_apart_and_suit_the_card():
@@ -100,13 +103,13 @@ def test_the_varied_cases_are_told_apart_and_suit_the_card():
 
 def test_the_widest_report_fits_80_columns():
     results = [
-        raced("4096x57344x8192", cublas=2.0, cublaslt=10.5, triton=None),
-        raced("4096x8192x28672", "e4m3", cublas=0.5, cublas_fast_accum=0.4, cublaslt=1.0, triton=12.0),
-        raced("8x8x8", options={"bias": True, "batch": 2}),
-        raced("16384x57344x8192", options={"relu": True}),
+        benched("4096x57344x8192", cublas=2.0, cublaslt=10.5, triton=None),
+        benched("4096x8192x28672", "e4m3", cublas=0.5, cublas_fast_accum=0.4, cublaslt=1.0, triton=12.0),
+        benched("8x8x8", options={"bias": True, "batch": 2}),
+        benched("16384x57344x8192", options={"relu": True}),
     ]
     out = Console(file=io.StringIO(), width=200)
-    print_bench(out, api.score(4, results))
+    print_bench(out, scorecard.score(4, results))
     lines = out.file.getvalue().splitlines()
     assert max(len(line.rstrip()) for line in lines) <= 80
     said = [" ".join(line.split()) for line in lines]
@@ -119,14 +122,14 @@ def test_the_widest_report_fits_80_columns():
     assert "triton was not timed on 4096x57344x8192 bf16 -> bf16: it is missing" in said
 
 
-def test_a_bug_on_one_shape_does_not_lose_the_next():
-    def watch(problem):
-        raise KeyError(problem.shape)
-
-    problems = [parse_problem("8x8x8"), parse_problem("16x8x8")]
-    first, second = api.bench_each(SimpleNamespace(), problems, None, watch)
+def test_a_bug_on_one_shape_does_not_lose_the_next(monkeypatch):
+    monkeypatch.setattr(scorecard, "bench", lambda tuner, request, budget: {}[request.problem.shape])
+    problems, events = [parse_problem("8x8x8"), parse_problem("16x8x8")], []
+    tuner = SimpleNamespace(machine=SimpleNamespace(gpu=GPUS["h100"]), emit=events.append)
+    first, second = scorecard.bench_each(tuner, problems, None)
+    assert [event.problem for event in events] == problems
     assert (len(first.failures), len(second.failures)) == (1, 2)
-    assert second.failures[1].detail == "a bug in mmatune: KeyError: '16x8x8'"
+    assert second.failures[1].detail.endswith("KeyError: '16x8x8'")
 
 
 def test_a_shape_that_fails_is_reported_and_the_rest_are_kept(stub):

@@ -10,6 +10,7 @@ import pytest
 
 from mmatune.codegen.ptx.toolchain import disassemble
 from mmatune.tune import compiler_pool as compilers
+from mmatune.tune.finals import Finals
 from tests.cli import PLAIN, TINY, mmatune, result_of, words
 
 
@@ -140,13 +141,11 @@ def test_a_leader_that_the_emulator_fails_does_not_win(monkeypatch):
 
 
 def test_an_interrupted_search_keeps_its_trials(monkeypatch):
-    from mmatune.tune.finals import Finals
-
     def interrupt(*_):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Finals, "settle", interrupt)
+        patch.setattr(Finals, "run", interrupt)
         assert "best so far" in " ".join(search(*TINY, "--trials", 5, status=130).stderr.split())
     assert "no winner yet, after 5 trials" in words(mmatune("report"))
     assert "no winner" in mmatune("export", "--out", "bundle", status=2).stderr

@@ -5,7 +5,8 @@ import tempfile
 from pathlib import Path
 
 from mmatune.codegen.ptx.ptxas import cache_folder
-from mmatune.tune import finals, trials
+from mmatune.tune import finals
+from mmatune.tune.evaluators import NoCard
 from tests.cli import TINY, mmatune, result_of
 from tests.cli.test_search import query
 from tests.field_cases.mishaps import Child, die, die_at_call, fill, in_child, obey_permissions, small_disk
@@ -22,8 +23,8 @@ def counts(*arguments):
 
 
 def killed_in_the_third_trial(*arguments):
-    evaluate, step = trials.Trials.evaluate, die_at_call(3)
-    trials.Trials.evaluate = lambda *given: step() and evaluate(*given)
+    evaluate, step = NoCard.evaluate, die_at_call(3)
+    NoCard.evaluate = lambda *given: step() and evaluate(*given)
     return counts(*arguments)
 
 

@@ -19,7 +19,7 @@ from mmatune.errors import NoAnswerError
 from mmatune.report.unfinished import command
 from mmatune.store import Store
 from mmatune.tune import compiler_pool as compilers
-from mmatune.tune import trials
+from mmatune.tune.evaluators import NoCard
 from mmatune.tune.finals import Finals
 from mmatune.tune.request import SearchRequest
 from mmatune.tune.tuner import Tuner
@@ -47,8 +47,8 @@ def workload(*arguments, **options):
 
 def killed(*arguments):
     def doomed():
-        evaluate, step = trials.Trials.evaluate, die_at_call(2)
-        trials.Trials.evaluate = lambda *given: step() and evaluate(*given)
+        evaluate, step = NoCard.evaluate, die_at_call(2)
+        NoCard.evaluate = lambda *given: step() and evaluate(*given)
         search(*arguments)
 
     assert in_child(doomed) == signal.SIGKILL
@@ -67,7 +67,7 @@ def raising(owner, method, error, when=lambda *_: True):
 
 
 def interrupted(*arguments):
-    patch = raising(Finals, "settle", KeyboardInterrupt)
+    patch = raising(Finals, "run", KeyboardInterrupt)
     try:
         search(*arguments, status=130)
     finally:
@@ -82,7 +82,7 @@ def failed(*arguments):
 
 
 def workload_stopped_at(shape, *arguments, error=KeyboardInterrupt, status=130):
-    patch = raising(Tuner, "tune", error, lambda _, request, *rest: request.problem.shape == shape)
+    patch = raising(Tuner, "on_this_card", error, lambda _, request, *rest: request.problem.shape == shape)
     try:
         workload(*arguments, status=status)
     finally:
@@ -263,7 +263,7 @@ def test_a_shape_of_a_workload_that_ended_with_no_answer():
 
 def test_a_search_from_python_is_resumed_by_its_settings():
     options = {"out_dtype": "f32", "alpha": -0.1, "bias": True, "ldd": 24, "batch": 2, "b_layout": "row"}
-    patch = raising(Finals, "settle", KeyboardInterrupt)
+    patch = raising(Finals, "run", KeyboardInterrupt)
     with pytest.raises(KeyboardInterrupt):
         package.tune(
             LIGHT,

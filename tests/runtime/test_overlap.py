@@ -1,4 +1,4 @@
-"""Programmatic dependent launch is used on both sides of a race, or on neither."""
+"""Programmatic dependent launch is used on both sides of a comparison, or on neither."""
 
 import json
 

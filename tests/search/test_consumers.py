@@ -14,9 +14,12 @@ from mmatune.problem import parse_problem
 from mmatune.search.model import predicted_us
 from mmatune.search.model import triton as model
 from mmatune.search.model.formula import evaluate
-from mmatune.search.study import Budget, explore
+from mmatune.search.proposer import Proposer
+from mmatune.tune.cost_model import CostModel
+from mmatune.tune.evaluators import Context, NoCard
+from mmatune.tune.job import Budget
 from mmatune.tune.request import SearchRequest
-from mmatune.tune.trials import Trials
+from mmatune.tune.search import explore
 
 
 def request(consumer, shape="1024x768x2048", dtype="bf16", gpu="h100", pins=(), max_error=1e-2, **options):
@@ -46,8 +49,9 @@ def test_every_way_into_the_space_keeps_to_the_consumer(consumer, problem):
 
 def test_the_proposals_that_triton_lacks_are_rejected_by_name():
     asked = request("triton", pins=["tile=128x128x32"])
-    evaluator = Trials(asked, None, None)
-    trials = list(explore(asked.space, evaluator.guesses, evaluator, (), Budget(60), 0))
+    costs = CostModel(asked)
+    proposer = Proposer(asked.space, costs.cost, costs.guesses, 0)
+    trials = list(explore(asked.space, proposer, NoCard(Context(costs)), Budget(60)))
     assert sum(trial.counts for trial in trials) == 60
     assert not any(lacks("triton", asked.space.plan(trial.config)) for trial in trials if trial.counts)
     assert any(str(trial.reason).startswith("triton_") for trial in trials)
@@ -108,15 +112,15 @@ def test_with_no_card_the_cost_is_that_of_tritons_fitted_model():
         model.Shape(1024, 768, 2048, True, True, 2048, 2048), model.Blocks(128, 64, 32, 4, 4), gpu
     )
     fitted = evaluate(work, model.fitted_constants(gpu)).time_us
-    assert Trials(asked, None, None).cost(config) == pytest.approx(fitted, abs=1e-3)
-    assert Trials(asked, None, card=object()).cost(config) == predicted_us(asked.space.plan(config))
+    assert CostModel(asked).cost(config) == pytest.approx(fitted, abs=1e-3)
+    assert CostModel(asked, measured=True).cost(config) == predicted_us(asked.space.plan(config))
 
 
 def test_the_guesses_find_the_best_of_tritons_whole_space():
     asked = request("triton", "512x4096x1024", gpu="a100", pins=["group=8"])
-    evaluator = Trials(asked, None, None)
-    best = min(map(evaluator.cost, asked.space.shuffled(random.Random(0))))
-    assert evaluator.cost(evaluator.guesses()[0]) == pytest.approx(best, rel=0.005)
+    costs = CostModel(asked)
+    best = min(map(costs.cost, asked.space.shuffled(random.Random(0))))
+    assert costs.cost(costs.guesses[0]) == pytest.approx(best, rel=0.005)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "tf32", "e4m3", "s8", "f64"])

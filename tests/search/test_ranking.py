@@ -12,10 +12,10 @@ from mmatune.isa.gpus import GPUS
 from mmatune.problem import parse_problem
 from mmatune.records import Trial
 from mmatune.runtime.values import Timing
+from mmatune.tune.cost_model import CostModel
+from mmatune.tune.error_sweep import more_accurate_configs
 from mmatune.tune.ranking import Finalist, ranked
 from mmatune.tune.request import SearchRequest
-from mmatune.tune.scout import accurate_rivals
-from mmatune.tune.trials import Trials
 from mmatune.verify.accuracy import Summation, relative_error
 from tests.cli import mmatune, result_of, words
 from tests.kernels import plan_for
@@ -94,12 +94,12 @@ def test_among_the_fastest_a_clearly_more_accurate_config_wins(times_and_errors,
 
 def test_a_search_looks_for_accuracy_that_its_fastest_trial_could_have_for_nothing():
     settings = "instr=64x16x16 tile=64x16x64 warps=4x1 stages=8 split_k=1 swap=no"
-    evaluator = Trials(request_for("16x8192x2048", "bf16", settings), None, None)
+    model = CostModel(request_for("16x8192x2048", "bf16", settings))
     plain = plan_for(settings).config
-    rivals = accurate_rivals(evaluator, [evaluator.evaluate(plain)])
-    assert rivals
-    assert all(2 * evaluator.request.error(each) <= evaluator.request.error(plain) for each in rivals)
-    assert all(evaluator.cost(each) <= 1.025 * evaluator.cost(plain) for each in rivals)
+    found = more_accurate_configs(model, {plain: Trial(plain, "ok", time_us=model.cost(plain))})
+    assert found
+    assert all(2 * model.request.error(each) <= model.request.error(plain) for each in found)
+    assert all(model.cost(each) <= 1.025 * model.cost(plain) for each in found)
 
 
 @pytest.mark.heavy

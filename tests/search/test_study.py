@@ -2,35 +2,39 @@
 
 from mmatune.config import DEFAULTS, format_pins
 from mmatune.records import Trial
-from mmatune.search.study import Budget, explore
+from mmatune.search.proposer import Proposer
+from mmatune.tune.job import Budget
+from mmatune.tune.search import explore
 from tests.search.test_space import space_for
+
+
+def cost(config):
+    return 1 + 50 / config.stages  # blind to N, which the times are not
 
 
 class Landscape:
     def __init__(self):
-        self.prepared, self.most_ahead = [], 0
+        self.submitted, self.most_ahead = [], 0
 
-    def cost(self, config):
-        return 1 + 50 / config.stages  # blind to N, which the times are not
+    def submit(self, config):
+        self.submitted.append(config)
+        self.most_ahead = max(self.most_ahead, len(self.submitted))
 
-    def prepare(self, config):
-        self.prepared.append(config)
-        self.most_ahead = max(self.most_ahead, len(self.prepared))
+    def cancel(self):
+        self.submitted.clear()
 
-    def evaluate(self, config):
-        assert self.prepared.pop(0) == config
+    def next_done(self):
+        if not self.submitted:
+            return None
+        config = self.submitted.pop(0)
         if config.swizzle == 32:
             return Trial(config, "failed", "fault")
         return Trial(config, "ok", time_us=1 + abs(config.instr[1] - 200) + 50 / config.stages)
 
-    def reject(self, config, rejection):
-        return Trial(config, "illegal", rejection.rule)
-
 
 def run(space, trials=None, seconds=None, history=(), guesses=(), seed=0, landscape=None):
-    return list(
-        explore(space, lambda: guesses, landscape or Landscape(), history, Budget(trials, seconds), seed)
-    )
+    proposer = Proposer(space, cost, guesses, seed + len(history))
+    return list(explore(space, proposer, landscape or Landscape(), Budget(trials, seconds), history))
 
 
 def test_illegal_and_repeated_proposals_use_none_of_the_budget():
@@ -44,13 +48,13 @@ def test_a_seed_fixes_the_search():
     assert run(space_for(), 10) == run(space_for(), 10) != run(space_for(), 10, seed=1)
 
 
-def test_the_guesses_go_first_and_work_is_prepared_ahead():
+def test_the_guesses_go_first_and_work_is_submitted_ahead():
     space, landscape = space_for(), Landscape()
     guesses = list(space.walk(["instr_n"]))[:5]
     trials = run(space, 20, guesses=guesses, landscape=landscape)
     assert [trial.config for trial in trials if trial.counts][:5] == guesses
     assert landscape.most_ahead > 1
-    assert landscape.prepared == []
+    assert landscape.submitted == []
 
 
 def test_a_resumed_search_tops_up_to_the_total():
@@ -76,6 +80,16 @@ def test_results_correct_what_the_model_does_not_know():
 def test_a_search_in_which_everything_fails_ends_with_its_time():
     trials = run(space_for("swizzle=32"), seconds=1e-9)
     assert {trial.status for trial in trials if trial.counts} == {"failed"}
+
+
+def test_trials_that_are_under_way_when_the_time_ends_are_kept():
+    landscape = Landscape()
+    landscape.cancel = lambda: None
+    trials = run(space_for(), seconds=1e-9, landscape=landscape)
+    assert (sum(trial.counts for trial in trials) >= landscape.most_ahead > 1, landscape.submitted) == (
+        True,
+        [],
+    )
 
 
 def test_a_spent_time_budget_still_gives_one_result():

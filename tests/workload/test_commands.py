@@ -17,6 +17,8 @@ from mmatune.cli.interrupts import Interrupts
 from mmatune.config import DEFAULTS, format_pins
 from mmatune.errors import NoAnswerError, ToolError
 from mmatune.records import to_json
+from mmatune.tune import runner
+from mmatune.tune.search import run_search
 from mmatune.tune.tuner import Tuner
 from mmatune.verify import accuracy
 from mmatune.workload.stored import latest_workload
@@ -41,14 +43,12 @@ def search(*arguments, **options):
 
 
 def fail_at(monkeypatch, shape, error):
-    tune = Tuner.tune
-
-    def failing(self, request, *arguments, **options):
+    def failing(_, request, baselines):
         if request.problem.shape == shape:
             raise error
-        return tune(self, request, *arguments, **options)
+        return request
 
-    monkeypatch.setattr(Tuner, "tune", failing)
+    monkeypatch.setattr(Tuner, "on_this_card", failing)
 
 
 def test_a_workload_is_tuned_summed_up_stored_and_resumed():
@@ -165,8 +165,10 @@ def test_a_stopped_run_does_not_spend_its_time_twice(monkeypatch):
     with monkeypatch.context() as patch:
         fail_at(patch, "16x16x32", KeyboardInterrupt)
         assert "Stopped with 1 of 2 shapes finished" in search("--time", 1e-6, status=130).stderr
-    budgets, tune = [], Tuner.tune
-    monkeypatch.setattr(Tuner, "tune", lambda *a, **k: budgets.append(a[2].seconds) or tune(*a, **k))
+    budgets = []
+    monkeypatch.setattr(
+        runner, "run_search", lambda tuner, job: budgets.append(job.budget.seconds) or run_search(tuner, job)
+    )
     results = json.loads(search("--time", 1e-6, "--json").stdout)["results"]
     assert [result["trials"]["new"] for result in results] == [1, 0]
     assert [seconds is None for seconds in budgets] == [True, False]

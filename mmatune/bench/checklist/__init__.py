@@ -31,7 +31,8 @@ from mmatune.bench.checklist.rows import (
     read_rows,
 )
 from mmatune.bench.checklist.steps import Item, Steps
-from mmatune.errors import InputError, MmatuneError, StorageError
+from mmatune.bench.scorecard import why_it_failed
+from mmatune.errors import InputError, StorageError
 from mmatune.files import write_atomically
 from mmatune.problem import Problem
 from mmatune.records import to_json
@@ -67,7 +68,7 @@ class Outcome:
         return [row for row in self.rows if row["status"] not in _NO_FAULT]
 
     @property
-    def raced(self) -> list[dict[str, str]]:
+    def beside_cublas(self) -> list[dict[str, str]]:
         return [row for row in self.rows if row["cublas_us"]]
 
     @property
@@ -170,10 +171,8 @@ class Checklist:
             return self._attempt(step, item, seconds)
         except StorageError:
             raise
-        except MmatuneError as error:  # one item's trouble must not waste the card's time for the rest
-            return {"status": UNFINISHED, "detail": str(error)}
-        except Exception as error:  # nor must a bug of ours
-            return {"status": UNFINISHED, "detail": f"a bug in mmatune: {type(error).__name__}: {error}"}
+        except Exception as error:
+            return {"status": UNFINISHED, "detail": why_it_failed(error)}
 
     def _attempt(self, step: str, item: Item, seconds: float) -> Row:
         if item.plan is None:

@@ -16,7 +16,7 @@ from mmatune.bench.checklist.bits import differing_bits, summation_plans
 from mmatune.bench.checklist.programs import sanitized, tested
 from mmatune.bench.checklist.rows import UNCOMPARED, UNMODELLED, Row
 from mmatune.bench.landscapes import sub_grid
-from mmatune.bench.scorecard import PEERS, TRIALS_S, Raced, bench
+from mmatune.bench.scorecard import PEERS, TRIALS_S, BenchResult, bench
 from mmatune.bench.suite import quick_suite, within_reach
 from mmatune.errors import NoAnswerError
 from mmatune.isa.instructions import ARCHS, arch_version
@@ -26,7 +26,7 @@ from mmatune.problem import Problem, parse_problem
 from mmatune.records import to_json
 from mmatune.runtime.baselines.peers import peers, refusal
 from mmatune.runtime.values import Failure
-from mmatune.search.study import Budget
+from mmatune.tune.job import Budget
 from mmatune.tune.request import SearchRequest
 from mmatune.tune.tuner import Tuner
 from mmatune.verify.accuracy import INPUTS
@@ -85,7 +85,9 @@ class Steps:
     def first(self) -> Iterator[Item]:
         """A measured winner beside cuBLAS, before anything else can use up the card's time."""
         for problem in self._first:
-            yield Item(problem, "bench", None, partial(self._raced, "first", problem, ("cublas", "cublaslt")))
+            yield Item(
+                problem, "bench", None, partial(self._beside_peers, "first", problem, ("cublas", "cublaslt"))
+            )
 
     def tests(self) -> Iterator[Item]:
         def run(tests: Path, file: Path, _: Kernel | None, seconds: float) -> Row:
@@ -131,13 +133,13 @@ class Steps:
         for plan, inputs in product(summation_plans(self._gpu), INPUTS):
             yield Item(plan.problem, inputs, plan, partial(compared, plan, inputs))
 
-    def _raced(
-        self, step: str, problem: Problem, rivals: Sequence[str], _: Kernel | None, seconds: float
+    def _beside_peers(
+        self, step: str, problem: Problem, against: Sequence[str], _: Kernel | None, seconds: float
     ) -> Row:
         """Without PyTorch, the time beside ours is cuBLASLt's best, and the row's detail says so."""
         budget = Budget(seconds=min(max(seconds - _SHAPE_OVERHEAD_S, seconds / 2), TRIALS_S))
         try:
-            result = self._benched(SearchRequest(problem, self._gpu), budget, rivals)
+            result = self._benched(SearchRequest(problem, self._gpu), budget, against)
         except NoAnswerError as error:
             return {"status": "failed", "detail": str(error)}
         (self._folder / _file_name(step, problem)).write_bytes(to_json(result))
@@ -161,18 +163,18 @@ class Steps:
             "detail": "; ".join(filter(None, remarks)),
         }
 
-    def _benched(self, request: SearchRequest, budget: Budget, rivals: Sequence[str]) -> Raced:
+    def _benched(self, request: SearchRequest, budget: Budget, against: Sequence[str]) -> BenchResult:
         """If no kernel works under programmatic launch, one without it is still worth having."""
         try:
-            return bench(self._tuner, request, budget, rivals=rivals)
+            return bench(self._tuner, request, budget, against)
         except NoAnswerError:
-            if not self._tuner.on_this_card(request, rivals).pdl:
+            if not self._tuner.on_this_card(request, against).pdl:
                 raise
-        return bench(self._tuner, replace(request, pdl=False), budget, rivals=rivals)
+        return bench(self._tuner, replace(request, pdl=False), budget, against)
 
     def fast(self) -> Iterator[Item]:
         for problem in self._problems:
-            yield Item(problem, "bench", None, partial(self._raced, "fast", problem, PEERS))
+            yield Item(problem, "bench", None, partial(self._beside_peers, "fast", problem, PEERS))
 
     def record(self) -> Iterator[Item]:
         def timed(kernel: Kernel | None, _: float) -> Row:

@@ -1,3 +1,1 @@
-"""Searches side by side. A hand is a process that runs one at a time; the foreman deals them out."""
-
-__all__: list[str] = []
+"""Searches side by side. A worker is a process that runs one at a time, and the coordinator assigns them."""

@@ -1,4 +1,4 @@
-"""Hands on a Ray cluster. No other module imports Ray."""
+"""Workers on a Ray cluster. No other module imports Ray."""
 
 import contextlib
 import importlib
@@ -32,7 +32,7 @@ class Cluster:
         self.gpus, self.cpus = int(resources.get("GPU", 0)), int(resources.get("CPU", 0))
 
     def link(self, *, gpu: bool) -> "RayLink":
-        """To a new hand, which has a GPU to itself, or else a CPU."""
+        """To a new worker, which has a GPU to itself, or else a CPU."""
         return RayLink(self._ray, self._actor.options(num_gpus=int(gpu), num_cpus=int(not gpu)).remote())
 
 
@@ -52,9 +52,7 @@ def connected(address: str) -> Iterator[Cluster]:
         try:
             yield Cluster(ray)
         finally:
-            with contextlib.redirect_stdout(
-                sys.stderr
-            ):  # it prints the messages that it held back as repeats
+            with contextlib.redirect_stdout(sys.stderr):  # it prints the repeats that it held back
                 ray.shutdown()
 
 
@@ -101,7 +99,7 @@ def _require_answer(address: str, endpoint: tuple[str, int]) -> None:
 
 
 def packed_inputs(inputs: Iterable[str | None]) -> dict[str, list[tuple[str, bytes]]]:
-    """The files of `--inputs A.npy,B.npy`, to travel to the hands."""
+    """The files of `--inputs A.npy,B.npy`, to travel to the workers."""
     packed = {}
     for given in {each for each in inputs if each and "," in each}:
         files = [File.at(name.strip()) for name in given.split(",")]
@@ -142,7 +140,7 @@ class RayLink:
 
 
 class Mailbox:
-    """Ray calls an actor, but a hand's work calls out. So the work runs in a thread, behind two queues."""
+    """Ray calls an actor, but `work` calls out. So it runs in a thread, behind two queues."""
 
     def __init__(self) -> None:
         self._in: SimpleQueue[Any] = SimpleQueue()
@@ -161,7 +159,7 @@ class Mailbox:
 def _actor_class() -> type:
     """A local class travels by value, so it can answer on a node whose mmatune is missing or is another."""
 
-    class Hand:
+    class Worker:
         def identify(self) -> tuple[str, str]:
             gpu = os.environ.get("CUDA_VISIBLE_DEVICES")
             place = socket.gethostname() + (f", GPU {gpu}" if gpu else "")
@@ -176,4 +174,4 @@ def _actor_class() -> type:
         def exchange(self, message: bytes) -> bytes:
             return self._mailbox.exchange(message)
 
-    return Hand
+    return Worker

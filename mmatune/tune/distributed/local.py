@@ -1,4 +1,4 @@
-"""Hands on this machine. Each is a process, since a search is mostly Python."""
+"""Workers on this machine. Each is a process, since a search is mostly Python."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import Any
 
 from mmatune.runtime.child import Child, serve_parent
 from mmatune.runtime.machine import Machine
-from mmatune.tune.distributed.messages import Hire, LostError, Report
+from mmatune.tune.distributed.messages import LostError, Report, Setup
 from mmatune.tune.distributed.worker import work
 
 
@@ -22,7 +22,7 @@ class LocalLink(Child):
     def exchange(self, message: object) -> Report:
         try:
             self.connection.send(
-                replace(message, cards=self._cards) if isinstance(message, Hire) else message
+                replace(message, cards=self._cards) if isinstance(message, Setup) else message
             )
             report: Report = self.connection.recv()
         except (EOFError, OSError):

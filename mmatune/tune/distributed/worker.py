@@ -1,4 +1,4 @@
-"""A hand: runs the searches that it is given, with the foreman's database for its own."""
+"""A worker: runs the jobs that it is sent, reads the coordinator's database, and sends back every event."""
 
 import tempfile
 from collections.abc import Callable
@@ -6,17 +6,16 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from mmatune.errors import MmatuneError, ToolError
-from mmatune.records import Trial
 from mmatune.runtime.machine import find_machine
 from mmatune.store import Store
-from mmatune.tune.distributed.messages import Assignment, Hire, Ready, Report, StoreCall, Trying, Won
+from mmatune.tune.distributed.messages import Ready, Report, Setup, StoreCall, Subject
+from mmatune.tune.events import Event, Notice, Won
+from mmatune.tune.job import Job
+from mmatune.tune.search import run_search
 from mmatune.tune.tuner import Tuner
-
-_Item = TypeVar("_Item")
-_Subject = Ready | StoreCall | Trying | Won | MmatuneError
 
 
 class _RemoteStore:
@@ -24,59 +23,44 @@ class _RemoteStore:
         self._ask = ask
 
     def __getattr__(self, method: str) -> Callable[..., object]:
-        return lambda *arguments, **keywords: self._ask(StoreCall(method, arguments, keywords))
+        return lambda *arguments: self._ask(StoreCall(method, arguments))
 
 
-def work(hire: Hire, exchange: Callable[[Report], Any]) -> None:
-    """Goes on until the process is killed, or the hand is of no more use and has said why."""
-    trials: SimpleQueue[Trial] = SimpleQueue()
-    notices: SimpleQueue[str] = SimpleQueue()
+def work(setup: Setup, exchange: Callable[[Report], Any]) -> None:
+    """Goes on until the process is killed, or the worker is of no more use and has said why."""
+    notices: SimpleQueue[Notice] = SimpleQueue()
 
-    def ask(subject: _Subject) -> Any:
-        return exchange(Report(_drained(trials), _drained(notices), subject))
+    def ask(subject: Subject) -> Any:
+        return exchange(Report(subject, tuple(notices.get() for _ in range(notices.qsize()))))
 
-    def search(tuner: Tuner, job: Assignment) -> Won | MmatuneError:
-        try:
-            with ExitStack() as stack:
-                request = job.request
-                if files := hire.inputs.get(request.inputs or ""):
-                    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="mmatune-"))
-                    request = replace(request, inputs=_unpacked(files, Path(folder)))
-                won = tuner.tune(
-                    request,
-                    job.budget,
-                    cublas=job.cublas,
-                    retry_failed=job.retry_failed,
-                    first=job.first,
-                    on_trial=trials.put,
-                    on_try=lambda config: ask(Trying(config)),
-                )
-        except MmatuneError as error:
-            return error
-        return Won(*won)
+    def emit(event: Event) -> None:
+        if isinstance(event, Notice):  # another thread may not speak out of turn
+            notices.put(event)
+        elif not isinstance(event, Won):  # which is sent below, since its reply is the next job
+            ask(event)
 
     try:
-        first, *rest = hire.cards or [find_machine(hire.wanted)]
-        with Tuner(
-            first,
-            cast(Store, _RemoteStore(ask)),
-            seed=hire.seed,
-            kernel_limit_s=hire.kernel_limit_s,
-            more_cards=[card.device for card in rest if card.device],
-            tell=notices.put,
-        ) as tuner:
-            tuner.require_room(hire.problems)
-            job = ask(Ready(first, first.target))
+        cards = setup.cards or (find_machine(setup.wanted),)
+        with Tuner(cards, cast(Store, _RemoteStore(ask)), emit, setup.seed, setup.kernel_limit_s) as tuner:
+            tuner.require_room(setup.problems)
+            job = ask(Ready(tuner.machine, tuner.machine.target))
             while True:
-                job = ask(search(tuner, job))
+                job = ask(_outcome(tuner, job, setup.inputs.get(job.request.inputs)))
     except MmatuneError as error:
         ask(error)
     except Exception as error:  # a fault of ours, or of this machine's, must not be recorded as a trial's
         ask(ToolError(f"it failed: {type(error).__name__}: {error}"))
 
 
-def _drained(queue: SimpleQueue[_Item]) -> tuple[_Item, ...]:
-    return tuple(queue.get() for _ in range(queue.qsize()))
+def _outcome(tuner: Tuner, job: Job, files: list[tuple[str, bytes]] | None) -> Won | MmatuneError:
+    try:
+        with ExitStack() as stack:
+            if files:
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="mmatune-"))
+                job = replace(job, request=replace(job.request, inputs=_unpacked(files, Path(folder))))
+            return run_search(tuner, job)
+    except MmatuneError as error:
+        return error
 
 
 def _unpacked(files: list[tuple[str, bytes]], folder: Path) -> str:

@@ -17,16 +17,16 @@ import pytest
 from mmatune.errors import InputError, ToolError
 from mmatune.tune.distributed.cluster import connected
 from tests.cli import spawn
-from tests.fleet import SEARCH, SHAPES, parent_of, query, results_of, started
-from tests.fleet.local_ray import local_ray
 from tests.runtime.test_worker import eventually, is_running
 from tests.stub_driver import ROOT, Stub
 from tests.stub_driver.options import CARDS
+from tests.tune import SEARCH, SHAPES, parent_of, query, results_of, started
+from tests.tune.local_ray import local_ray
 
 # For a test that counts the workers, which a slow machine may start more than 30 s apart.
 PATIENT = [
     "-c",
-    "from mmatune.tune.distributed import crew; crew._STRAGGLER_S = crew._START_LIMIT_S = 600; import mmatune.__main__",
+    "from mmatune.tune.distributed import pool; pool._STRAGGLER_S = pool._START_LIMIT_S = 600; import mmatune.__main__",
 ]
 
 
@@ -116,7 +116,7 @@ def test_the_drivers_end_is_every_workers(cluster, blow):
 @needs_ray
 def test_a_worker_with_other_code_is_refused(cluster):
     package = shutil.copytree(ROOT / "mmatune", "other/mmatune", ignore=shutil.ignore_patterns("*.pyc"))
-    with Path(package, "codegen/ring.py").open("a") as file:
+    with Path(package, "codegen/kernel.py").open("a") as file:
         file.write("# changed\n")
     env = cluster.env | {"PYTHONPATH": str(Path("other").absolute())}
     done = spawn(env, *SEARCH, SHAPES[0], *cluster.flags, status=2)

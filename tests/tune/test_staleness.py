@@ -14,12 +14,13 @@ from mmatune.records import Baseline, Counts, Result, Target, Trial
 from mmatune.runtime import machine
 from mmatune.runtime.machine import Machine
 from mmatune.runtime.values import Timing
-from mmatune.tune import settled
+from mmatune.tune import staleness
+from mmatune.tune.cost_model import CostModel
+from mmatune.tune.evaluators import Context, OneCard
 from mmatune.tune.request import SearchRequest
-from mmatune.tune.trials import Trials
 from tests.cli import spawn
-from tests.fleet import SEARCH, SHAPES, query, results_of
 from tests.kernels import plan_for
+from tests.tune import SEARCH, SHAPES, query, results_of
 
 
 def test_a_spoiled_final_is_run_again_and_another_drivers_times_are_not_reused(stub):
@@ -85,46 +86,55 @@ def test_cards_of_one_name_and_other_limits_share_nothing():
 
 
 @pytest.mark.parametrize("change", ["trial", "code", "library", "baseline"])
-def test_a_result_stands_only_on_the_grounds_that_it_was_settled_on(monkeypatch, change):
+def test_a_result_is_current_only_while_nothing_that_it_rests_on_changes(monkeypatch, change):
     plan = plan_for()
     trials, baselines = [Trial(plan.config, "failed")], ["cublas"]
     result = Result(
         plan.problem, Target("h100", "sm_90a", "13"), plan.config, True, 1, 0, "gpu", Counts(1, 0, 0, 1),
         baselines=(Baseline("cublas", 2.0),),
     )  # fmt: skip
-    result = settled.stamped(result, trials)
-    assert settled.still_stands(result, trials, baselines)
+    result = staleness.stamped(result, trials)
+    assert staleness.is_current(result, trials, baselines)
     if change == "trial":  # retried, by a run that was killed before its final
         trials = [replace(trials[0], status="ok", time_us=0.5)]
     elif change == "code":
-        monkeypatch.setattr(settled, "code_digest", lambda *_: "another")
+        monkeypatch.setattr(staleness, "code_digest", lambda *_: "another")
     elif change == "library":
         monkeypatch.setattr(importlib.metadata, "version", lambda _: "another")
     else:
         baselines.append("cublas-fast-accum")
-    assert not settled.still_stands(result, trials, baselines)
+    assert not staleness.is_current(result, trials, baselines)
+
+
+def test_every_source_that_a_digest_lists_exists():
+    listed = (*staleness._JUDGING, *machine._SHAPING, *machine._PREDICTING)
+    assert [place for place in listed if not (machine._PACKAGE / place).exists()] == []
+
+
+def status_after(**earlier):
+    """Of a trial on a card, where every config gives the same binary."""
+    plan = plan_for()
+    compilers = SimpleNamespace(assemble=lambda _, trial: (replace(trial, binary="same"), None))
+    card = SimpleNamespace(measure=lambda *_, **__: Timing(1.0, 0.0, 1, 1))
+    context = Context(CostModel(SearchRequest(plan.problem, plan.gpu)), **earlier)
+    return OneCard(compilers, card, context).evaluate(plan.config).status
 
 
 @pytest.mark.parametrize(("resumed", "status"), [("duplicate", "ok"), ("ok", "duplicate")])
-def test_a_duplicate_does_not_stand_for_its_binary(monkeypatch, resumed, status):
-    plan = plan_for()
-    card = SimpleNamespace(measure=lambda *_, **__: Timing(1.0, 0.0, 1, 1))
-    trials = Trials(SearchRequest(plan.problem, plan.gpu), None, card)
-    monkeypatch.setattr(trials, "assemble", lambda trial: (replace(trial, binary="same"), None))
-    trials.note(Trial(replace(plan.config, stages=plan.config.stages + 1), resumed, binary="same"))
-    assert trials.evaluate(plan.config).status == status
+def test_a_duplicate_does_not_stand_for_its_binary(resumed, status):
+    config = plan_for().config
+    assert (
+        status_after(resumed=[Trial(replace(config, stages=config.stages + 1), resumed, binary="same")])
+        == status
+    )
 
 
 @pytest.mark.parametrize(("reason", "status"), [("spills", "ok"), ("emulator", "ok"), ("wrong", "failed")])
-def test_only_what_the_card_found_is_kept_for_a_binary(monkeypatch, reason, status):
-    plan, card = plan_for(), SimpleNamespace(measure=lambda *_, **__: Timing(1.0, 0.0, 1, 1))
-    known = [Trial(plan.config, "failed", reason, binary="same")]
-    trials = Trials(SearchRequest(plan.problem, plan.gpu), None, card, known=known)
-    monkeypatch.setattr(trials, "assemble", lambda trial: (replace(trial, binary="same"), None))
-    assert trials.evaluate(plan.config).status == status
+def test_only_what_the_card_found_is_kept_for_a_binary(reason, status):
+    assert status_after(others=[Trial(plan_for().config, "failed", reason, binary="same")]) == status
 
 
-@pytest.mark.parametrize("name", ["search/model/triton.json", "api/consumers/triton.py"])
+@pytest.mark.parametrize("name", ["search/model/triton.json", "export/triton/limits.py"])
 def test_predictions_go_stale_with_a_consumers_model(monkeypatch, name):
     shutil.copytree(machine._PACKAGE, "copy", ignore=shutil.ignore_patterns("__pycache__"))
     monkeypatch.setattr(machine, "_PACKAGE", Path("copy"))

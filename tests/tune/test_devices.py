@@ -14,12 +14,12 @@ from mmatune.errors import InputError
 from mmatune.runtime import selection as devices
 from mmatune.runtime.machine import Machine, describe
 from mmatune.runtime.values import Device
-from mmatune.tune.campaign import Campaign
+from mmatune.tune.runner import Runner
 from tests.cli import spawn
-from tests.fleet import SEARCH, SHAPES, parent_of, query, results_of, started
 from tests.kernels import plan_for
 from tests.runtime.test_worker import eventually, is_running
 from tests.stub_driver.options import CARDS
+from tests.tune import SEARCH, SHAPES, parent_of, query, results_of, started
 
 
 def test_one_shape_uses_every_card_of_one_model_and_outlives_a_card(stub):
@@ -154,4 +154,4 @@ def test_a_problem_that_has_been_to_a_worker_names_the_same_search():
 
 def test_devices_and_ray_do_not_go_together(tmp_path):
     with pytest.raises(InputError, match="give one of them"):
-        Campaign(Machine(describe(_card(0))), tmp_path / "db", devices="all", ray="127.0.0.1:1")
+        Runner(Machine(describe(_card(0))), tmp_path / "db", devices="all", ray="127.0.0.1:1")

@@ -13,25 +13,27 @@ from mmatune.runtime.values import SPOILED
 
 _NOTE = "settled_on"
 # What picks, checks and describes a winner. A change here leaves the trials' times good.
-_JUDGING = ("tune/finals.py", "tune/front.py", "tune/ranking.py", "tune/scout.py", "search/model", "verify")
+_JUDGING = (
+    "tune/error_sweep.py", "tune/finals.py", "tune/front.py", "tune/ranking.py", "search/model", "verify",
+)  # fmt: skip
 _LIBRARIES = ("torch", "nvmath-python", "nvidia-cublas", "triton")
 
 
 def stamped(result: Result, trials: Iterable[Trial]) -> Result:
-    return msgspec.structs.replace(result, notes=result.notes | {_NOTE: _grounds(result, trials)})
+    return msgspec.structs.replace(result, notes=result.notes | {_NOTE: _dependencies(result, trials)})
 
 
-def still_stands(result: Result, trials: Iterable[Trial], baselines: Sequence[str]) -> bool:
-    """It must have the same grounds, every baseline (one that was missing may be there now), and a quiet final."""
+def is_current(result: Result, trials: Iterable[Trial], baselines: Sequence[str]) -> bool:
+    """It must have the same dependencies, every baseline (one that was missing may be there now), and a quiet final."""
     timed = {baseline.name for baseline in result.baselines if baseline.time_us is not None}
     return (
-        result.notes.get(_NOTE) == _grounds(result, trials)
+        result.notes.get(_NOTE) == _dependencies(result, trials)
         and timed >= set(baselines)
         and not result.notes.get("disturbed", "").startswith(SPOILED)
     )
 
 
-def _grounds(result: Result, trials: Iterable[Trial]) -> str:
+def _dependencies(result: Result, trials: Iterable[Trial]) -> str:
     """A digest of the trials' outcomes, the judging code, and the versions of any baselines' packages."""
     outcomes = sorted(msgspec.json.encode((t.config, t.time_us)) for t in trials if t.counts)
     versions = {}

@@ -1,4 +1,4 @@
-"""Dealing jobs to hands that only pretend to search, and a workload's log of what they find."""
+"""Assigning jobs to workers that only pretend to search, and a workload's log of what they find."""
 
 import threading
 import time
@@ -21,13 +21,14 @@ from mmatune.runtime.footprint import NoRoomError
 from mmatune.runtime.machine import Machine, describe
 from mmatune.runtime.pool import Pool
 from mmatune.runtime.values import SPOILED, Device
-from mmatune.search.study import Budget
 from mmatune.store import Store
-from mmatune.tune import campaign as campaigns
-from mmatune.tune.campaign import Campaign, Job, unwatched
-from mmatune.tune.distributed import pool as crew
-from mmatune.tune.distributed.messages import Hire, Ready, Report, Won
+from mmatune.tune import runner as runners
+from mmatune.tune.distributed import pool as workers
+from mmatune.tune.distributed.messages import LostError, Ready, Report, Setup
+from mmatune.tune.events import Failed, Notice, SearchStarted, Won
+from mmatune.tune.job import Budget, Job
 from mmatune.tune.request import SearchRequest
+from mmatune.tune.runner import Runner
 from mmatune.tune.workload_log import WorkloadLog
 from mmatune.workload.stored import latest_workload
 from tests.kernels import plan_for
@@ -40,6 +41,7 @@ NO_CARD = Machine(H100.gpu, why_predicted="the card here is an A100, not h100")
 PROBLEMS = [parse_problem(f"64x{n}x64", "bf16") for n in (48, 32, 16)]
 REQUESTS = [SearchRequest(problem, H100.gpu) for problem in PROBLEMS]
 JOBS = [Job(request, Budget(1)) for request in REQUESTS]
+SETUP = Setup(None, tuple(PROBLEMS), seed=0, kernel_limit_s=1)
 WORKLOAD = Workload("w.csv", tuple(WorkloadShape(p, (Use("", 1, None, "w.csv"),)) for p in PROBLEMS))
 
 
@@ -57,10 +59,13 @@ class Link:
         self.name, self._search, self._machine, self._late_s = "a worker", search, machine, late_s
 
     def exchange(self, message):
-        if isinstance(message, Hire):
+        if isinstance(message, Setup):
             time.sleep(self._late_s)
-            return Report((), (), Ready(self._machine, self._machine.target))
-        return Report((), (), self._search(message))
+            return Report(Ready(self._machine, self._machine.target))
+        if isinstance(message, Job):
+            self._job = message
+            return Report(SearchStarted(message.request.problem, message.budget, measured=True))
+        return Report(self._search(self._job))
 
     def kill(self):
         pass
@@ -69,26 +74,35 @@ class Link:
 
 
 def win(job):
-    return Won(stored(job.request.problem), None)
+    return Won(stored(job.request.problem), (), reused=True)
 
 
 def full(_):
     return NoRoomError("no room")
 
 
-def deal(*links, jobs=JOBS):
-    campaign, failed = Campaign(H100, DB), []
-    connects = [partial(Link, *link) for link in links]
-    winners = campaign._side_by_side(
-        campaign._hire(jobs), connects, jobs, unwatched, lambda job, _: failed.append(job), lambda _: None
-    )
-    return len(list(winners)), len(failed)
+def run_on(*links, jobs=JOBS):
+    """The counts of jobs that won and that failed, and the notices."""
+    events = []
+    Runner(H100, DB)._on_workers(SETUP, [partial(Link, *link) for link in links], jobs, events.append)
+    won, failed, notices = ([e for e in events if isinstance(e, kind)] for kind in (Won, Failed, Notice))
+    return len(won), len(failed), [notice.text for notice in notices]
 
 
-def test_a_hand_without_room_is_left_out_unless_it_is_the_last(capsys):
-    assert deal([full], [win]) == (3, 0)
-    assert "a worker is left out: no room" in capsys.readouterr().err
-    assert deal([full], [full]) == (0, 3)
+def test_a_job_that_keeps_losing_workers_outside_any_trial_is_given_up():
+    def search(job):
+        if job.request.problem == PROBLEMS[0]:
+            raise LostError("killed")
+        return win(job)
+
+    won, failed, notices = run_on([search])
+    assert (won, failed, ["killed" in text for text in notices]) == (2, 1, [True] * 5)
+
+
+def test_a_worker_without_room_is_left_out_unless_it_is_the_last():
+    won, failed, (notice,) = run_on([full], [win])
+    assert (won, failed, "no room" in notice) == (3, 0, True)
+    assert run_on([full], [full])[:2] == (0, 3)
 
 
 def test_so_is_a_pools_card():
@@ -109,11 +123,11 @@ def test_so_is_a_pools_card():
 
 
 def test_a_worker_that_cannot_measure_does_not_start_the_wait_for_stragglers(monkeypatch):
-    monkeypatch.setattr(crew, "_STRAGGLER_S", 0)
+    monkeypatch.setattr(workers, "_STRAGGLER_S", 0)
     connects = [partial(Link, win, NO_CARD), partial(Link, win, H100, 0.2)]
-    with crew.Crew(Campaign(H100, DB)._hire(JOBS), connects, print) as hands:
-        hands.muster()
-        assert [hand.ready.machine for hand in hands.ready] == [H100]
+    with workers.WorkerPool(SETUP, print) as pool:
+        pool.start(connects)
+        assert [ready.machine for ready in pool.ready.values()] == [H100]
 
 
 def test_a_winner_is_kept_though_an_earlier_shape_never_ends(monkeypatch, capsys):
@@ -128,53 +142,54 @@ def test_a_winner_is_kept_though_an_earlier_shape_never_ends(monkeypatch, capsys
         stopped.set()
         return ToolError("the card has gone")
 
-    monkeypatch.setattr(campaigns, "choose_cards", lambda *_: [H100, H100])
-    monkeypatch.setattr(campaigns, "LocalLink", lambda _: Link(search))
-    campaign, run = Campaign(H100, DB, devices="all"), Run(Interrupts(), DB, as_json=False)
-    run.tune(campaign, JOBS, WorkloadLog(WORKLOAD, REQUESTS, Budget(1), campaign))
+    monkeypatch.setattr(runners, "choose_cards", lambda *_: [H100, H100])
+    monkeypatch.setattr(runners, "LocalLink", lambda _: Link(search))
+    runner, run = Runner(H100, DB, devices="all"), Run(Interrupts(), DB, as_json=False)
+    run.tune(runner, JOBS, WorkloadLog(WORKLOAD, JOBS, runner))
     with pytest.raises(ToolError):
         run.conclude()
     assert rows[0].source == "w.csv"
     assert [shape.time_us for shape in latest_workload(DB).shapes] == [None, 2.0, None]
-    assert "for the 1 of 3 shapes with a winner" in capsys.readouterr().out
+    assert "1 of 3" in capsys.readouterr().out
 
 
 def on_a_cluster(machine=NO_CARD, budget=None):
-    return WorkloadLog(WORKLOAD, REQUESTS, budget or Budget(1), Campaign(machine, DB, ray="unused:1"))
+    jobs = [changed(job, budget=budget or job.budget) for job in JOBS]
+    return WorkloadLog(WORKLOAD, jobs, Runner(machine, DB, ray="unused:1"))
 
 
 @pytest.mark.parametrize("earlier", [NO_CARD, OTHER])
 def test_times_of_another_kind_or_card_are_not_summed(earlier):
-    on_a_cluster().won(stored(PROBLEMS[0], earlier))
+    on_a_cluster()(Won(stored(PROBLEMS[0], earlier), ()))
     assert on_a_cluster(changed(NO_CARD, predict=True)).workload.totals[0].finished == 0
     log = on_a_cluster()
     assert (log.workload.totals[0].finished, log.workload.measured) == (1, earlier is OTHER)
-    log.begin(measured=True)
+    log(SearchStarted(PROBLEMS[1], Budget(1), measured=True))
     assert latest_workload(DB).totals[0].finished == (earlier is OTHER)
-    log.won(stored(PROBLEMS[1]))
+    log(Won(stored(PROBLEMS[1]), ()))
     assert [shape.time_us for shape in latest_workload(DB).shapes] == [None, 2.0, None]
 
 
 def test_the_chosen_cards_name_the_workload(monkeypatch):
-    monkeypatch.setattr(campaigns, "choose_cards", lambda *_: [OTHER])
-    WorkloadLog(WORKLOAD, REQUESTS, Budget(1), Campaign(H100, DB)).won(stored(PROBLEMS[0]))
-    log = WorkloadLog(WORKLOAD, REQUESTS, Budget(1), Campaign(H100, DB, devices="1"))
+    monkeypatch.setattr(runners, "choose_cards", lambda *_: [OTHER])
+    WorkloadLog(WORKLOAD, JOBS, Runner(H100, DB))(Won(stored(PROBLEMS[0]), ()))
+    log = WorkloadLog(WORKLOAD, JOBS, Runner(H100, DB, devices="1"))
     assert log.workload.totals[0].finished == 0
 
 
 @pytest.mark.parametrize(("earlier", "again"), [(H100, False), (OTHER, True)])
 def test_a_shape_has_its_time_again_only_on_another_card(earlier, again):
     budget, given = Budget(None, 600), []
-    on_a_cluster(budget=budget).won(stored(PROBLEMS[0], earlier))
+    on_a_cluster(budget=budget)(Won(stored(PROBLEMS[0], earlier), ()))
     jobs = [job for job in on_a_cluster(budget=budget).jobs if job.request.problem == PROBLEMS[0]]
-    deal([lambda job: given.append(job.budget.seconds) or win(job)], jobs=jobs)
+    run_on([lambda job: given.append(job.budget.seconds) or win(job)], jobs=jobs)
     assert [seconds is not None for seconds in given] == [again]
 
 
 @pytest.mark.parametrize(("error", "finished"), [(NoRoomError, 1), (NoAnswerError, 0)])
 def test_a_full_card_does_not_cost_an_earlier_winner(error, finished):
-    on_a_cluster().won(stored(PROBLEMS[0]))
-    on_a_cluster().failed(PROBLEMS[0], error("why"))
+    on_a_cluster()(Won(stored(PROBLEMS[0]), ()))
+    on_a_cluster()(Failed(PROBLEMS[0], error("why")))
     assert latest_workload(DB).totals[0].finished == finished
 
 
@@ -182,7 +197,7 @@ def test_spoiled_times_are_flagged_and_a_power_cap_is_not(capsys):
     log = on_a_cluster()
     notes = [SPOILED + "heat", "the power cap", "the power cap; for 2 of the trials, a stranger"]
     for problem, note in zip(PROBLEMS, notes, strict=True):
-        log.won(stored(problem, disturbed=note))
+        log(Won(stored(problem, disturbed=note), ()))
     print_workload(console(), latest_workload(DB))
     for text in capsys.readouterr().out, "".join(workload_part(log.workload).itertext()):
-        assert "Disturbed: the times of 2 shapes may be off (id 1, 3)" in text
+        assert "2 shapes" in text and "id 1, 3" in text
