@@ -49,7 +49,7 @@ def commands() -> str:
         if {param.opts[0] for param in options[name]} >= set(problem):
             others = ["the problem options", *(flag for flag in others if flag.strip("`") not in problem)]
         if others:
-            about.append(f"It takes {_listed(others)}.")
+            about.append(f"It accepts {_listed(others)}.")
         blocks += [f"## {name}", " ".join(["    mmatune", name, *arguments]), " ".join(" ".join(about).split())]
         if own:
             blocks.append("\n".join(map(_described, own)))
@@ -57,7 +57,7 @@ def commands() -> str:
 
 
 def _described(option: Any) -> str:
-    usage = "/".join([*option.opts, *option.secondary_opts])
+    usage = ", ".join([*option.opts, *option.secondary_opts])
     if option.metavar:
         usage += f" {option.metavar}"
     text = re.sub(r"\[default: (.*)\]", r"Default: \1.", option.help)

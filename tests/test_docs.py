@@ -1,59 +1,66 @@
-"""The manual covers what the program has."""
+"""The manual is current, its links work, and it stays short enough to find things in."""
 
-import json
 import re
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
-from mmatune.cli import app
-from mmatune.cli.problems import ProblemOptions
-from mmatune.config import KNOBS
-from mmatune.export.schema import SCHEMAS, json_schema
 from mmatune.problem import Problem
-from mmatune.verify.rules import RULES
+from scripts import reference
 from tests.cli import mmatune
 
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"
+PAGES = sorted(DOCS.glob("*.md"))
 
 
-def first_cells(page):
-    return set(re.findall(r"^\| `(\w+)", (DOCS / page).read_text(), re.MULTILINE))
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
 
 
-def test_every_command_knob_and_rule_has_a_row():
-    assert {command.callback.__name__ for command in app.registered_commands} <= first_cells("commands.md")
-    assert {*KNOBS, *(rule.name for rule in RULES)} <= first_cells("kernel.md")
+def links(page):
+    return [link for link in re.findall(r"\]\(([^)\s]+)\)", prose(page)) if "://" not in link]
 
 
-@pytest.mark.parametrize("name", SCHEMAS)
-def test_the_published_schema_is_current(name):
-    published = json.loads((DOCS / f"{name}.schema.json").read_text())
-    assert published == json.loads(json.dumps(json_schema(name))), f"run: mmatune schema {name}"
+def anchors(page):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_every_problem_option_and_field_is_described():
-    commands, formats = ((DOCS / page).read_text() for page in ("commands.md", "formats.md"))
-    assert [f.name for f in fields(ProblemOptions) if f"`--{f.name.replace('_', '-')}`" not in commands] == []
+def test_the_generated_reference_and_schemas_are_current():
+    stale = [path.name for path, text in reference.current().items() if path.read_text() != text]
+    assert not stale, "run: python scripts/reference.py"
+
+
+def test_every_generated_part_is_on_one_page():
+    marked = [part[2] for page in PAGES for part in reference.MARKED.finditer(page.read_text())]
+    assert sorted(marked) == sorted(reference.PARTS)
+
+
+def test_every_field_of_a_problem_is_described():
+    formats = (DOCS / "formats.md").read_text()
     assert [name for name in Problem.__struct_fields__ if f"`{name}`" not in formats] == []
 
 
-@pytest.mark.parametrize(
-    ("command", "status"),
-    [("instructions --support", 0), ("verify --fragments 16x8x16 --dtype f16 --a 2x4 --gpu h100", 1)],
-)
-def test_the_page_of_instructions_shows_what_its_commands_print(command, status, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "100")
-    printed = mmatune(*command.split(), status=status).stdout
-    assert f"mmatune {command} {' '.join(printed.split())}" in " ".join(
-        (DOCS / "instructions.md").read_text().split()
-    )
+def test_the_example_of_fragments_shows_what_its_command_prints():
+    ((command, shown),) = re.findall(r"\$ mmatune (.*)\n((?: {4}.*\n)+)", (DOCS / "kernels.md").read_text())
+    assert " ".join(shown.split()) in " ".join(mmatune(*command.split(), status=1).stdout.split())
 
 
-def test_links_lead_somewhere():
-    pages = [ROOT / "README.md", *DOCS.glob("*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text())]
-    assert links
-    assert [link for page, link in links if not (page.parent / link).exists()] == []
+@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "CHANGELOG.md", *PAGES], ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    for link in links(page):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_lists_every_page():
+    assert {f"docs/{page.name}" for page in PAGES} <= set(links(ROOT / "README.md"))
+
+
+def test_the_manual_is_within_its_limits():
+    assert len(PAGES) <= 18
+    assert sum(len(page.read_text().split()) for page in PAGES) <= 24_000

@@ -1,4 +1,4 @@
-"""docs/walkthrough.md, run as it is written."""
+"""docs/tutorial.md, run as it is written."""
 
 import re
 import shlex
@@ -9,7 +9,7 @@ import pytest
 from tests.cli import mmatune
 from tests.loaded.test_load import run_on_stub
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "walkthrough.md"
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "tutorial.md"
 
 
 def blocks(language):
