@@ -50,7 +50,11 @@ def commands() -> str:
             others = ["the problem options", *(flag for flag in others if flag.strip("`") not in problem)]
         if others:
             about.append(f"It accepts {_listed(others)}.")
-        blocks += [f"## {name}", " ".join(["    mmatune", name, *arguments]), " ".join(" ".join(about).split())]
+        blocks += [
+            f"## {name}",
+            " ".join(["    mmatune", name, *arguments]),
+            " ".join(" ".join(about).split()),
+        ]
         if own:
             blocks.append("\n".join(map(_described, own)))
     return "\n\n".join(blocks)
