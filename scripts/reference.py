@@ -19,6 +19,7 @@ from mmatune.cli import app
 from mmatune.cli.problems import ProblemOptions
 from mmatune.config import KNOBS
 from mmatune.export.schema import SCHEMAS, json_schema
+from mmatune.isa.families import FAMILIES
 from mmatune.verify.rules import RULES
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -88,7 +89,7 @@ def rules() -> str:
 
 
 def _families(names: Sequence[str]) -> str:
-    return "all" if set(names) == set(KNOBS["family"].families) else ", ".join(names)
+    return "all" if set(names) == set(FAMILIES) else ", ".join(names)
 
 
 def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
