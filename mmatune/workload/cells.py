@@ -4,6 +4,7 @@ import re
 
 from mmatune.errors import InputError
 from mmatune.workload.rows import quoted, shape_of
+from mmatune.workload.unread import BLANK
 
 _PLAIN = re.compile(r"\+?([0-9]{1,15})(?:[.,](0+))?")
 _GROUPED = re.compile(
@@ -31,7 +32,9 @@ def whole(column: str, text: str, delimiter: str) -> int:
                 "split; write numbers with no leading zero or thousands mark"
             )
         return int(plain[1])
-    rounded = "; a spreadsheet's scientific notation drops digits" * bool(re.search("[0-9][eE][+0-9]", text))
+    rounded = (
+        "; a spreadsheet's scientific notation drops digits" if re.search("[0-9][eE][+0-9]", text) else ""
+    )
     raise InputError(f"{column} is {quoted(text)}; it must be a whole number from 1{rounded}")
 
 
@@ -54,6 +57,11 @@ def flag(column: str, text: str, delimiter: str) -> bool:
 
 def word(column: str, text: str, delimiter: str) -> str:
     return text[:70]
+
+
+def activation(column: str, text: str, delimiter: str) -> str | None:
+    """`parse_problem` refuses a name that it does not know."""
+    return None if text.lower() in (*_NO, *BLANK, "off") else text[:70].lower()
 
 
 def layout(column: str, text: str, delimiter: str) -> str:

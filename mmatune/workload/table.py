@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mmatune.errors import InputError
+from mmatune.problem import RELU
 from mmatune.records import Use
 from mmatune.workload import cells
 from mmatune.workload.rows import FNUZ_NOTE, Reading, Row, line_of, printable, quoted, shape_of
@@ -20,6 +21,7 @@ _OPTIONS: dict[str, Callable[[str, str, str], Any]] = {
     **dict.fromkeys(("a_layout", "b_layout"), cells.layout),
     **dict.fromkeys(("alpha", "beta"), cells.real),
     **dict.fromkeys(("bias", "relu"), cells.flag),
+    "activation": cells.activation,
     **dict.fromkeys(("lda", "ldb", "ldd", "batch"), cells.whole),
 }
 _SPELLINGS = {
@@ -223,5 +225,11 @@ def _row(where: str, given: dict[str, str], delimiter: str, order: str) -> Row:
         shape = shape_of([cells.whole(letter.upper(), given[letter], delimiter) for letter in "mnk"])
     options: dict[str, Any] = cells.layouts(given["layout"]) if "layout" in given else {}
     options |= {name: read(name, given[name], delimiter) for name, read in _OPTIONS.items() if name in given}
+    if "activation" in options:  # it replaces --relu too
+        is_relu = options["activation"] == RELU.name
+        if options.setdefault("relu", is_relu) != is_relu:
+            raise InputError(
+                f"relu is {quoted(given['relu'])}, but activation is {quoted(given['activation'])}"
+            )
     count = cells.whole("count", given.get("count", "1"), delimiter)
     return Row(Use(printable(given.get("name", "")), count, None, where), shape, options)

@@ -43,7 +43,7 @@ _OTHER_OPERANDS = re.compile(
     r"\b(w|weights?|act|activations?|kv|scales?|bias|compute|accum\w*|result|stored|storage)\b"
 )
 _FRACTION = re.compile(r"[0-9]+[.,][0-9]+\s*[%x]?")
-_BLANK = ("", "-", "n/a", "na", "nan", "null", "none")
+BLANK = ("", "-", "n/a", "na", "nan", "null", "none")
 _OFF = ("no", "n", "false", "off", "0", "0.0")
 
 
@@ -77,7 +77,7 @@ class Unread:
     def changes_product(self, value: str) -> bool:
         value = value[:200].lower()
         is_time = self._may_be_a_time and value != "1.0" and _FRACTION.fullmatch(value)
-        if self._is_remark or value in _BLANK or is_time:
+        if self._is_remark or value in BLANK or is_time:
             return False
         if self._neutral is not None and (value.isdigit() or not self._may_be_a_heading):
             return value not in self._neutral

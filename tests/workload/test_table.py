@@ -1,6 +1,7 @@
 import pytest
 
 from mmatune.errors import InputError
+from mmatune.problem import RELU
 from tests.workload import problems, read, reading
 
 QKV = "16x1280x4096 bf16 -> bf16"
@@ -45,6 +46,25 @@ def test_every_column_and_the_defaults_for_empty_cells():
         "16x32x64 bf16 -> bf16 (ReLU)",
     ]
     assert problems("m,n,k,layout\n1,2,3,col/row") == ["1x2x3 bf16 -> bf16 (A col, B row)"]
+
+
+def test_an_activation_column_replaces_the_default_unless_it_is_empty():
+    text = "m,n,k,Activation\n1,2,3,ReLU\n1,2,4,none\n1,2,5,\n1,2,6,-\n"
+
+    def has_relu(**defaults):
+        return [shape.problem.epilogue.activation == RELU for shape in read(text, **defaults).shapes]
+
+    assert has_relu() == [True, False, False, False]
+    assert has_relu(relu=True) == [True, False, True, False]
+    assert problems("m,n,k,activation,relu\n1,2,3,relu,yes") == problems("m,n,k,relu\n1,2,3,yes")
+
+
+@pytest.mark.parametrize(
+    ("cells", "named"), [("wobble,", "'wobble'"), ("relu,no", "'no'.*'relu'"), ("none,yes", "'yes'.*'none'")]
+)
+def test_an_unknown_or_contradicted_activation_is_named(cells, named):
+    with pytest.raises(InputError, match=f"^f line 2: .*{named}"):
+        read(f"m,n,k,activation,relu\n1,2,3,{cells}")
 
 
 def test_duplicates_merge_and_their_counts_add():

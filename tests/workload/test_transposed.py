@@ -63,7 +63,8 @@ def test_tunableop_as_pytorch_reads_it(letters, padded, monkeypatch):
     calls, create = [], tunable._create_matrices
     monkeypatch.setattr(tunable, "_create_matrices", lambda *a, **k: create(*a[:9], "cpu", **k))
     monkeypatch.setattr(torch, "mm", lambda a, b: calls.append((a, b)))
-    ldb, lda = (32 if letters[0] == "t" else 48) + 24 * padded, (16 if letters[1] == "t" else 32) + 8 * padded
+    ldb = (32 if letters[0] == "t" else 48) + (24 if padded else 0)
+    lda = (16 if letters[1] == "t" else 32) + (8 if padded else 0)
     line = f"GemmTunableOp_Half_{letters.upper()},{letters}_48_16_32_ld_{ldb}_{lda}_48"
     tunable._process_single_offline_gemm(line, 0)
     ((a, b),), ours = calls, read(line).shapes[0].problem

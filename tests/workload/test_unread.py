@@ -15,7 +15,7 @@ TELLING = {
     "compute_type": "32F", "use_fp8": "1", "bytes_per_element": "1", "model_dtype": "fp16", "dtpye": "f16",
     "mode": "W8A8", "weights": "mxfp4", "op": "fp8_gemm", "A": "f16:row", "fmt": "torch.float8_e4m3fn",
     "scaleAB": "True", "scale_a": "row", "group_size": "128", "block_shape": "128x128", "zero_point": "1",
-    "groups": "8", "num_experts": "64", "E": "8", "batch_size": "4", "activation": "gelu", "epilogue": "novel",
+    "groups": "8", "num_experts": "64", "E": "8", "batch_size": "4", "act_fn": "gelu", "epilogue": "novel",
     "fused": "SiLU", "has_bias": "1", "sparsity": "2:4", "bpreshuffle": "True", "a_major": "k", "trans": "0",
     "stride_a": "64", "form": "TN", "d_layout": "col", "order": "column-major", "scale_block_k": "128", "bits": "4.25",
 }  # fmt: skip
@@ -24,7 +24,7 @@ HARMLESS = {
     "notes": "slow in fp8", "Quant notes": "awq next", "model": "Llama-3-8B-FP8", "kernelName": "gemm_f16_tn",
     "splitK": "4", "BLOCK_SIZE_M": "128", "GROUP_SIZE_M": "8", "cu_num": "80", "libtype": "ck", "gpu_type": "H100",
     "layer_type": "attention", "quantile": "0.5", "kv_cache_dtype": "fp8", "owner": "Ann", "tp": "8", "phase": "decode",
-    "quant": "none", "scaleAB": "False", "activation": "", "groups": "1", "batch_size": "1", "transformer": "yes",
+    "quant": "none", "scaleAB": "False", "act_fn": "", "groups": "1", "batch_size": "1", "transformer": "yes",
     "group": "attention", "share": "first half", "date": "2024-01-02", "cublas_bf16": "12.5", "fp8_ms": "OOM",
 }  # fmt: skip
 
@@ -72,9 +72,9 @@ def test_aiter_s_column_is_the_type_of_both_inputs():
 
 
 def test_the_command_names_every_such_column_with_status_2():
-    Path("s.csv").write_text("m,n,k,quant,activation\n8,8,8,awq,none\n8,8,8,awq,gelu\n")
+    Path("s.csv").write_text("m,n,k,quant,epilogue\n8,8,8,awq,none\n8,8,8,awq,gelu\n")
     (line,) = mmatune("shapes", "s.csv", status=2).stderr.splitlines()
-    assert all(word in line for word in ("s.csv", "'quant'", "'activation'"))
+    assert all(word in line for word in ("s.csv", "'quant'", "'epilogue'"))
 
 
 @pytest.mark.parametrize(
