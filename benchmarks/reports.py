@@ -69,9 +69,8 @@ def timed(folder: Path, command: str, goal_s: float = GOAL_S) -> bool:
         runs.append((usage.ru_utime + usage.ru_stime, time.perf_counter() - started))
     cpu_s, wall_s = min(runs)
     size_kb = (folder / "page.html").stat().st_size / 1000 if "--html" in command else 0
-    print(
-        f"{cpu_s:5.2f} s of CPU, {wall_s:5.2f} s in all: {command}" + f" ({size_kb:.0f} kB)" * bool(size_kb)
-    )
+    size = f" ({size_kb:.0f} kB)" if size_kb else ""
+    print(f"{cpu_s:5.2f} s of CPU, {wall_s:5.2f} s in all: {command}{size}")
     return cpu_s <= goal_s and size_kb <= PAGE_GOAL_KB
 
 

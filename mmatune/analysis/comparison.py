@@ -11,7 +11,7 @@ import msgspec
 from mmatune.analysis.insight import overlap
 from mmatune.errors import InputError
 from mmatune.store.queries import Run
-from mmatune.store.selection import all_searches, latest_searches
+from mmatune.store.selection import Selection
 
 
 class Pair(msgspec.Struct, frozen=True):
@@ -35,15 +35,14 @@ class Comparison(msgspec.Struct, frozen=True):
     only_other: tuple[Run, ...] = ()
 
 
-def compare(
-    db: Path, other: str, shape: str | None, dtype: str | None, search_id: int | None, gpu: str | None
-) -> Comparison:
-    """With another search of `db` if `other` is an id, or else problem by problem with the database there."""
+def compare(selection: Selection, other: str) -> Comparison:
+    """With the search whose id is `other`, or else problem by problem with the database there."""
+    db = selection.db
     if not other:
         raise InputError("--compare needs a search's id or a database")
     if re.fullmatch(r"[0-9]{1,19}", other):
-        ((_, theirs),) = all_searches(db, search_id=int(other))
-        rest = [run for _, run in all_searches(db, shape, dtype, search_id, gpu) if run.id != theirs.id]
+        ((_, theirs),) = Selection(db, search_id=int(other)).every()
+        rest = [run for _, run in selection.every() if run.id != theirs.id]
         if not rest:
             raise InputError(
                 f"there is no other search to compare with {theirs.id}; `report --list` has the ids"
@@ -52,12 +51,12 @@ def compare(
         pair = _pair(last, theirs)
         return Comparison(str(db), str(db), (pair,), _means([pair]))
 
-    ours = [run for _, run in latest_searches(db, shape, dtype, search_id, gpu)]
+    ours = [run for _, run in selection.latest()]
     by_problem = defaultdict(list)
-    for _, run in latest_searches(Path(other), shape, dtype):
+    for _, run in Selection(Path(other), selection.shape, selection.dtype).latest():
         by_problem[run.problem].append(run)
     pairs = tuple(
-        _pair(run, _likest(run, by_problem[run.problem])) for run in ours if run.problem in by_problem
+        _pair(run, _most_alike(run, by_problem[run.problem])) for run in ours if run.problem in by_problem
     )
     if not pairs:
         raise InputError(f"{db} and {other} have no problem in common; `report --list` shows what each has")
@@ -69,11 +68,11 @@ def compare(
         pairs,
         _means(pairs),
         tuple(run for run in ours if run.problem not in by_problem),
-        tuple(only_other) if search_id is None else (),
+        tuple(only_other) if selection.search_id is None else (),
     )
 
 
-def _likest(run: Run, others: Sequence[Run]) -> Run:
+def _most_alike(run: Run, others: Sequence[Run]) -> Run:
     return max(
         reversed(others),
         key=lambda other: (

@@ -27,7 +27,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Course:
+class Convergence:
     """`steps` are the trials that beat all before them, or the largest such gains. `sample` is of all trials."""
 
     total: int
@@ -50,7 +50,7 @@ class RunnerUp:
 class Insight:
     run: Run
     result: Result | None
-    course: Course | None
+    convergence: Convergence | None
     effects: Effects
     runners_up: Sequence[RunnerUp]
 
@@ -60,10 +60,10 @@ def insights(db: Path, searches: Sequence[tuple[StoredSearch, Run]]) -> Iterator
         for search, run in searches:
             trials = history(store, search.id)
             others = _finalists(search.result) if search.result else _next_best(trials, run)
-            yield Insight(run, search.result, course_of(trials), knob_effects(trials), others)
+            yield Insight(run, search.result, convergence_of(trials), knob_effects(trials), others)
 
 
-def course_of(trials: History) -> Course | None:
+def convergence_of(trials: History) -> Convergence | None:
     if not trials.configs:
         return None
     best = np.minimum.accumulate(trials.times_us)
@@ -74,7 +74,7 @@ def course_of(trials: History) -> Course | None:
     steps = [step(int(index)) for index in np.flatnonzero(np.append(True, best[1:] < best[:-1]))]
     close = int(np.argmax(best <= best[-1] * (1 + CLOSE)))
     sample = [step(index) for index in range(0, len(best), ceil_div(len(best), _SAMPLE))]
-    return Course(trials.total, largest_gains(steps, _STEPS), trials.numbers[close], sample)
+    return Convergence(trials.total, largest_gains(steps, _STEPS), trials.numbers[close], sample)
 
 
 def largest_gains(steps: Sequence[Step], most: int) -> Sequence[Step]:
@@ -90,7 +90,7 @@ def largest_gains(steps: Sequence[Step], most: int) -> Sequence[Step]:
 def overlap(
     time_us: float, spread_us: float | None, other_us: float, other_spread_us: float | None
 ) -> bool | None:
-    """Whether the interquartile ranges of two timings meet. It is all that judges times from separate races."""
+    """Whether the interquartile ranges of two timings meet. It is all that judges times from separate runs."""
     if spread_us is None or other_spread_us is None:
         return None
     return abs(time_us - other_us) <= (spread_us + other_spread_us) / 2

@@ -61,12 +61,13 @@ def _read_inputs(problem: Problem, paths: Mapping[str, Path]) -> tuple[Operands,
     remarks = []
     for name, path in paths.items():
         require_input(problem, name)
-        array = mapped(File.at(str(path)), problem.tensor(name).dtype.name)
+        dtype = problem.tensor(name).dtype
+        array = mapped(File.at(str(path)), dtype.name)
         try:
             operands |= as_operands(problem, {name: array})
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-        if count := (dtype := problem.tensor(name).dtype).clipped(array):
+        if count := dtype.clipped(array):
             remarks.append(f"in {path.name}, {clipping(count, dtype)}")
     return operands, remarks
 

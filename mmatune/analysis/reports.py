@@ -27,8 +27,8 @@ def leading_workload(selection: Selection, found: Found, insist: bool = False) -
 
 def not_overtaken(found: Found, outstanding: Sequence[Outstanding]) -> Found:
     """Without the searches that a later run was to follow with its own."""
-    owed = {(each.record.problem, each.gpu) for each in outstanding if each.search_id is None}
-    return [(search, run) for search, run in found if (search.problem, search.gpu) not in owed]
+    pending = {(each.record.problem, each.gpu) for each in outstanding if each.search_id is None}
+    return [(search, run) for search, run in found if (search.problem, search.gpu) not in pending]
 
 
 def as_results(

@@ -59,7 +59,7 @@ def report(
     from mmatune.report.unfinished import print_unfinished
     from mmatune.store.selection import Selection
 
-    if only_list + of_workload + (other is not None) > 1:
+    if sum((only_list, of_workload, other is not None)) > 1:
         raise InputError("give only one of --list, --workload and --compare")
     page = None
     if html:
@@ -67,9 +67,9 @@ def report(
 
         page = page_output(html, db, force=force)
     selection, out = Selection(db, shape, dtype, search_id, gpu), console(stderr=as_json)
-    compared = None if other is None else compare(db, other, shape, dtype, search_id, gpu)
+    compared = None if other is None else compare(selection, other)
     found, outstanding = (
-        ((), []) if compared else (selection.every(), []) if only_list else selection.standing()
+        ((), []) if compared else (selection.every(), []) if only_list else selection.latest_and_outstanding()
     )
     workload = None if compared or only_list else leading_workload(selection, found, of_workload)
     found = not_overtaken(found, outstanding)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from mmatune.analysis.comparison import Comparison, Pair
 from mmatune.report.console import microseconds
-from mmatune.report.listing import MARKS, brief_problem, time_of
+from mmatune.report.listing import MARKS, short_problem, time_of
 from mmatune.report.sections import Grid, Section, many
 from mmatune.report.why import changes
 from mmatune.store.queries import Run
@@ -24,10 +24,9 @@ def comparison(compared: Comparison) -> Section:
         )
     for db, runs in ((compared.this_db, compared.only_this), (compared.other_db, compared.only_other)):
         if runs:
-            names = "; ".join(map(brief_problem, runs[:_NAMED]))
-            parts.append(
-                f"Only in {db}: {names}{f' and {len(runs) - _NAMED:,} more' * (len(runs) > _NAMED)}."
-            )
+            names = "; ".join(map(short_problem, runs[:_NAMED]))
+            more = f" and {len(runs) - _NAMED:,} more" if len(runs) > _NAMED else ""
+            parts.append(f"Only in {db}: {names}{more}.")
     this, other = compared.this_db, compared.other_db
     if len(pairs) == 1:
         this, other = f"search {pairs[0].this.id} of {this}", f"search {pairs[0].other.id} of {other}"
@@ -41,11 +40,8 @@ def _one(pair: Pair) -> list[str | Grid]:
         ["trials", f"{this.trials:,}", f"{other.trials:,}"],
         *([name, *values] for name, values in pair.differences.items() if name != "times"),
     ]
-    same = [name for name in ("card", "driver", "ptxas", "code") if name not in pair.differences]
     parts: list[str | Grid] = [] if "problem" in pair.differences else [str(this.problem)]
-    parts += [Grid(["", "this", "other"], rows, left=("", "this", "other")), _verdict(pair)]
-    if same:
-        parts.append(f"The same in both: {', '.join(same)}.")
+    parts += [Grid(["", "this", "other"], rows, left=("", "this", "other")), _verdict(pair), *_shared([pair])]
     if this.config and other.config:
         parts.append(f"This config: {this.config}")
         parts.append(f"The other's changes: {changes(this.config, other.config) or 'none'}")
@@ -55,7 +51,7 @@ def _one(pair: Pair) -> list[str | Grid]:
 def _time(run: Run) -> str:
     if run.time_us is None:
         return "none yet"
-    return f"{microseconds(run.time_us, run.spread_us)} µs {run.kind}" + ", unfinished" * (not run.finished)
+    return f"{microseconds(run.time_us, run.spread_us)} µs {run.kind}{'' if run.finished else ', unfinished'}"
 
 
 def _verdict(pair: Pair) -> str:
@@ -63,7 +59,7 @@ def _verdict(pair: Pair) -> str:
         return f"No ratio: {MIXED if pair.this.time_us and pair.other.time_us else 'a run has no time yet'}."
     noise = {True: ", which is within the noise", False: ", which is beyond the noise", None: ""}
     said = f"The other's {pair.this.kind} time is {pair.ratio:.3f}x this one's{noise[pair.within_noise]}."
-    return said + " The problems differ." * ("problem" in pair.differences)
+    return f"{said} The problems differ." if "problem" in pair.differences else said
 
 
 def shown_pairs(compared: Comparison) -> Sequence[Pair]:
@@ -74,7 +70,7 @@ def shown_pairs(compared: Comparison) -> Sequence[Pair]:
 
 
 def ratio_of(pair: Pair) -> str:
-    return "-" if pair.ratio is None else f"{pair.ratio:.3f}x" + "=" * bool(pair.within_noise)
+    return "-" if pair.ratio is None else f"{pair.ratio:.3f}x{'=' if pair.within_noise else ''}"
 
 
 def _several(compared: Comparison) -> list[str | Grid]:
@@ -83,8 +79,8 @@ def _several(compared: Comparison) -> list[str | Grid]:
     rows = [
         [
             f"{pair.this.id}/{pair.other.id}",
-            brief_problem(pair.this),
-            *(time_of(run) + "?" * (not run.finished) for run in (pair.this, pair.other)),
+            short_problem(pair.this),
+            *(time_of(run) + ("" if run.finished else "?") for run in (pair.this, pair.other)),
             ratio_of(pair),
             (changes(pair.this.config, pair.other.config) or "none")
             if pair.this.config and pair.other.config
@@ -93,16 +89,16 @@ def _several(compared: Comparison) -> list[str | Grid]:
         for pair in shown
     ]
     headers = ["ids", "problem", "this µs", "other µs", "ratio", "the other's changes"]
-    legend = [
-        "A ratio is the other's time over this one's: above 1, this run is faster.",
-        *[MARKS] * any(not run.measured for run in runs),
-        *["Those marked ? are the best so far of an unfinished search."]
-        * any(not run.finished for run in runs),
-        *["Ratios marked = are within the noise."] * any(pair.within_noise for pair in shown),
-        *[f"Some have no ratio, since {MIXED}."] * any("times" in pair.differences for pair in pairs),
-        *[f"These {_MOST} of {len(pairs):,} moved most; --json has all."] * (len(pairs) > _MOST),
-    ]
-    parts: list[str | Grid] = [Grid(headers, rows, left=("problem", headers[-1])), " ".join(legend)]
+    legend = {
+        "A ratio is the other's time over this one's: above 1, this run is faster.": True,
+        MARKS: not all(run.measured for run in runs),
+        "Those marked ? are the best so far of an unfinished search.": not all(run.finished for run in runs),
+        "Ratios marked = are within the noise.": any(pair.within_noise for pair in shown),
+        f"Some have no ratio, since {MIXED}.": any("times" in pair.differences for pair in pairs),
+        f"These {_MOST} of {len(pairs):,} moved most; --json has all.": len(pairs) > _MOST,
+    }
+    said = " ".join(line for line, applies in legend.items() if applies)
+    parts: list[str | Grid] = [Grid(headers, rows, left=("problem", headers[-1])), said]
     parts += [
         f"Geometric mean of the {kind} ratios: {mean:.3f}x." for kind, mean in compared.mean_ratios.items()
     ]
@@ -111,8 +107,10 @@ def _several(compared: Comparison) -> list[str | Grid]:
     parts.append(Grid(["differs", "this", "other", "problems"], differing, left=("differs", "this", "other")))
     if len(counts) > len(differing):
         parts.append(f"--json has {many(len(counts) - len(differing), 'more difference')}.")
-    if same := [
-        name for name in ("card", "driver", "ptxas", "code") if all(name != key[0] for key in counts)
-    ]:
-        parts.append(f"The same in both: {', '.join(same)}.")
-    return parts
+    return [*parts, *_shared(pairs)]
+
+
+def _shared(pairs: Sequence[Pair]) -> list[str]:
+    differing = {name for pair in pairs for name in pair.differences}
+    same = [name for name in ("card", "driver", "ptxas", "code") if name not in differing]
+    return [f"The same in both: {', '.join(same)}."] if same else []

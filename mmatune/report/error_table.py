@@ -10,7 +10,7 @@ from mmatune.report.console import error_figure, table
 
 
 def print_error_table(out: Console, errors: ErrorTable) -> None:
-    settings = f", with {errors.pins}" * bool(errors.pins)
+    settings = f", with {errors.pins}" if errors.pins else ""
     out.print(f"{errors.problem} on {errors.gpu} ({errors.arch}){settings}", style="bold")
     out.print(f"Relative error before the output's cast, {errors.note}.")
     out.print()

@@ -51,8 +51,10 @@ def front_section(result: Result) -> Section | None:
     rows = [
         [
             label,
-            "~" * (point.measured != result.measured) + microseconds(point.time_us),
-            "" if point.config == result.config else _beside(point, result),
+            _mark(point, result) + microseconds(point.time_us),
+            ""
+            if point.config == result.config
+            else f"{_mark(point, result)}{point.time_us / result.time_us - 1:+.1%}",
             error_figure(point.rel_error),
             _settings(point, result),
         ]
@@ -62,9 +64,8 @@ def front_section(result: Result) -> Section | None:
     headers = [" ", "µs" if mixed else f"{kind} µs", "time", "error", settings]
     remark = "Times marked ~, with small letters, are predicted, not measured. The rest are measured. "
     remark += "A percentage marked ~ sets a prediction against the winner's measured time."
-    return Section(
-        title, [Grid(headers, rows, left=(" ", settings), winner=won), *[remark] * mixed, *_trade(result)]
-    )
+    grid = Grid(headers, rows, left=(" ", settings), winner=won)
+    return Section(title, [grid, *([remark] if mixed else []), *_trade(result)])
 
 
 def _trade(result: Result) -> list[str]:
@@ -73,7 +74,7 @@ def _trade(result: Result) -> list[str]:
     beyond = [p for p in result.front if budget < p.rel_error < OVERFLOW and p.time_us < result.time_us]
     offers = [
         f"--max-error {_rounded_up(point.rel_error)} would save {1 - point.time_us / result.time_us:.1%}"
-        + " by the cost model" * (point.measured != result.measured)
+        + ("" if point.measured == result.measured else " by the cost model")
         for point in dict.fromkeys(beyond[:1] + beyond[-1:])
     ]
     return [f"Of the time, {', and '.join(offers)}."] if offers else []
@@ -84,8 +85,8 @@ def _rounded_up(error: float) -> str:
     return f"{(math.floor(error / unit) + 1) * unit:.2g}"
 
 
-def _beside(point: FrontPoint, result: Result) -> str:
-    return "~" * (point.measured != result.measured) + f"{point.time_us / result.time_us - 1:+.1%}"
+def _mark(point: FrontPoint, result: Result) -> str:
+    return "" if point.measured == result.measured else "~"
 
 
 def _labelled(result: Result) -> dict[str, FrontPoint]:
@@ -94,9 +95,8 @@ def _labelled(result: Result) -> dict[str, FrontPoint]:
 
 
 def _label(letter: str, point: FrontPoint, result: Result) -> str:
-    return (letter if point.measured == result.measured else letter.lower()) + "*" * (
-        point.config == result.config
-    )
+    letter = letter if point.measured == result.measured else letter.lower()
+    return f"{letter}*" if point.config == result.config else letter
 
 
 def _settings(point: FrontPoint, result: Result) -> str:

@@ -86,7 +86,7 @@ def _axis(errors: Sequence[float], budget: float | None, last: int) -> _ErrorAxi
     if budget and floor(min(powers)) - 1 <= log10(budget) <= ceil(max(powers)) + 1:
         powers.append(log10(budget))
     low = floor(min(powers))
-    return _ErrorAxis(low, max(ceil(max(powers)), low + 1), _ZERO_COLUMNS * (0 in errors), last)
+    return _ErrorAxis(low, max(ceil(max(powers)), low + 1), _ZERO_COLUMNS if 0 in errors else 0, last)
 
 
 def _write(line: list[str], column: int, text: str) -> None:

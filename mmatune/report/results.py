@@ -7,6 +7,7 @@ from pathlib import Path
 from rich.console import Console
 
 from mmatune.config import Config
+from mmatune.isa.families import FAMILIES
 from mmatune.records import Baseline, Result
 from mmatune.report.console import error_figure, fields, microseconds, print_whole_words
 from mmatune.report.front import differences, print_front
@@ -50,7 +51,7 @@ def leaders_grid(result: Result) -> Grid:
     rate = "TOP/s" if result.problem.acc == "s32" else "TFLOP/s"
     rows = [
         [
-            f"{rank}{'=' * leader.tied}",
+            f"{rank}=" if leader.tied else str(rank),
             microseconds(leader.time_us, leader.spread_us),
             f"{leader.tflops:.0f}" if leader.tflops >= 10 else f"{leader.tflops:.2g}",
             f"{leader.peak_share:.0%}",
@@ -95,10 +96,8 @@ def _detours(result: Result) -> list[str]:
 
 
 def resources(config: Config, registers: int | None, shared_bytes: int | None) -> str:
-    """Only a wgmma kernel moves registers between its warps once it has started."""
-    return (
-        f"{registers} registers{' at entry' * (config.family == 'wgmma')}, {shared_bytes} B of shared memory"
-    )
+    when = " at entry" if FAMILIES[config.family].moves_registers else ""
+    return f"{registers} registers{when}, {shared_bytes} B of shared memory"
 
 
 def _baseline(baseline: Baseline, result: Result) -> str:

@@ -1,7 +1,7 @@
 """The parts of a report as plain text, so that the terminal and the page say the same."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from rich.console import Console
 
@@ -19,6 +19,12 @@ class Grid:
     left: tuple[str, ...] = ()
     bars: Sequence[float] = ()
     winner: int | None = None  # the row that stands out
+
+    def only(self, shown: Mapping[str, object]) -> "Grid":
+        """Each column named here stays only if its condition holds."""
+        kept = [place for place, header in enumerate(self.headers) if shown.get(header, True)]
+        rows = [[row[place] for place in kept] for row in self.rows]
+        return replace(self, headers=[self.headers[place] for place in kept], rows=rows)
 
 
 @dataclass(frozen=True)

@@ -53,11 +53,9 @@ def _winner(outstanding: Outstanding, earlier: Earlier) -> str:
     result = earlier.result
     is_like = (result.problem, result.target.gpu) == (outstanding.record.problem, outstanding.gpu)
     budget = "" if result.max_error is None else f" in a budget of {result.max_error:.2g}"
-    return _plain(
-        f"--search {earlier.search_id} names an earlier winner"
-        + f", for {result.problem} on {result.target.gpu}" * (not is_like)
-        + f", with an error of {error_figure(result.rel_error)}{budget}"
-    )
+    which = "" if is_like else f", for {result.problem} on {result.target.gpu}"
+    error = f"with an error of {error_figure(result.rel_error)}{budget}"
+    return _plain(f"--search {earlier.search_id} names an earlier winner{which}, {error}")
 
 
 def _resuming(resume: Resume) -> str:

@@ -49,14 +49,14 @@ def runners_up(insight: Insight) -> Section | None:
     if not (insight.runners_up and run.config and run.time_us):
         return None
     first = "the winner" if result else "the best so far"
-    headers = ["#", "µs behind", "time", *["noise"] * run.measured, *["limit"] * bool(result), "what changes"]
+    headers = ["#", "µs behind", "time", "noise", "limit", "what changes"]
     rows = [
         [
             str(rank),
             f"{other.time_us - run.time_us:+.2f}",
             f"{other.time_us / run.time_us - 1:+.1%}",
-            *[{True: "within", False: "beyond", None: "unknown"}[other.tied]] * run.measured,
-            *[other.limit or ""] * bool(result),
+            {True: "within", False: "beyond", None: "unknown"}[other.tied],
+            other.limit or "",
             changes(run.config, other.config),
         ]
         for rank, other in enumerate(insight.runners_up, 2)
@@ -67,9 +67,9 @@ def runners_up(insight: Insight) -> Section | None:
             "The gaps are predicted: there is no noise to judge them by, and a card may reorder close ones."
         )
     elif result:
-        remark = "The gaps were measured in one race. Within the noise, the better prediction wins."
+        remark = "The gaps were measured in one final. Within the noise, the better prediction wins."
     else:
-        remark = "These trials have not raced each other. Within the noise, their interquartile ranges meet."
+        remark = "These trials were timed separately. Within the noise, their interquartile ranges meet."
     if result:
         remark += " Limits are the cost model's view."
         winner, *others = result.leaders
@@ -78,21 +78,23 @@ def runners_up(insight: Insight) -> Section | None:
             *((n, each) for n, each in enumerate(others[1:], 3) if each.bound != winner.bound),
         ]
         limits = [f"#{rank}: {leader.explanation}" for rank, leader in [(1, winner), *told]]
-    grid = Grid(headers, rows, left=("noise", "limit", "what changes"))
+    grid = Grid(headers, rows, left=("noise", "limit", "what changes")).only(
+        {"noise": run.measured, "limit": result}
+    )
     return Section(f"What separates {first} from the runners-up", [grid, remark, *limits])
 
 
 def progress(insight: Insight) -> Section | None:
-    run, course, result = insight.run, insight.course, insight.result
-    if not course:
+    run, convergence, result = insight.run, insight.convergence, insight.result
+    if not convergence:
         return None
-    first, best = course.steps[0], course.steps[-1]
+    first, best = convergence.steps[0], convergence.steps[-1]
     parts: list[str | Grid] = []
     if first is best:
         said = f"The first result, {microseconds(best.time_us)} µs {run.kind}, is the best of"
-        said += f" {many(course.total, 'trial')}."
+        said += f" {many(convergence.total, 'trial')}."
     else:
-        steps = largest_gains(course.steps, _STEPS)
+        steps = largest_gains(convergence.steps, _STEPS)
         changed = ["the first result", *(differences(b.config, a.config) for a, b in pairwise(steps))]
         rows = [
             [f"{step.trial:,}", microseconds(step.time_us), f"{step.time_us / best.time_us - 1:+.1%}", what]
@@ -100,13 +102,13 @@ def progress(insight: Insight) -> Section | None:
         ]
         new = "new since the row above"
         parts.append(Grid(["trial", f"{run.kind} µs", "over the best", new], rows, left=(new,)))
-        said = f"The best came at trial {best.trial:,} of {course.total:,}"
+        said = f"The best came at trial {best.trial:,} of {convergence.total:,}"
         said += (
-            f"; trial {course.close_at:,} was within {CLOSE:.0%} of it."
-            if course.close_at < best.trial
+            f"; trial {convergence.close_at:,} was within {CLOSE:.0%} of it."
+            if convergence.close_at < best.trial
             else "."
         )
-    if result and (later := course.total - result.trials.new - result.trials.reused) > 0:
+    if result and (later := convergence.total - result.trials.new - result.trials.reused) > 0:
         said += (
             f" The winner was settled before the last {many(later, 'trial')}; run the search again to finish."
         )
@@ -126,7 +128,7 @@ def knobs(insight: Insight) -> Section | None:
     shown = notable(effects)
     rows = [
         [
-            effect.knob + "*" * (effect.knob in FOLLOWERS),
+            f"{effect.knob}*" if effect.knob in FOLLOWERS else effect.knob,
             f"{effect.pairs:,}",
             f"{effect.mean:.1%}",
             f"{effect.largest:.1%}",
@@ -145,7 +147,7 @@ def knobs(insight: Insight) -> Section | None:
     headers = ["knob", "pairs", "mean gap", "widest", "slower vs faster"]
     bars = [effect.mean / shown[0].mean for effect in shown]
     return Section(
-        "Which knobs mattered" + " to the cost model" * (not run.measured),
+        "Which knobs mattered" if run.measured else "Which knobs mattered to the cost model",
         [
             said,
             Grid(headers, rows, left=("knob", "slower vs faster"), bars=bars),

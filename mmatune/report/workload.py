@@ -9,13 +9,14 @@ from mmatune.config import KNOBS
 from mmatune.records import Result, Total, Unfinished, Workload, WorkloadShape
 from mmatune.report.console import microseconds, table
 from mmatune.report.results import kept_to
+from mmatune.report.sections import Grid, many, print_grid
 
 _ROWS = 25  # of one pass; lighter shapes are summed in one row
 
 
 def print_shapes(out: Console, workload: Workload) -> None:
     """Every shape, in the file's order."""
-    out.print(f"{workload.source}: {_many(len(workload.shapes), 'shape')}", style="bold")
+    out.print(f"{workload.source}: {many(len(workload.shapes), 'shape')}", style="bold")
     for tokens in workload.passes:
         rows = table("name", "MxNxK", "count", "problem", left=("name", "problem"))
         for shape in workload.shapes:
@@ -35,31 +36,40 @@ def print_notes(out: Console, workload: Workload) -> None:
 
 def print_workload(out: Console, workload: Workload) -> None:
     """A table for each pass, the heaviest shape first, and its total."""
-    title = f"{workload.source}: {_many(len(workload.shapes), 'shape')} on {workload.gpu}"
-    out.print(title, style="bold")
-    if workload.measured:
-        out.print("Times are measured, one kernel at a time.")
-    else:
-        out.print("Times are predicted by the cost model, not measured.", style="yellow")
+    out.print(title_of(workload), style="bold")
+    out.print(kind_of_times(workload), style=None if workload.measured else "yellow")
     for line in consumer_lines(workload):
         out.print(line)
     kinds = Counter(map(_kind, workload.shapes))
     usual = kinds.most_common(1)[0][0]
-    out.print(f"Shapes are MxNxK, and {usual}{' unless marked' * (len(kinds) > 1)}.")
     marks = {kind: f"({i})" for i, kind in enumerate((kind for kind in kinds if kind != usual), 1)}
+    out.print(f"Shapes are MxNxK, and {usual}{' unless marked' if marks else ''}.")
     for kind, mark in marks.items():
         out.print(f"{mark} {kind}")
     for total in workload.totals:
         _print_pass(out, workload, total.tokens)
-        _print_table(out, workload, total, marks)
+        print_grid(out, _grid(workload, total, marks))
         out.print(total_line(total, workload.measured), style="bold")
     out.print()
     for line in disturbance_lines(workload):
         out.print(line, style="yellow")
-    for shape in workload.shapes:
-        if shape.failure:
-            out.print(f"No answer for {shape.uses[0].where}: {shape.failure}", style="red")
+    for line in failure_lines(workload):
+        out.print(line, style="red")
     print_notes(out, workload)
+
+
+def title_of(workload: Workload) -> str:
+    return f"{workload.source}: {many(len(workload.shapes), 'shape')} on {workload.gpu}"
+
+
+def kind_of_times(workload: Workload) -> str:
+    if workload.measured:
+        return "Times are measured, one kernel at a time."
+    return "Times are predicted by the cost model, not measured."
+
+
+def failure_lines(workload: Workload) -> list[str]:
+    return [f"No answer for {s.uses[0].where}: {s.failure}" for s in workload.shapes if s.failure]
 
 
 def consumer_lines(workload: Workload) -> list[str]:
@@ -74,9 +84,9 @@ def disturbance_lines(workload: Workload) -> list[str]:
     shapes = [shape for shape in workload.shapes if shape.disturbed]
     if not shapes:
         return []
-    ids = ", ".join(str(shape.search) for shape in shapes[:_ROWS]) + ", ..." * (len(shapes) > _ROWS)
+    ids = ", ".join(str(shape.search) for shape in shapes[:_ROWS]) + (", ..." if len(shapes) > _ROWS else "")
     return [
-        f"Disturbed: the times of {_many(len(shapes), 'shape')} may be off (id {ids}). "
+        f"Disturbed: the times of {many(len(shapes), 'shape')} may be off (id {ids}). "
         f"For id {shapes[0].search}: {shapes[0].disturbed}."
     ]
 
@@ -84,33 +94,38 @@ def disturbance_lines(workload: Workload) -> list[str]:
 def _print_pass(out: Console, workload: Workload, tokens: int | None) -> None:
     out.print()
     if workload.passes != [None]:
-        out.print("Other shapes" if tokens is None else f"A pass over {_many(tokens, 'token')}", style="bold")
+        out.print("Other shapes" if tokens is None else f"A pass over {many(tokens, 'token')}", style="bold")
 
 
-def _print_table(out: Console, workload: Workload, total: Total, marks: dict[str, str]) -> None:
-    def spent(shape: WorkloadShape) -> float:
-        return shape.count(total.tokens) * (shape.time_us or 0)
+def by_time_spent(workload: Workload, total: Total) -> list[tuple[WorkloadShape, float]]:
+    """The shapes of a pass, each with its microseconds in all, the heaviest first."""
+    counts = ((shape, shape.count(total.tokens)) for shape in workload.shapes)
+    spent = [(shape, count * (shape.time_us or 0)) for shape, count in counts if count]
+    return sorted(spent, key=lambda each: -each[1])
 
-    shapes = sorted((s for s in workload.shapes if s.count(total.tokens)), key=spent, reverse=True)
+
+def versus_cublas(shape: WorkloadShape) -> str:
+    return f"{shape.cublas_us / shape.time_us:.2f}x" if shape.cublas_us and shape.time_us else ""
+
+
+def _grid(workload: Workload, total: Total, marks: dict[str, str]) -> Grid:
+    shapes, rows = by_time_spent(workload, total), []
     shown, rest = (shapes, []) if len(shapes) <= _ROWS + 1 else (shapes[:_ROWS], shapes[_ROWS:])
-    beside = ("vs cuBLAS",) * bool(total.compared)
-    rows = table("id", "name", "shape", "count", "µs", "share", *beside, "winner", left=("name", "winner"))
-    for shape in shown:
+    for shape, spent in shown:
         name = f"{_name(shape, total.tokens)} {marks.get(_kind(shape), '')}".strip()
         cells = [str(shape.search or ""), name, shape.problem.shape, str(shape.count(total.tokens))]
         if shape.config is None or not shape.time_us:
-            rows.add_row(*cells, "", "", *[""] * len(beside), "no answer" if shape.failure else "not yet")
+            rows.append([*cells, "", "", "", "no answer" if shape.failure else "not yet"])
             continue
-        ratio = f"{shape.cublas_us / shape.time_us:.2f}x" if shape.cublas_us else ""
         winner = f"{shape.config.family} {KNOBS['tile'].format(shape.config.tile)}"
-        share = f"{spent(shape) / total.time_us:.1%}"
-        rows.add_row(*cells, microseconds(shape.time_us), share, *[ratio] * len(beside), winner)
+        share = f"{spent / total.time_us:.1%}"
+        rows.append([*cells, microseconds(shape.time_us), share, versus_cublas(shape), winner])
     if rest:
-        share = f"{sum(map(spent, rest)) / total.time_us:.1%}" if total.finished else ""
-        rows.add_row(
-            "", f"{len(rest)} more", "see --json", str(sum(s.count(total.tokens) for s in rest)), "", share
-        )
-    out.print(rows)
+        share = f"{sum(spent for _, spent in rest) / total.time_us:.1%}" if total.finished else ""
+        count = sum(shape.count(total.tokens) for shape, _ in rest)
+        rows.append(["", f"{len(rest)} more", "see --json", str(count), "", share, "", ""])
+    headers = ["id", "name", "shape", "count", "µs", "share", "vs cuBLAS", "winner"]
+    return Grid(headers, rows, left=("name", "winner")).only({"vs cuBLAS": total.compared})
 
 
 def total_line(total: Total, measured: bool) -> str:
@@ -120,7 +135,7 @@ def total_line(total: Total, measured: bool) -> str:
     if total.finished < total.shapes:
         text += f", for the {total.finished} of {total.shapes} shapes with a winner"
     if total.cublas_us is not None:
-        part = f" for {total.compared} of them" * (total.compared < total.finished)
+        part = f" for {total.compared} of them" if total.compared < total.finished else ""
         text += f"; cuBLAS takes {microseconds(total.cublas_us)} µs{part}, and ours run at {total.ratio:.2f}x its speed"
     return f"{text}."
 
@@ -139,7 +154,7 @@ def print_stopped(out: Console, unfinished: Sequence[Unfinished], finished: int)
         if (best := each.unchecked_best) and best.time_us:
             kind = "measured" if each.measured else "predicted"
             out.print(
-                f"{each.problem}: the best so far, after {_many(each.trials, 'trial')}, takes "
+                f"{each.problem}: the best so far, after {many(each.trials, 'trial')}, takes "
                 f"{microseconds(best.time_us)} µs {kind}. It is unchecked, and no winner yet: {best.config}"
             )
             if best.detail:
@@ -149,12 +164,8 @@ def print_stopped(out: Console, unfinished: Sequence[Unfinished], finished: int)
 
 def _name(shape: WorkloadShape, tokens: int | None) -> str:
     names = list(dict.fromkeys(use.name for use in shape.uses if use.name and use.tokens == tokens))
-    return ", ".join(names[:2]) + f" +{len(names) - 2}" * (len(names) > 2)
+    return ", ".join(names[:2]) + (f" +{len(names) - 2}" if len(names) > 2 else "")
 
 
 def _kind(shape: WorkloadShape) -> str:
     return str(shape.problem).removeprefix(f"{shape.problem.shape} ")
-
-
-def _many(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"

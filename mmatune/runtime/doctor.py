@@ -9,7 +9,8 @@ from mmatune import __version__
 from mmatune.codegen.ptx.ptxas import cache_folder
 from mmatune.codegen.ptx.toolchain import find_tool, tool_version
 from mmatune.errors import ToolError
-from mmatune.isa.instructions import FAMILIES, instructions
+from mmatune.isa.families import FAMILIES
+from mmatune.isa.instructions import instructions
 from mmatune.runtime.device import probe_all
 from mmatune.runtime.machine import why_unusable
 from mmatune.runtime.nvml import NvmlError, driver_release

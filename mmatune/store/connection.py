@@ -1,4 +1,4 @@
-"""A database file: opening it, taking turns with other processes, and saying what is wrong with it.
+"""A database file: opening it, sharing it with other processes, and saying what is wrong with it.
 
 It keeps SQLite's rollback journal. A write-ahead log would not work on a network disk, and a file with one
 cannot be read in a read-only folder.
@@ -27,7 +27,7 @@ class Connection:
     """Only `create=True` makes or upgrades a file. One that is not ours, or is damaged, is left alone."""
 
     def __init__(self, path: Path, *, create: bool) -> None:
-        self._path, self._turn = path, threading.RLock()
+        self._path, self._mutex = path, threading.RLock()
         with self._reporting():
             if path.is_dir():
                 raise StorageError(f"the database {path} is a folder; name a file")
@@ -61,7 +61,7 @@ class Connection:
             schema.create(self._db)
 
     def close(self) -> None:
-        with self._turn:
+        with self._mutex:
             self._db.close()
 
     def _require_ours(self) -> None:
@@ -81,7 +81,7 @@ class Connection:
 
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[Database]:
-        """One inside another is part of it. Threads take turns."""
+        """One inside another is part of it. One thread has one at a time."""
         with self._transaction(write) as db:
             if write:  # a newer mmatune may have upgraded the file meanwhile
                 self._require_ours()
@@ -89,7 +89,7 @@ class Connection:
 
     @contextmanager
     def _transaction(self, write: bool) -> Iterator[Database]:
-        with self._turn, self._reporting():
+        with self._mutex, self._reporting():
             if self._db.conn.in_transaction:
                 yield self._db
                 return

@@ -72,7 +72,7 @@ class Store:
         with self.writing() as db:
             db.table("searches").insert(row, ignore=True)
             sql = "update searches set started_at = ?, command = ? where key = ?"
-            db.execute(sql, [_now(), invocation.current(), key])
+            db.execute(sql, [now(), invocation.current(), key])
             return int(db.execute("select id from searches where key = ?", [key]).fetchone()[0])
 
     def record(self, search_id: int, measured: bool, trial: Trial) -> None:
@@ -84,7 +84,7 @@ class Store:
         row = (
             asdict(trial)
             | knobs
-            | {"config": _json(trial.config), "search_id": search_id, "measured": measured}
+            | {"config": as_text(trial.config), "search_id": search_id, "measured": measured}
         )
         with self.writing() as db:
             table = db.table("trials")
@@ -93,7 +93,7 @@ class Store:
                 if (old["status"], trial.status) == ("ok", "duplicate"):
                     return
                 row["id"] = old["id"]
-            table.insert(row | {"created_at": _now()}, replace=True)
+            table.insert(row | {"created_at": now()}, replace=True)
 
     def trials(self, search_id: int) -> list[Trial]:
         return self._trials("search_id = ?", search_id)
@@ -143,17 +143,17 @@ class Store:
                 "measured": result.measured,
                 "time_us": leader.time_us,
                 "spread_us": leader.spread_us,
-                "config": _json(leader.config),
+                "config": as_text(leader.config),
                 "ptx": kernel.ptx,
                 "cubin": kernel.cubin,
-                "launch": _json(kernel.launch),
+                "launch": as_text(kernel.launch),
             }
             for rank, (leader, kernel) in enumerate(zip(result.leaders, kernels, strict=True), 1)
         ]
         with self.writing() as db:
             db.table("finalists").delete_where("search_id = ?", [search_id])
             db.table("finalists").insert_all(rows)
-            db.table("searches").update(search_id, {"result": _json(result), "finished_at": _now()})
+            db.table("searches").update(search_id, {"result": as_text(result), "finished_at": now()})
 
     def searches(self) -> list[StoredSearch]:
         """Every search, the one that was run last at the end."""
@@ -202,7 +202,7 @@ def _decode(cell: object, kind: type[_Value]) -> _Value:
     return msgspec.json.decode(msgspec.convert(cell, str), type=kind)
 
 
-def _json(value: object) -> str:
+def as_text(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
@@ -210,5 +210,5 @@ def _digest(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:16]
 
 
-def _now() -> str:
+def now() -> str:
     return datetime.now(UTC).isoformat(timespec="microseconds")

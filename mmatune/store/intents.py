@@ -1,13 +1,12 @@
 """The table of intents: problems that a command has set out to search, kept until it ends or is killed."""
 
 from collections.abc import Iterable
-from datetime import UTC, datetime
 
 import msgspec
 
 from mmatune.problem import Problem
 from mmatune.store import invocation
-from mmatune.store.database import Store
+from mmatune.store.database import Store, as_text, now
 from mmatune.store.invocation import Invocation
 
 
@@ -20,8 +19,8 @@ class Intent(msgspec.Struct, frozen=True):
 
 def declare(store: Store, problems: Iterable[Problem], gpu: str) -> str:
     """Returns the time of it, by which `withdraw` knows these rows."""
-    since, command = datetime.now(UTC).isoformat(timespec="microseconds"), invocation.current()
-    rows = ([msgspec.json.encode(problem).decode(), gpu, since, command] for problem in problems)
+    since, command = now(), invocation.current()
+    rows = ([as_text(problem), gpu, since, command] for problem in problems)
     with store.writing() as db:
         db.conn.executemany("insert into intents (problem, gpu, since, command) values (?,?,?,?)", rows)
     return since

@@ -91,11 +91,8 @@ def runs(store: Store, searches: Sequence[StoredSearch]) -> list[Run]:
             trials, time_us, best = tallies.get(search.id, (0, None, None))
             spread_us, config = None, None
             if result:
-                trials, time_us, config = (
-                    result.trials.new + result.trials.reused,
-                    result.time_us,
-                    result.config,
-                )
+                trials = result.trials.new + result.trials.reused
+                time_us, config = result.time_us, result.config
                 spread_us = result.leaders[0].spread_us if result.leaders else None
             elif time_us:
                 spread_us, text = db.execute(

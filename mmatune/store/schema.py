@@ -1,9 +1,10 @@
 """The tables, the marks by which a file is known to hold them, and the upgrade of older files."""
 
 import msgspec
+from msgspec import inspect
 from sqlite_utils import Database
 
-from mmatune.config import DEFAULTS, KNOBS, Config
+from mmatune.config import DEFAULTS, Config
 from mmatune.errors import InputError
 from mmatune.problem import Problem
 
@@ -11,12 +12,28 @@ VERSION = 2
 APPLICATION_ID = int.from_bytes(b"mmat")
 PROBLEM_DEFAULTS = {f.name: f.default for f in msgspec.structs.fields(Problem) if not f.required}
 
+
+def _columns(struct: type[msgspec.Struct]) -> dict[str, type]:
+    return {
+        field.name: _column_type(inspect.type_info(field.type)) for field in msgspec.structs.fields(struct)
+    }
+
+
+def _column_type(field: inspect.Type) -> type:
+    """Whatever is not a number is stored as text. Any column may be null."""
+    if isinstance(field, inspect.Metadata):
+        return _column_type(field.type)
+    if isinstance(field, inspect.UnionType):
+        return _column_type(next(each for each in field.types if not isinstance(each, inspect.NoneType)))
+    if isinstance(field, inspect.LiteralType):
+        return type(field.values[0])
+    if isinstance(field, inspect.IntType | inspect.BoolType):
+        return int
+    return float if isinstance(field, inspect.FloatType) else str
+
+
 _SEARCHES = {
-    "id": int, "key": str, "context": str,
-    "m": int, "n": int, "k": int,
-    "a": str, "b": str, "acc": str, "out": str, "a_layout": str, "b_layout": str,
-    "alpha": float, "beta": float, "bias": int, "relu": int,
-    "lda": int, "ldb": int, "ldd": int, "batch": int, "scales": str, "activation": str,
+    "id": int, "key": str, "context": str, **_columns(Problem),
     "gpu": str, "arch": str, "ptxas": str, "device": str, "driver": str, "measured": int, "generator": str,
     "pdl": int, "pins": str, "max_error": float, "inputs": str, "seed": int,
     "started_at": str, "finished_at": str, "result": str, "command": str,
@@ -24,7 +41,7 @@ _SEARCHES = {
 _TRIALS = {
     "id": int, "search_id": int, "status": str, "reason": str, "detail": str,
     "measured": int, "time_us": float, "spread_us": float, "predicted_us": float, "rel_error": float,
-    **{name: int if knob.example.isdigit() or "yes" in knob.words else str for name, knob in KNOBS.items()},
+    **_columns(Config),
     "registers": int, "spill_bytes": int, "reused": int, "binary": str, "config": str, "created_at": str,
 }  # fmt: skip
 _FINALISTS = {
@@ -48,16 +65,19 @@ def create(db: Database) -> None:
         ["search_id", "config"], unique=True
     )
     db.table("finalists").create(_FINALISTS, pk=("search_id", "rank"), foreign_keys=searches)
-    db.table("workloads").create(_WORKLOADS, pk="key")
-    db.table("intents").create(_INTENTS)
+    _add_later_tables(db)
     db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
     db.execute(f"PRAGMA user_version = {VERSION}")
 
 
-def upgrade(db: Database) -> None:
-    """Bring an older file up to date, inside the caller's transaction. Old rows take the defaults."""
+def _add_later_tables(db: Database) -> None:
     db.table("workloads").create(_WORKLOADS, pk="key", if_not_exists=True)
     db.table("intents").create(_INTENTS, if_not_exists=True)
+
+
+def upgrade(db: Database) -> None:
+    """Bring an older file up to date, inside the caller's transaction. Old rows take the defaults."""
+    _add_later_tables(db)
     # A new table, or a column that may be null, needs no new version: a release that lacks it reads and writes on.
     defaults = PROBLEM_DEFAULTS | DEFAULTS
     for name, columns in (("searches", _SEARCHES), ("trials", _TRIALS), ("workloads", _WORKLOADS)):

@@ -15,7 +15,7 @@ from mmatune.records import Result
 from mmatune.store import Store
 from mmatune.store.database import StoredSearch
 from mmatune.store.queries import Run, runs
-from mmatune.store.unfinished import Earlier, Ledger, Outstanding, UnfinishedError
+from mmatune.store.unfinished import Earlier, Outstanding, SearchStates, UnfinishedError
 
 Found = Sequence[tuple[StoredSearch, Run]]
 
@@ -56,43 +56,47 @@ class Selection:
                 raise self._absent(searches)
             return list(zip(matching, runs(store, matching), strict=True))
 
-    def standing(self) -> tuple[Found, list[Outstanding]]:
+    def latest(self) -> Found:
+        """The last that matches, finished or not, of each problem on each card for each consumer."""
+        return _last_of_each(self.every())
+
+    def latest_and_outstanding(self) -> tuple[Found, list[Outstanding]]:
         """The last search of each problem, and those problems that have no winner of their last run."""
         with Store(self.db) as store, store.reading():
-            ledger, matching, owed = self._read(store)
+            states, matching, pending = self._read(store)
             found = _last_of_each(list(zip(matching, runs(store, matching), strict=True)))
-            stopped = [ledger.of_search(*each) for each in found if not ledger.is_finished(each[0])]
+            stopped = [states.of_search(*each) for each in found if not states.is_finished(each[0])]
         last = {(search.problem, search.gpu): search for search, _ in found}
-        begun = {key for key, search in last.items() if not ledger.is_finished(search)}
-        return found, [*(each for each in owed if (each.record.problem, each.gpu) not in begun), *stopped]
+        begun = {key for key, search in last.items() if not states.is_finished(search)}
+        return found, [*(each for each in pending if (each.record.problem, each.gpu) not in begun), *stopped]
 
     def winner(self) -> Winner:
         """Of the last search. `search_id` takes a search's own winner even if a later run of it was stopped."""
         with Store(self.db) as store, store.reading():
-            ledger, matching, owed = self._read(store)
+            states, matching, pending = self._read(store)
             last = matching[-1] if matching else None
-            ahead = [each for each in owed if last is None or _overtakes(each, last)]
-            is_good = ledger.is_finished if self.search_id is None else ledger.has_winner
+            ahead = [each for each in pending if last is None or _overtakes(each, last)]
+            is_good = states.is_finished if self.search_id is None else states.has_winner
             if last and is_good(last) and not ahead:
                 return winner_of(store, last)
             if last and not is_good(last) and _speaks_for(last, ahead):
-                outstanding = ledger.of_search(last, *runs(store, [last]))
+                outstanding = states.of_search(last, *runs(store, [last]))
             else:
                 outstanding = ahead[-1]
             won = [
-                Earlier(each.id, each.result) for each in matching if each.result and ledger.has_winner(each)
+                Earlier(each.id, each.result) for each in matching if each.result and states.has_winner(each)
             ]
         earlier = outstanding.earlier or next(reversed(won), None)
         raise UnfinishedError([changed(outstanding, earlier=earlier)])
 
-    def _read(self, store: Store) -> tuple[Ledger, list[StoredSearch], list[Outstanding]]:
+    def _read(self, store: Store) -> tuple[SearchStates, list[StoredSearch], list[Outstanding]]:
         searches = store.searches()
-        ledger, matching = Ledger(store, self.db, searches), self._matching(searches)
-        owed = ledger.owed() if self.search_id is None else []
-        owed = [each for each in owed if self._takes(each.record.problem, each.gpu)]
-        if not matching and not owed:
+        states, matching = SearchStates(store, self.db, searches), self._matching(searches)
+        pending = states.pending() if self.search_id is None else []
+        pending = [each for each in pending if self._takes(each.record.problem, each.gpu)]
+        if not matching and not pending:
             raise self._absent(searches)
-        return ledger, matching, owed
+        return states, matching, pending
 
     def _matching(self, searches: Sequence[StoredSearch]) -> list[StoredSearch]:
         return [s for s in searches if self._takes(s.problem, s.gpu) and self.search_id in (None, s.id)]
@@ -106,7 +110,7 @@ class Selection:
 
     def _absent(self, searches: Sequence[StoredSearch]) -> InputError:
         held = list(dict.fromkeys(f"{s.problem.shape} {s.problem.a} on {s.gpu}" for s in reversed(searches)))
-        contents = f"it has {', '.join(held[:8])}{', ...' * (len(held) > 8)}" if held else "it is empty"
+        contents = f"it has {', '.join(held[:8])}{', ...' if held[8:] else ''}" if held else "it is empty"
         return InputError(f"{self.db} has no such search; {contents}")
 
 
@@ -128,27 +132,6 @@ def _last_of_each(found: Found) -> Found:
         last.pop(key := (run.problem, run.target.gpu, run.measured, run.consumer), None)
         last[key] = search, run
     return list(last.values())
-
-
-def all_searches(
-    db: Path,
-    shape: str | None = None,
-    dtype: str | None = None,
-    search_id: int | None = None,
-    gpu: str | None = None,
-) -> Found:
-    return Selection(db, shape, dtype, search_id, gpu).every()
-
-
-def latest_searches(
-    db: Path,
-    shape: str | None = None,
-    dtype: str | None = None,
-    search_id: int | None = None,
-    gpu: str | None = None,
-) -> Found:
-    """The last that matches, finished or not, of each problem on each card for each consumer."""
-    return _last_of_each(all_searches(db, shape, dtype, search_id, gpu))
 
 
 def search_of(db: Path, result: Result) -> int:

@@ -50,7 +50,7 @@ class UnfinishedError(MmatuneError):
         self.outstanding, self.finished = outstanding, finished
 
 
-class Ledger:
+class SearchStates:
     """How far each search and workload of a database has got. Use it within one `Store.reading`."""
 
     def __init__(self, store: Store, db: Path, searches: Sequence[StoredSearch]) -> None:
@@ -101,7 +101,7 @@ class Ledger:
             record = Unfinished(shape.problem, "waiting", detail)
         return Outstanding(record, gpu, None, stored.updated_at, resume, self._earlier(shape.problem, gpu))
 
-    def owed(self) -> list[Outstanding]:
+    def pending(self) -> list[Outstanding]:
         """The shapes that a run of several left with no winner, unless searched since. The latest are at the end."""
         shapes = (
             self.of_shape(stored, shape)
@@ -135,4 +135,4 @@ class Ledger:
 
 
 def _trials(count: int) -> str:
-    return f"{count:,} trial{'s' * (count != 1)}"
+    return "1 trial" if count == 1 else f"{count:,} trials"

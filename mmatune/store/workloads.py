@@ -1,7 +1,6 @@
 """The table of workloads. Each row is one `search --shapes`, as far as it has got."""
 
 from collections.abc import Collection
-from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
@@ -9,7 +8,7 @@ import msgspec
 from mmatune.problem import Problem
 from mmatune.records import Workload
 from mmatune.store import invocation
-from mmatune.store.database import Store
+from mmatune.store.database import Store, as_text, now
 from mmatune.store.invocation import Invocation
 
 
@@ -27,9 +26,9 @@ def save_workload(store: Store, key: str, workload: Workload, waiting: Collectio
     row = {
         "key": key,
         "source": workload.source,
-        "updated_at": datetime.now(UTC).isoformat(timespec="microseconds"),
-        "workload": msgspec.json.encode(workload).decode(),
-        "waiting": msgspec.json.encode(list(waiting)).decode(),
+        "updated_at": now(),
+        "workload": as_text(workload),
+        "waiting": as_text(list(waiting)),
         "command": invocation.current(),
     }
     with store.writing() as db:

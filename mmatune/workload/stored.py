@@ -11,7 +11,7 @@ from mmatune.records import Workload, WorkloadShape
 from mmatune.store import Store, resuming
 from mmatune.store.queries import runs
 from mmatune.store.selection import Winner, winner_of
-from mmatune.store.unfinished import Ledger, Outstanding
+from mmatune.store.unfinished import Outstanding, SearchStates
 from mmatune.store.workloads import stored_workloads
 from mmatune.workload.totals import summed, with_winner
 
@@ -35,16 +35,16 @@ def workload_winners(db: Path) -> dict[Problem, Winner | Outstanding]:
     with Store(db) as store, store.reading():
         if not (workloads := stored_workloads(store)):
             raise InputError(f"{db} has no workload; --all exports the shapes of the last `search --shapes`")
-        stored, ledger = workloads[-1], Ledger(store, db, store.searches())
-        later = {each.record.problem: each for each in ledger.intended() if each.since > stored.updated_at}
+        stored, states = workloads[-1], SearchStates(store, db, store.searches())
+        later = {each.record.problem: each for each in states.intended() if each.since > stored.updated_at}
 
         def outcome(shape: WorkloadShape) -> Winner | Outstanding:
-            if outstanding := later.get(shape.problem) or ledger.of_shape(stored, shape):
+            if outstanding := later.get(shape.problem) or states.of_shape(stored, shape):
                 return outstanding
             assert shape.search is not None
-            if ledger.is_finished(search := store.search(shape.search)):
+            if states.is_finished(search := store.search(shape.search)):
                 return winner_of(store, search)
-            stopped = ledger.of_search(search, *runs(store, [search]))
+            stopped = states.of_search(search, *runs(store, [search]))
             return changed(stopped, resume=resuming.of_workload(stored, db))
 
         return {shape.problem: outcome(shape) for shape in stored.workload.shapes}

@@ -66,7 +66,7 @@ class Tab:
 
 @contextmanager
 def browsing(chromium, profile):
-    as_root = ["--no-sandbox"] * (os.geteuid() == 0)
+    as_root = ["--no-sandbox"] if os.geteuid() == 0 else []
     command = ["sh", "-c", _REDIRECT, "sh", chromium, *_FLAGS, *as_root, f"--user-data-dir={profile}"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, bufsize=0, **pipes) as process:

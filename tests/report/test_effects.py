@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import asdict, replace
 
 from mmatune.analysis.effects import Effects, knob_effects
-from mmatune.analysis.insight import course_of
+from mmatune.analysis.insight import convergence_of
 from mmatune.records import Trial
 from mmatune.report.why import notable
 from tests.report.invented import START, climb, history_of, planted_us
@@ -56,7 +56,7 @@ def test_knobs_that_only_moved_together_are_called_unknown():
 
 def test_a_knob_that_matters_only_beside_another_is_found():
     def cost(config):
-        return 100 + 50 * ((config.raster == "n") != (config.release == "late"))
+        return 100 + (50 if (config.raster == "n") != (config.release == "late") else 0)
 
     found = {effect.knob: effect.mean for effect in effects_of(climb(200, cost=cost)).found if effect.mean}
     assert found == pytest.approx({"raster": 0.5, "release": 0.5})
@@ -77,19 +77,19 @@ def test_the_figures_are_those_of_listing_every_pair():
 
 def test_too_few_trials_say_nothing():
     assert effects_of([]) == effects_of(timed([START])) == Effects()
-    assert course_of(history_of([])) is None
+    assert convergence_of(history_of([])) is None
 
 
 def test_progress_is_the_trials_that_beat_all_before_them():
-    course = course_of(
+    convergence = convergence_of(
         history_of([Trial(START, "ok", time_us=t) for t in (200, 300, 100.5, 100.5, 100, 120)])
     )
-    assert [(step.trial, step.time_us) for step in course.steps] == [(1, 200), (3, 100.5), (5, 100)]
-    assert (course.total, course.close_at) == (6, 3)
+    assert [(step.trial, step.time_us) for step in convergence.steps] == [(1, 200), (3, 100.5), (5, 100)]
+    assert (convergence.total, convergence.close_at) == (6, 3)
 
 
 def test_endless_small_gains_are_thinned_and_a_large_one_is_kept():
     times = [(9000 - i) * (1 if i < 4321 else 0.5) for i in range(5000)]
-    course = course_of(history_of([Trial(START, "ok", time_us=time_us) for time_us in times]))
-    assert (len(course.steps), len(course.sample) <= 300) == (100, True)
-    assert {1, 4322, 5000} < {step.trial for step in course.steps}
+    convergence = convergence_of(history_of([Trial(START, "ok", time_us=time_us) for time_us in times]))
+    assert (len(convergence.steps), len(convergence.sample) <= 300) == (100, True)
+    assert {1, 4322, 5000} < {step.trial for step in convergence.steps}

@@ -53,7 +53,7 @@ def test_results_carry_over_only_where_they_still_hold(tmp_path, change, reused)
         store.record(store.begin(KEY), False, TRIAL)
         other = store.begin(replace(KEY, **change))
         assert store.trials(other) == []
-        assert store.trials_of_like_searches(other) == [TRIAL] * reused
+        assert store.trials_of_like_searches(other) == ([TRIAL] if reused else [])
 
 
 def newer(path):

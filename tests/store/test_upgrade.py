@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from mmatune.errors import InputError
 from mmatune.store import Store, schema
-from mmatune.store.selection import Selection, latest_searches
+from mmatune.store.selection import Selection
 from tests.store.test_database import KEY, TRIAL, execute
 from tests.store.test_released_formats import VERSION_1, VERSION_2, database
 
@@ -29,7 +29,7 @@ def columns(path):
 def test_reading_leaves_an_old_file_as_it_is(old):
     before = old.read_bytes()
     old.chmod(0o444)
-    ((search, _),) = latest_searches(old)
+    ((search, _),) = Selection(old).latest()
     assert Selection(old).winner().result == replace(search.result, max_error=0.01)
     assert search.problem == search.result.problem
     assert old.read_bytes() == before

@@ -68,7 +68,7 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
 
     @property
     def arch(self):
-        return "sm_{}{}".format(*self.capability) + "a" * (self.capability == (9, 0))
+        return "sm_90a" if self.capability == (9, 0) else "sm_{}{}".format(*self.capability)
 
 
 def _card(model, capability, sm_count, smem_per_block):

@@ -10,7 +10,7 @@ from mmatune.analysis.comparison import Comparison
 from mmatune.analysis.insight import Insight
 from mmatune.records import Workload
 from mmatune.report.comparison import comparison, ratio_of, shown_pairs
-from mmatune.report.listing import brief_problem, searches
+from mmatune.report.listing import searches, short_problem
 from mmatune.report.page.markup import section, tag
 from mmatune.report.page.plots import Bar, bars
 from mmatune.report.page.search import search_part
@@ -60,8 +60,10 @@ def page(
     if len(runs) > 1:
         title = "Searches" if len(runs) <= _LISTED else f"The last {_LISTED} of {len(runs):,} searches"
         listed = searches(title, runs[-_LISTED:])
-        rest = [f"{len(insights)} follow in full; `mmatune report --search ID` shows any."]
-        body.append(section(Section(title, [*listed.parts, *rest * (len(insights) < len(runs))]), level=2))
+        rest = f"{len(insights)} follow in full; `mmatune report --search ID` shows any."
+        body.append(
+            section(Section(title, [*listed.parts, rest if len(insights) < len(runs) else ""]), level=2)
+        )
     for insight in insights:
         run = insight.run
         title = f"Search {run.id}: {run.problem} on {run.target.device or run.target.gpu} ({run.target.arch})"
@@ -85,7 +87,7 @@ def _ratios(compared: Comparison) -> Iterator[Element]:
     elif pairs:
         rows = [
             Bar(
-                f"{brief_problem(pair.this)}, {pair.this.kind}",
+                f"{short_problem(pair.this)}, {pair.this.kind}",
                 ratio_of(pair),
                 gain,
                 0,

@@ -7,7 +7,7 @@ from math import ceil, floor, log10
 from string import ascii_uppercase
 from xml.etree.ElementTree import Element
 
-from mmatune.analysis.insight import Course
+from mmatune.analysis.insight import Convergence
 from mmatune.records import OVERFLOW, Result
 from mmatune.report.console import error_figure, microseconds
 from mmatune.report.page.markup import tag
@@ -58,14 +58,16 @@ def _chart(
     return tag("figure", svg, tag("figcaption", caption))
 
 
-def progress(course: Course, kind: str) -> Element:
+def progress(convergence: Convergence, kind: str) -> Element:
     """The plot ends at twice the best time or just above the first, so that slow trials do not flatten it."""
-    steps = course.steps
+    steps = convergence.steps
     ceiling = max(2 * steps[-1].time_us, steps[0].time_us)
-    dots = [trial for trial in course.sample if trial.time_us <= ceiling]
+    dots = [trial for trial in convergence.sample if trial.time_us <= ceiling]
     y = _times([trial.time_us for trial in (*dots, *steps)])
-    x = _Axis(0, course.total, {tick: f"{tick:,.0f}" for tick in _round_numbers(0, course.total, 1)})
-    corners = [(step.trial, step.time_us) for step in steps] + [(course.total, steps[-1].time_us)]
+    x = _Axis(
+        0, convergence.total, {tick: f"{tick:,.0f}" for tick in _round_numbers(0, convergence.total, 1)}
+    )
+    corners = [(step.trial, step.time_us) for step in steps] + [(convergence.total, steps[-1].time_us)]
     marks = [tag("circle", cx=x(trial.trial), cy=y(trial.time_us), r=2, class_="trial") for trial in dots]
     for (start, time_us), (end, next_us) in pairwise(corners):
         marks.append(tag("line", x1=x(start), x2=x(end), y1=y(time_us), y2=y(time_us), class_="best"))
@@ -73,7 +75,9 @@ def progress(course: Course, kind: str) -> Element:
     marks.append(tag("circle", cx=x(steps[-1].trial), cy=y(steps[-1].time_us), r=4, class_="win"))
     caption = "The line is the best time so far. Dots are trials, or an even sample of them"
     caption += (
-        f"; those over {microseconds(ceiling)} µs are left out." if len(dots) < len(course.sample) else "."
+        f"; those over {microseconds(ceiling)} µs are left out."
+        if len(dots) < len(convergence.sample)
+        else "."
     )
     return _chart("progress", x, y, ("trial", f"{kind} µs"), marks, caption)
 

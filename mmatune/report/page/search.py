@@ -23,8 +23,8 @@ def search_part(insight: Insight) -> Iterator[Element]:
         yield from (tag("p", line) for line in why.unfinished(run).parts if isinstance(line, str))
     if others := why.runners_up(insight):
         yield section(others)
-    if insight.course and (progress := why.progress(insight)):
-        yield section(progress, plots.progress(insight.course, run.kind))
+    if insight.convergence and (progress := why.progress(insight)):
+        yield section(progress, plots.progress(insight.convergence, run.kind))
     if knobs := why.knobs(insight):
         rows = [
             Bar(f"{effect.knob}, from {many(effect.pairs, 'pair')}", f"{effect.mean:.1%}", effect.mean)

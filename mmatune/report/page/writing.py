@@ -10,7 +10,7 @@ from mmatune.errors import InputError
 from mmatune.files import Kind, Output
 from mmatune.records import Workload
 from mmatune.report.page import DETAILED, page
-from mmatune.store.selection import Found, all_searches
+from mmatune.store.selection import Found, Selection
 from mmatune.store.unfinished import Outstanding
 
 _PAGE = Kind.matching("a page of mmatune's", rb"<!doctype html>\s*<html.{0,500}?<title>mmatune: ")
@@ -42,4 +42,4 @@ def write_page(
 def _both(compared: Comparison) -> list[Insight]:
     (pair,) = compared.pairs
     sides = (Path(compared.this_db), pair.this.id), (Path(compared.other_db), pair.other.id)
-    return [each for db, search in sides for each in insights(db, all_searches(db, search_id=search))]
+    return [each for db, search in sides for each in insights(db, Selection(db, search_id=search).every())]
