@@ -37,7 +37,7 @@ mutants: $(VENV)/.dev
 benchmarks: $(VENV)/.dev
 	for name in speed emulator sweep families winners replay model calls data reports field_cases; do $(BIN)/python -m benchmarks.$$name || exit; done
 
-# For an offline GPU machine with Python 3.12, a CUDA toolkit, numpy and PyTorch. See docs/hardware.md.
+# For an offline GPU machine with Python 3.12, a CUDA toolkit, numpy, scipy and PyTorch. See docs/gpus.md.
 # For another machine: make wheels WHEELS="--python 3.11 --machine aarch64"
 wheels: $(VENV)/.dev
 	$(BIN)/python scripts/gather_wheels.py wheels $(WHEELS)

@@ -3,7 +3,8 @@
 For mma, a tile is a run of slabs, each `width` bytes of the contiguous dimension by the whole of the
 other, and the number of each 128-byte line flips that of the `unit` within it. In a K-major bf16 tile
 under a 128-byte swizzle, row 3 at k = 8 is at 3 * 128 + (16 ^ 3 * 16). wmma takes only an address and a
-stride, so its rows are padded to an odd number of units.
+stride, so its rows are padded to an odd number of units. Padded rows of under 128 bytes still conflict as they
+are written, and with no swizzle, fragments that ldmatrix cannot load have two-way conflicts.
 """
 
 from dataclasses import dataclass
