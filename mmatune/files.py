@@ -18,6 +18,7 @@ from mmatune.errors import InputError
 _DRAFT = ".mmatune-draft"
 _PENDING = ".mmatune-pending"
 _MOST_READ = 2**26  # bytes of a file, to tell its kind
+_MOST_NAMED = 8  # files in one refusal
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Kind:
     @classmethod
     def matching(cls, name: str, pattern: bytes) -> "Kind":
         """Files that start with a match of a regular expression, whose dot takes any byte."""
-        return cls(name, lambda path: bool(re.match(pattern, _start(path), re.DOTALL)))
+        return cls(name, lambda path: bool(re.match(pattern, first_bytes(path), re.DOTALL)))
 
     @classmethod
     def json(cls, name: str, /, *keys: str, **values: object) -> "Kind":
@@ -38,7 +39,7 @@ class Kind:
 
         def recognises(path: Path) -> bool:
             try:
-                found = json.loads(_start(path))
+                found = json.loads(first_bytes(path))
             except (ValueError, RecursionError):
                 return False
             return isinstance(found, dict) and found.keys() >= {*keys} and found.items() >= values.items()
@@ -72,9 +73,9 @@ class Output:
         path, folder = self.path, self.path.parent
         if not folder.is_dir():
             raise InputError(f"cannot write {path}: there is no folder {folder}")
-        _require_replaceable(path, self.kind, self.force)
+        _require_replaceable({path: None}, None if self.force else self.kind)
         if not self.force and path.exists() and any(p.exists() and p.samefile(path) for p in self.inputs):
-            raise _kept(path, "it is one of this command's inputs")
+            raise _kept([path], "it is one of this command's inputs")
         if not os.access(folder, os.W_OK | os.X_OK):
             raise InputError(f"cannot write {path}: the folder {folder} is read-only")
 
@@ -86,31 +87,45 @@ class Output:
             raise InputError(f"cannot write {self.path}: {error.strerror}") from None
 
 
-def _require_replaceable(path: Path, kind: Kind | None, force: bool) -> None:
-    """A link is replaced and never followed. Those in /dev and /proc stand for devices, whatever they lead to."""
-    home = Path(os.path.realpath(path.parent))
-    is_stream = path.is_symlink() and (home == Path("/dev") or home.is_relative_to("/proc"))
-    if is_stream or (path.exists() and not path.is_file()):
-        what = "a folder" if path.is_dir() else "a device, a pipe or a socket"
-        raise InputError(f"{path} is {what}, not a plain file, and was left as it is")
-    if force or kind is None:
-        return
+def _require_replaceable(files: Mapping[Path, bytes | None], kind: Kind | None) -> None:
+    """A link is replaced and never followed. Those in /dev and /proc stand for devices, whatever they lead to.
+
+    `files` has each one's new bytes, if they are known. The refusal names all that `--force` would destroy.
+    """
+    for path in files:
+        home = Path(os.path.realpath(path.parent))
+        is_stream = path.is_symlink() and (home == Path("/dev") or home.is_relative_to("/proc"))
+        if is_stream or (path.exists() and not path.is_file()):
+            what = "a folder" if path.is_dir() else "a device, a pipe or a socket"
+            raise InputError(f"{path} is {what}, not a plain file, and was left as it is")
+    if kind and (kept := {path: why for path, new in files.items() if (why := _why_kept(path, new, kind))}):
+        raise _kept([*kept], next(iter(kept.values())))
+
+
+def _why_kept(path: Path, new: bytes | None, kind: Kind) -> str | None:
     if path.is_symlink():
-        raise _kept(path, "it is a symbolic link")
-    if path.exists() and path.stat().st_size:
-        if not os.access(path, os.R_OK):
-            raise _kept(path, "it cannot be read")
-        if not kind.recognises(path):
-            raise _kept(path, f"it is not {kind.name}")
+        return "it is a symbolic link"
+    if not path.exists() or not path.stat().st_size:
+        return None
+    if not os.access(path, os.R_OK):
+        return "it cannot be read"
+    return None if kind.recognises(path) or first_bytes(path) == new else f"it is not {kind.name}"
 
 
-def _kept(path: Path, why: str) -> InputError:
+def _kept(paths: list[Path], why: str) -> InputError:
+    first, *others = map(str, paths[:_MOST_NAMED])
+    if more := len(paths[_MOST_NAMED:]):
+        others.append(f"{more} more")
+    also, them = (f" (also kept: {', '.join(others)})", "them") if others else ("", "it")
     return InputError(
-        f"{path} was left as it is, since {why}; write somewhere else, or replace it with --force"
+        f"{first} was left as it is, since {why}{also}; write somewhere else, or replace {them} with --force"
     )
 
 
-def _start(path: Path) -> bytes:
+def first_bytes(path: Path) -> bytes:
+    """Enough to tell its kind, or none if it is no file that can be read."""
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return b""
     with path.open("rb") as file:
         return file.read(_MOST_READ)
 
@@ -124,17 +139,11 @@ def write_atomically(path: Path, data: bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def write_together(
-    folder: Path,
-    files: Mapping[str, bytes],
-    kind_of: Callable[[str], Kind] | None = None,
-    *,
-    force: bool = False,
-) -> list[Path]:
+def write_together(folder: Path, files: Mapping[str, bytes], kind: Kind | None = None) -> list[Path]:
     """Put `files` in `folder`, which is made if need be: all of them, or none and an InputError.
 
-    A name may go through subfolders. Other files in the folder stay. With `kind_of`, which gives each name's
-    kind, a file that is there already is replaced only as an `Output` would replace it.
+    A name may go through subfolders. Other files in the folder stay. With a `kind`, a file that is there
+    already is replaced only if it is empty, is of that kind, or has the very bytes that replace it.
     """
     made: list[Path] = []
     try:
@@ -142,7 +151,7 @@ def write_together(
         folder.mkdir(parents=True, exist_ok=True)
         with _locked(folder, fcntl.LOCK_EX):
             _settle(folder)
-            _require_room(folder, files, kind_of, force)
+            _require_room(folder, files, kind)
             try:
                 for name, data in files.items():
                     _write_to_disk(folder / _DRAFT / name, data)
@@ -158,14 +167,12 @@ def write_together(
     return [folder / name for name in files]
 
 
-def require_room(
-    folder: Path, names: Iterable[str], kind_of: Callable[[str], Kind], *, force: bool = False
-) -> None:
+def require_room(folder: Path, names: Iterable[str], kind: Kind | None) -> None:
     """Refuse ahead of the slow work what `write_together` would refuse after it."""
     try:
         with _locked(folder, fcntl.LOCK_EX):
             _settle(folder)
-            _require_room(folder, names, kind_of, force)
+            _require_room(folder, dict.fromkeys(names), kind)
     except OSError as error:
         raise _unwritable(folder, error) from None
 
@@ -201,18 +208,16 @@ def _locked(folder: Path, kind: int) -> Iterator[None]:
         yield
 
 
-def _require_room(
-    folder: Path, names: Iterable[str], kind_of: Callable[[str], Kind] | None, force: bool
-) -> None:
+def _require_room(folder: Path, files: Mapping[str, bytes | None], kind: Kind | None) -> None:
     """Find before the commit what would stop a file from moving into its place after it."""
-    for name in names:
-        path = folder / name
+    paths = {folder / name: data for name, data in files.items()}
+    for path in paths:
         home = next(each for each in path.parents if os.path.lexists(each))
         if not home.is_dir() or not os.access(home, os.W_OK | os.X_OK):
             raise InputError(
                 f"cannot write to {home}: it is {'read-only' if home.is_dir() else 'not a folder'}"
             )
-        _require_replaceable(path, kind_of(name) if kind_of else None, force)
+    _require_replaceable(paths, kind)
 
 
 def _write_to_disk(path: Path, data: bytes) -> None:

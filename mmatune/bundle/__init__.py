@@ -1,4 +1,4 @@
-"""What makes four files one kernel's. Writing a bundle is in `export`, and reading one in `loaded`."""
+"""What makes four files one kernel's. Writing a bundle is in `export`, and reading one in `serve`."""
 
 from mmatune.launch import Kernel
 

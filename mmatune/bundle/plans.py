@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 import msgspec
 
@@ -10,7 +9,7 @@ from mmatune.arithmetic import ceil_div
 from mmatune.bundle import PTX_START
 from mmatune.config import Config, parse_pins
 from mmatune.errors import InputError
-from mmatune.isa.gpus import GPUS
+from mmatune.isa.gpus import gpu_like
 from mmatune.launch import Launch, Param, Repack
 from mmatune.plan import Plan
 from mmatune.plan.repack import repack_jobs, repack_params
@@ -21,8 +20,7 @@ _Comparison = tuple[str, object, object]  # what it is, the launch's value, and 
 
 def plan_on(arch: str, problem: Problem, config: Config, *, pdl: bool = False) -> Plan:
     """On some card of that architecture. Only its grid, and what follows from that, may differ on another."""
-    like = next((gpu for gpu in GPUS.values() if gpu.arch == arch), GPUS["l40s"])
-    return Plan(problem, config, replace(like, arch=arch), pdl)
+    return Plan(problem, config, gpu_like(arch), pdl)
 
 
 def config_of(ptx: str) -> Config | None:

@@ -79,13 +79,11 @@ def export(
     except UnfinishedError as error:
         given = {"--db": db, "--out": out, "--format": format_, "--naming": naming, "--name": name}
         options = (given | {"--max-error": max_error}).items()
-        again = [
-            "export",
-            *(word for pair in options if pair[1] is not None for word in pair),
-            *["--force"] * force,
-        ]
+        again = ["export", *(word for pair in options if pair[1] is not None for word in pair)]
+        if force:
+            again.append("--force")
         print_withheld(console(stderr=True), error, again, of_workload=all_)
         raise typer.Exit(1 if all_ else error.exit_status) from None
-    print_exported(console(), done, exporter.format, out, of_workload=all_)
+    print_exported(console(), done, exporter.format.name, out, of_workload=all_)
     if done.left_out:
         raise typer.Exit(1)

@@ -72,14 +72,16 @@ class ErrorBudget:
         said = f"The error of {whose} is {self.figure(summation)}, where the winner's is {self.figure(self.tuned)}"
         if self.limit == inf:
             return f"{said}; there is no budget.{self._basis(summation)}"
-        doubt = ", which it may exceed" * (self.error(summation) > self.limit)
+        doubt = ", which it may exceed" if self.error(summation) > self.limit else ""
         return f"{said}; the budget is {self.limit:.1e}{doubt}.{self._basis(summation)}"
 
     def _basis(self, summation: Summation) -> str:
+        if not self._is_estimated(summation):
+            return ""
         return (
             " Your tensors are not stored, so the estimate scales the winner's error by the ratio of the two on "
             "normal or uniform inputs, whichever is higher."
-        ) * self._is_estimated(summation)
+        )
 
     def excess(self, summation: Summation) -> str:
         return f"{self.figure(summation)}, over the error budget of {self.limit:.1e}"

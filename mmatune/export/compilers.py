@@ -5,15 +5,12 @@ from functools import lru_cache
 from mmatune.errors import InputError
 from mmatune.export.cutlass import limits as cutlass
 from mmatune.export.triton import limits as triton
-from mmatune.export.triton.summation import widened
+from mmatune.export.triton.summation import in_triton
 from mmatune.isa.gpus import Gpu
-from mmatune.isa.types import FP8
 from mmatune.plan import Plan
 from mmatune.problem import Problem
 from mmatune.search.limits import NO_LIMITS, CompilerLimits
 from mmatune.verify.accuracy import Summation
-
-__all__ = ["TITLES", "limits_of", "note_on", "parse_consumer", "summation_of"]
 
 TITLES = {"triton": "Triton", "cutlass": "CUTLASS"}
 
@@ -34,8 +31,7 @@ def limits_of(name: str | None, problem: Problem, gpu: Gpu) -> CompilerLimits:
 def summation_of(name: str | None, plan: Plan) -> Summation:
     """How the kernel that the user will run sums K. Triton widens fp8 in a way of its own."""
     ours = Summation.of(plan)
-    is_widened = name == "triton" and (ours.arch, ours.family) == ("sm_90a", "mma") and ours.a in FP8
-    return widened(ours) if is_widened else ours
+    return in_triton(ours) if name == "triton" else ours
 
 
 def note_on(name: str, problem: Problem, gpu: Gpu, measured: bool) -> str:

@@ -2,50 +2,44 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 
-from mmatune import bundle
 from mmatune.errors import InputError, NoAnswerError
-from mmatune.export import cutlass
 from mmatune.export.accuracy import ErrorBudget
-from mmatune.export.bundle import bundle_files
-from mmatune.export.c import files as c_header
-from mmatune.export.c.names import DEFAULT_NAME, LONGEST_NAME, check_name
 from mmatune.export.files import Export, check_folder, write_export
-from mmatune.export.mlir import files as mlir
-from mmatune.export.triton import files as triton
-from mmatune.export.triton.shortlist import shortlist
+from mmatune.export.formats import FORMATS, Source
+from mmatune.export.names import DEFAULT_NAME, LONGEST_NAME, check_name
+from mmatune.export.triton.naming import VLLM, parse_naming
 from mmatune.problem import Problem
+from mmatune.records import Result
 from mmatune.store.selection import Winner
 from mmatune.store.unfinished import Outstanding, UnfinishedError
 from mmatune.verify.accuracy import check_budget
 from mmatune.workload.stored import workload_winners
 
-FORMATS = ("bundle", "triton", "cutlass", "mlir", "c")
+__all__ = ["FORMATS", "Exported", "Exporter"]
+
 LEFT_OUT_FILE = "left-out.txt"
 _STALE = "Any folder of that name is from an earlier export, and is left as it was."
 
 
 @dataclass(frozen=True)
 class Exported:
-    """`budgets` hold the results that were written. `left_out` has a line for each shape that was not."""
+    """`parts` has each result that was written, with its format's part. `left_out` has a line for each other."""
 
     export: Export
     files: Sequence[Path]
-    budgets: Sequence[ErrorBudget]
+    parts: Sequence[tuple[Result, object]]
     left_out: Sequence[str] = ()
     outstanding: Sequence[Outstanding] = ()
 
 
 class Exporter:
-    """`naming` is for triton, and `name` for cutlass and c. `max_error` replaces the searches' error budgets.
-
-    They are checked before anything is read.
-    """
+    """The options are checked before anything is read. `max_error` replaces the searches' error budgets."""
 
     def __init__(
         self,
@@ -57,25 +51,25 @@ class Exporter:
         max_error: float | None = None,
         force: bool = False,
     ) -> None:
-        self.format = format_.strip().lower()
-        if self.format not in FORMATS:
+        if (wanted := format_.strip().lower()) not in FORMATS:
             raise InputError(f"unknown format {format_!r}; the formats are {', '.join(FORMATS)}")
-        for option, value, formats in (
-            ("--naming", naming, ["triton"]),
-            ("--name", name, ["cutlass", "c"]),
-            ("--max-error", max_error, ["triton", "cutlass", "mlir"]),
-        ):
-            if value is not None and self.format not in formats:
-                raise InputError(f"{option} is for --format {' or '.join(formats)}, not {self.format}")
+        self.format = FORMATS[wanted]
+        for option, value in {"--naming": naming, "--name": name, "--max-error": max_error}.items():
+            if value is not None and option not in self.format.options:
+                takers = (each.name for each in FORMATS.values() if option in each.options)
+                raise InputError(f"{option} is for --format {' or '.join(takers)}, not {wanted}")
         check_budget(max_error)
-        self._naming = triton.parse_naming("vllm" if naming is None else naming)
+        self._naming = VLLM if naming is None else parse_naming(naming)
         self._name = check_name(DEFAULT_NAME if name is None else name)
         self._folder, self._max_error, self._force = folder, max_error, force
 
     def one(self, winner: Winner) -> Exported:
-        check_folder(self._folder, self._names(), force=self._force)
-        export = self._export(winner, budget := self._budget(winner))
-        return Exported(export, self._written(export), [budget])
+        check_folder(self._folder, self.format.file_names(self._name), force=self._force)
+        part = self.format.convert(self._source(winner, self._name))
+        export = self.format.merge([part], self._naming, ()) if self.format.merge else part
+        return Exported(
+            export, write_export(self._folder, export, force=self._force), [(winner.result, part)]
+        )
 
     def workload(self, db: Path, *, partial: bool = False) -> Exported:
         """Of the last one. Unless it is `partial`, every shape must have its winner."""
@@ -85,82 +79,42 @@ class Exporter:
         unfinished = {label: each for label, each in labelled.items() if isinstance(each, Outstanding)}
         if unfinished and not (partial and winners):
             raise UnfinishedError(list(unfinished.values()), finished=len(winners))
-        self._require_room(winners)
+        # Each folder's name ends its C names, so that one program can hold them all.
+        names = {label: f"{self._name}_{label.replace('-', '_')}" for label in winners}
+        self._require_room(names)
 
         left_out = [f"{label} is left out: {each}" for label, each in unfinished.items()]
-        budgets: list[ErrorBudget] = []
-        parts: dict[str, Export] = {}
+        parts = {}
         for label, winner in winners.items():
-            budget = self._budget(winner)
+            source = self._source(winner, names[label])
             try:
-                if self.format == "triton":
-                    shortlist(budget)
-                else:
-                    parts[label] = self._export(winner, budget, _suffix(label))
+                parts[label] = self.format.convert(source)
             except (InputError, NoAnswerError) as refusal:
                 left_out.append(f"{label} is left out: {refusal}")
-            else:
-                budgets.append(budget)
-        if not budgets:
+        if not parts:
             raise NoAnswerError(f"no shape of the last workload can be exported; {left_out[-1]}")
-        if self.format == "triton":
-            export = triton.triton_files(budgets, self._naming, left_out)
-        else:
-            export = _in_folders(parts, left_out)
-        return Exported(export, self._written(export), budgets, left_out, list(unfinished.values()))
+        merge = self.format.merge
+        export = merge([*parts.values()], self._naming, left_out) if merge else _in_folders(parts, left_out)
+        files = write_export(self._folder, export, force=self._force)
+        written = [(winners[label].result, part) for label, part in parts.items()]
+        return Exported(export, files, written, left_out, [*unfinished.values()])
 
-    def _require_room(self, labels: Iterable[str]) -> None:
-        longest = max(map(_suffix, labels), key=len)
-        if self.format in ("cutlass", "c") and len(self._name + longest) > LONGEST_NAME:
+    def _require_room(self, names: dict[str, str]) -> None:
+        longest = max(names.values(), key=len).removeprefix(self._name)
+        if "--name" in self.format.options and len(self._name + longest) > LONGEST_NAME:
             raise InputError(
                 f"--name has {len(self._name)} characters, and may have {LONGEST_NAME - len(longest)} here: "
                 f"--all adds endings such as {longest}, and the limit with them is {LONGEST_NAME}"
             )
-        in_folders = (f"{label}/{name}" for label in labels for name in self._names(_suffix(label)))
-        names = self._names() if self.format == "triton" else (*in_folders, LEFT_OUT_FILE)
-        check_folder(self._folder, names, force=self._force)
+        nested = (f"{label}/{file}" for label, name in names.items() for file in self.format.file_names(name))
+        files = self.format.file_names(self._name) if self.format.merge else [*nested, LEFT_OUT_FILE]
+        check_folder(self._folder, files, force=self._force)
 
-    def _names(self, suffix: str = "") -> Sequence[str]:
-        return {
-            "bundle": bundle.FILES,
-            "triton": triton.FILES,
-            "cutlass": cutlass.file_names(self._name + suffix),
-            "mlir": mlir.FILES,
-            "c": c_header.file_names(self._name + suffix),
-        }[self.format]
-
-    def _budget(self, winner: Winner) -> ErrorBudget:
+    def _source(self, winner: Winner, name: str) -> Source:
         result, asked = winner.result, self._max_error
         if asked is not None:
-            result = msgspec.structs.replace(result, max_error=asked if math.isfinite(asked) else None)
-        return ErrorBudget(result, winner.inputs)
-
-    def _export(self, winner: Winner, budget: ErrorBudget, suffix: str = "") -> Export:
-        """`suffix` ends the C names, so that one program can hold several exports."""
-        result, name = winner.result, self._name + suffix
-        writers: dict[str, Callable[[], Export]] = {
-            "bundle": lambda: Export(bundle_files(result, winner.kernel)),
-            "triton": lambda: triton.triton_files([budget], self._naming),
-            "cutlass": lambda: cutlass.cutlass_files(budget, name),
-            "mlir": lambda: mlir.mlir_files(budget),
-            "c": lambda: c_header.c_files(result, winner.kernel, name),
-        }
-        export = writers[self.format]()
-        if self.format not in ("bundle", "c"):
-            return export
-        notes = list(export.notes)
-        if "consumer" in result.notes:
-            notes.append(f"This is mmatune's own kernel. The search {result.notes['consumer']}.")
-        if remark := bundle.why_outdated(winner.kernel):
-            notes.append(f"{remark.capitalize()}.")
-        return replace(export, notes=tuple(notes))
-
-    def _written(self, export: Export) -> list[Path]:
-        return write_export(self._folder, export, force=self._force)
-
-
-def _suffix(label: str) -> str:
-    return f"_{label.replace('-', '_')}"
+            result = replace(result, max_error=asked if math.isfinite(asked) else None)
+        return Source(winner, ErrorBudget(result, winner.inputs), name)
 
 
 def _labels(problems: Iterable[Problem]) -> Iterable[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from mmatune.export.kinds import kind_of
+from mmatune.export.digests import PERHAPS_UNEDITED, UNEDITED, with_digest
 from mmatune.files import require_room, write_together
 
 
@@ -19,9 +19,10 @@ class Export:
 
 def check_folder(folder: Path, names: Iterable[str], *, force: bool = False) -> None:
     """Refuse now a folder to which `write_export` could not write files of these names."""
-    require_room(folder, names, kind_of, force=force)
+    require_room(folder, names, None if force else PERHAPS_UNEDITED)
 
 
 def write_export(folder: Path, export: Export, *, force: bool = False) -> list[Path]:
-    """Without `force`, it replaces only what an earlier export wrote."""
-    return write_together(folder, export.files, kind_of, force=force)
+    """The files gain their digests. Without `force`, they replace only what is as an earlier export wrote it."""
+    files = {name: with_digest(name, data) for name, data in export.files.items()}
+    return write_together(folder, files, None if force else UNEDITED)

@@ -5,13 +5,11 @@ from pathlib import Path
 
 from rich.console import Console
 
-from mmatune.export.accuracy import ErrorBudget
 from mmatune.export.exporter import Exported
 from mmatune.export.files import Export
 from mmatune.export.triton.files import instruction_name
-from mmatune.export.triton.shortlist import shortlist
-from mmatune.export.triton.summation import promotes, summation
-from mmatune.records import Result
+from mmatune.export.triton.shortlist import Shortlist
+from mmatune.export.triton.summation import promotes
 from mmatune.report.console import error_figure, print_whole_words, table
 from mmatune.report.results import print_bundle
 from mmatune.report.sections import many
@@ -21,13 +19,15 @@ from mmatune.store.unfinished import UnfinishedError
 
 def print_exported(out: Console, done: Exported, format_: str, folder: Path, *, of_workload: bool) -> None:
     if format_ == "bundle" and not of_workload:
-        print_bundle(out, done.budgets[0].result, done.files)
+        print_bundle(out, done.parts[0][0], done.files)
         print_notes(out, done.export)
         return
-    for budget in done.budgets:
-        print_origin(out, budget.result, with_config=format_ != "triton")
-        if format_ == "triton":
-            print_shortlist(out, budget)
+    for result, part in done.parts:
+        out.print(f"{result.problem} on {result.target.gpu} ({result.target.arch})", style="bold")
+        if isinstance(part, Shortlist):
+            print_shortlist(out, part)
+        else:
+            out.print(f"From the winner: {result.config}")
         out.print()
     print_losses(out, done.export)
     print_notes(out, done.export)
@@ -46,27 +46,21 @@ def print_withheld(
         out.print(f"  {command((*again, '--all', '--partial'))}", soft_wrap=True)
 
 
-def print_shortlist(out: Console, budget: ErrorBudget) -> None:
-    problem, configs = budget.result.problem, shortlist(budget)
-    promoting = any(promotes(problem, mapped.derived.family) for mapped in configs)
-    headers = "#", "block", "warps", "stages", "group", *["promote"] * promoting, "error", "Triton derives"
-    rows = table(*headers, left=("Triton derives",))
-    for rank, (config, derived, _) in enumerate(configs, 1):
+def print_shortlist(out: Console, shortlist: Shortlist) -> None:
+    promoting = any(promotes(shortlist.problem, mapped.derived.family) for mapped in shortlist.configs)
+    knobs = ["warps", "stages", "group", "promote"] if promoting else ["warps", "stages", "group"]
+    rows = table("#", "block", *knobs, "error", "Triton derives", left=("Triton derives",))
+    for rank, mapped in enumerate(shortlist.configs, 1):
+        config, derived, _ = mapped
+        values = config.warps, config.stages, config.group, config.imprecise_acc or "never"
         swizzles = "/".join(dict.fromkeys(str(operand.swizzle) for operand in (derived.a, derived.b)))
-        cluster = f", cluster {derived.cluster[0]}x{derived.cluster[1]}" * (config.ctas > 1)
+        cluster = f", cluster {derived.cluster[0]}x{derived.cluster[1]}" if config.ctas > 1 else ""
         rows.add_row(
-            *map(str, (rank, f"{config.m}x{config.n}x{config.k}", config.warps, config.stages, config.group)),
-            *[str(config.imprecise_acc or "never")] * promoting,
-            error_figure(budget.error(summation(problem, budget.gpu, config))),
+            *map(str, (rank, f"{config.m}x{config.n}x{config.k}", *values[: len(knobs)])),
+            error_figure(shortlist.budget.error(shortlist.summation(mapped))),
             f"{instruction_name(derived)}, {derived.warps[0]}x{derived.warps[1]}, swizzle {swizzles}{cluster}",
         )
     out.print(rows)
-
-
-def print_origin(out: Console, result: Result, *, with_config: bool) -> None:
-    out.print(f"{result.problem} on {result.target.gpu} ({result.target.arch})", style="bold")
-    if with_config:
-        out.print(f"From the winner: {result.config}")
 
 
 def print_losses(out: Console, export: Export) -> None:
@@ -82,5 +76,5 @@ def print_notes(out: Console, export: Export) -> None:
 
 def print_written(out: Console, folder: Path, files: Sequence[Path]) -> None:
     names = (file.relative_to(folder).parts for file in files)
-    entries = dict.fromkeys(parts[0] + "/" * (len(parts) > 1) for parts in names)
+    entries = dict.fromkeys(f"{parts[0]}/" if parts[1:] else parts[0] for parts in names)
     print_whole_words(out, f"Wrote {', '.join(entries)} to {folder}")

@@ -58,7 +58,7 @@ def _parse(files: dict[str, bytes]) -> tuple[Results, Kernel]:
         ptx = files[name := PTX].decode()
         sections(files[name := CUBIN])
     except (msgspec.DecodeError, ValueError) as error:
-        newer = ", or is from a later release" * name.endswith(".json")
+        newer = ", or is from a later release" if name.endswith(".json") else ""
         raise InputError(f"{name} is damaged{newer}: {error}") from None
     return best, Kernel(ptx, files[CUBIN], launch)
 

@@ -37,8 +37,7 @@ class Gemm:
         self.result, self.problem = result, kernel.launch.problem
         self._program = Program(kernel, device)
         self.device = self._program.context.ordinal
-        self._inputs = [Operand(self.problem, tensor) for tensor in self.problem.inputs]
-        self._output = Operand(self.problem, "c")
+        *self._inputs, self._output = map(Operand, self.problem.tensors.values())
 
     def __call__(
         self,
@@ -61,7 +60,7 @@ class Gemm:
         passed: list[_Passed] = []
         first = like = None
         for operand in self._inputs:
-            array = given.pop(operand.tensor)
+            array = given.pop(operand.name)
             passed.append((operand, array, library := self._library(operand, array)))
             if first is None:
                 first, like = library, array
@@ -103,7 +102,7 @@ class Gemm:
             shared = library.shareable(operand.name, array, self.device) if library else array
             views.append(view := dlpack.view(operand.name, shared, orders[library], self.device))
             operand.check(view)
-            addresses[operand.tensor] = view.address
+            addresses[operand.spec.name] = view.address
         self._require_apart(addresses)
         self._program.enqueue(addresses, handle)
         del views  # their capsules held the memory until here
@@ -126,11 +125,13 @@ class Gemm:
         )
 
     def _require_apart(self, addresses: dict[str, int]) -> None:
-        """The addend may be the output itself: each element is read once, to compute what replaces it."""
-        out = addresses["c"]
+        """A matrix that is added may be the output itself: each element is read once, to compute what replaces it."""
+        out = addresses[self._output.spec.name]
         for operand in self._inputs:
-            theirs = addresses[operand.tensor]
-            if self._output.overlaps(out, operand, theirs) and (operand.tensor, theirs) != ("addend", out):
+            spec = operand.spec
+            theirs = addresses[spec.name]
+            is_in_place = theirs == out and spec.role == "term" and spec.is_matrix
+            if self._output.overlaps(out, operand, theirs) and not is_in_place:
                 raise InputError(f"out overlaps {operand.name}, which the kernel reads while it writes")
 
     def close(self) -> None:

@@ -46,9 +46,7 @@ class Program:
         cleanup.callback(own.destroy)
         main = cuda.Entry(module, launch, own, launch.cluster, launch.programmatic)
         self._steps = [(main, Block(launch.params, launch.problem))]
-        if (
-            repack := launch.repack
-        ):  # never programmatic: the last launch may still be reading the packed copies
+        if repack := launch.repack:  # never programmatic: the last launch may still read the packed copies
             self._steps.insert(0, (cuda.Entry(module, repack, own), Block(repack.params, launch.problem)))
         if any(entry.parameter_sizes() != block.sizes for entry, block in self._steps):
             raise InputError("kernel.cubin is another kernel's: its parameters are not those of launch.json")

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,7 @@ def written(folder="out"):
     return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file())
 
 
+@pytest.mark.sweep
 def test_a_search_for_triton_exports_its_leaders_unchanged(db):
     said = words(
         mmatune(
@@ -46,6 +48,7 @@ def test_a_search_for_triton_exports_its_leaders_unchanged(db):
         assert (config["num_stages"], config["derived"]["instr"]) == (ours["stages"], ours["instr"])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("options", "files", "said"),
     [
@@ -63,6 +66,7 @@ def test_each_format(db, options, files, said):
     assert written() == files
 
 
+@pytest.mark.sweep
 def test_all_puts_tritons_in_one_file_and_names_the_shape_that_it_lacks(db):
     said = words(mmatune("export", "--all", "--format", "triton", "--db", db, "--out", "out", status=1))
     document = json.loads(Path("out/triton.json").read_text())
@@ -72,6 +76,7 @@ def test_all_puts_tritons_in_one_file_and_names_the_shape_that_it_lacks(db):
         assert "64x16x256-u8 is left out: Triton cannot express" in text
 
 
+@pytest.mark.sweep
 def test_all_gives_any_other_format_a_folder_each(db):
     mmatune("export", "--all", "--format", "c", "--db", db, "--out", "out")
     folders = ["64x16x256-u8", "64x48x128-bf16-2", "64x48x128-bf16"]
@@ -82,6 +87,7 @@ def test_all_gives_any_other_format_a_folder_each(db):
     assert Path("out/left-out.txt").read_text() == ""
 
 
+@pytest.mark.sweep
 def test_the_folder_of_a_shape_that_is_now_left_out_stays_and_is_said_to_be_old(db):
     mmatune("export", "--all", "--format", "cutlass", "--db", db, "--out", "out")
     before = written()
@@ -94,33 +100,43 @@ def test_the_folder_of_a_shape_that_is_now_left_out_stays_and_is_said_to_be_old(
     assert Path("out/left-out.txt").read_text() == ""
 
 
+def refusal(*options, status=2):
+    said = mmatune("export", *options, "--out", "out", status=status).stderr
+    assert not Path("out").exists()
+    return " ".join(said.split())
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        (["--format", "tvm"], "'tvm'.*bundle, triton"),
+        (["--naming", "vllm"], "--naming .*triton"),
+        (["--format", "mlir", "--name", "x"], r"--name .*cutlass.* c\b"),
+        (["--format", "c", "--name", "a;b"], "'a;b'"),
+        (["--all", "--search", 1], "--all .*--search"),
+        (["--partial"], "--partial .*--all"),
+        (["--max-error", 1], "--max-error .*triton"),
+        (["--format", "mlir", "--max-error", "nan"], "nan"),
+    ],
+)
+def test_bad_options_are_refused_before_a_database_is_read(options, said):
+    assert re.search(said, refusal(*options))
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("options", "status", "said"),
     [
-        (["--format", "tvm"], 2, "the formats are bundle, triton"),
-        (["--naming", "vllm"], 2, "--naming is for --format triton"),
-        (["--format", "mlir", "--name", "x"], 2, "--name is for --format cutlass or c"),
-        (["--format", "c", "--name", "a;b"], 2, "bad name"),
-        (
-            ["--all", "--format", "c", "--name", "x" * 52],
-            2,
-            "52 characters, and may have 47 here: --all adds",
-        ),
-        (["--all", "--search", 1], 2, "--all takes every shape"),
-        (["--partial"], 2, "--all"),
-        (["--max-error", 1], 2, "--max-error is for --format triton"),
-        (["--format", "mlir", "--max-error", "nan"], 2, "nan"),
-        (["--search", 1, "--format", "triton", "--max-error", 0], 1, "Triton cannot keep the error budget"),
-        (["--dtype", "u8", "--format", "triton"], 1, "no integers but s8"),
+        (["--all", "--format", "c", "--name", "x" * 52], 2, "--name .*52.* 47"),
+        (["--search", 1, "--format", "triton", "--max-error", 0], 1, r"Triton .*0\.0e\+00.*--max-error"),
+        (["--dtype", "u8", "--format", "triton"], 1, "Triton .*s8.*u8"),
     ],
 )
-def test_refusals_write_nothing(db, options, status, said):
-    assert said in " ".join(
-        mmatune("export", *options, "--db", db, "--out", "out", status=status).stderr.split()
-    )
-    assert not Path("out").exists()
+def test_a_winner_that_is_refused_writes_nothing(db, options, status, said):
+    assert re.search(said, refusal(*options, "--db", db, status=status))
 
 
+@pytest.mark.sweep
 def test_max_error_accepts_a_triton_kernel_that_the_searchs_budget_rules_out():
     pins = "--set", "tile=64x16x64 warps=4x1 stages=3 family=wgmma promote_k=64", *TINY[2:]
     mmatune(
@@ -132,6 +148,7 @@ def test_max_error_accepts_a_triton_kernel_that_the_searchs_budget_rules_out():
     assert 1e-6 < shape["configs"][0]["rel_error"] < shape["max_error"] == 4e-6
 
 
+@pytest.mark.sweep
 def test_on_a_card_the_times_are_said_to_be_our_kernels(stub):
     search = ["search", "64x32x128", *SMALL, "--for", "triton", "--trials", 2, "--no-cublas", "--json"]
     result = result_of(spawn(stub.env, *search))

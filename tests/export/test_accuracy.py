@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from mmatune.errors import NoAnswerError
 from mmatune.export import write_export
 from mmatune.export.accuracy import ErrorBudget
-from mmatune.export.cutlass import cutlass_files
+from mmatune.export.cutlass.files import cutlass_files
 from mmatune.export.mlir.files import mlir_files
-from mmatune.export.triton.files import NAMINGS, PROMOTION, parse_naming, triton_files
+from mmatune.export.triton.naming import NAMINGS, PROMOTION, parse_naming
 from mmatune.export.triton.shortlist import shortlist
 from mmatune.export.triton.summation import summation
 from mmatune.isa.gpus import GPUS
@@ -25,7 +25,7 @@ from mmatune.problem import parse_problem
 from mmatune.verify.accuracy import Summation, relative_error
 from mmatune.verify.compare import draw
 from mmatune.verify.emulator import emulate
-from tests.export.winners import pinned
+from tests.export.winners import pinned, triton_export
 
 K = 2048
 SQUARE = "tile=128x128x128 warps=8x1 stages=3"
@@ -50,7 +50,7 @@ def tuned(dtype, settings, budget, gpu="h100", shape=f"512x512x{K}", inputs=None
 
 
 def first_config(budget, *naming):
-    return json.loads(triton_files([budget], *naming).files["triton.json"])["shapes"][0]["configs"][0]
+    return json.loads(triton_export([budget], *naming).files["triton.json"])["shapes"][0]["configs"][0]
 
 
 def imported(export, folder):
@@ -75,6 +75,7 @@ def test_an_fp8_config_carries_a_promotion_that_keeps_the_budget(settings, budge
     assert config["rel_error"] == error("e4m3", expected)
 
 
+@pytest.mark.sweep
 def test_a_budget_beyond_wgmma_moves_the_config_to_mma():
     config = first_config(tuned("e4m3", f"{EMULATED} promote_k=never", error("e4m3", 32) / 2))
     assert (config["derived"]["family"], PROMOTION in config["kwargs"]) == ("mma", False)
@@ -87,6 +88,7 @@ def test_with_room_in_the_budget_a_dropped_split_is_only_stated(budget):
     assert (PROMOTION in config["kwargs"], config["rel_error"]) == (False, error("e4m3"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("naming", [*NAMINGS, "BM,BN,BK,G"])
 @pytest.mark.parametrize("settings", ["promote_k=never", "promote_k=128", "promote_k=never split_k=4"])
 def test_16_bit_configs_have_four_names_and_the_plain_sums_error(naming, settings):
@@ -100,6 +102,7 @@ def test_block_scales_are_applied_often_enough():
     assert (config["kwargs"]["BLOCK_SIZE_K"], config["rel_error"]) == (64, budget.limit)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("dtype", "settings", "options"),
     [
@@ -113,9 +116,10 @@ def test_triton_is_refused_where_no_config_keeps_the_budget(dtype, settings, opt
     budget = tuned(dtype, settings, "its own", **options)
     plain = error(dtype, family="mma", **options)
     with pytest.raises(NoAnswerError, match=rf"^Triton .* {plain:.1e}.* {budget.limit:.1e}.*--max-error"):
-        triton_files([budget])
+        triton_export([budget])
 
 
+@pytest.mark.sweep
 def test_the_error_is_judged_on_the_searchs_distribution():
     settings = f"{SQUARE} promote_k=never split_k=16"
     loose = error("e4m3", inputs="normal")
@@ -123,6 +127,7 @@ def test_the_error_is_judged_on_the_searchs_distribution():
     assert first_config(tuned("e4m3", settings, loose))["max_num_imprecise_acc"] == 128
 
 
+@pytest.mark.sweep
 def test_on_the_users_tensors_the_higher_ratio_to_the_winners_sum_decides():
     settings = f"{SQUARE} promote_k=never split_k=4"
     ratio = error("e4m3", inputs="uniform") / error("e4m3", split_k=4, inputs="uniform")
@@ -131,9 +136,10 @@ def test_on_the_users_tensors_the_higher_ratio_to_the_winners_sum_decides():
     assert (config["max_num_imprecise_acc"], config["rel_error"]) == (None, pytest.approx(estimate))
     tight = tuned("e4m3", settings, 0.99 * estimate, inputs=FILES)
     assert first_config(tight)["max_num_imprecise_acc"] == 128
-    assert any("estimate" in note for note in triton_files([tight]).notes)
+    assert any("estimate" in note for note in triton_export([tight]).notes)
 
 
+@pytest.mark.sweep
 def test_on_the_users_tensors_a_16_bit_export_is_refused_only_below_the_plain_sums_error():
     settings = f"{SQUARE} promote_k=128"
     assert (
@@ -153,7 +159,7 @@ def test_the_module_and_the_json_agree_and_all_configs_keeps_every_budget(tmp_pa
         tuned("bf16", "tile=128x64x64 warps=4x1 stages=3 promote_k=never", None, shape="256x256x256"),
         tuned("bf16", "tile=64x64x16 warps=4x1 stages=3 promote_k=never", None, shape="128x128x128"),
     ]
-    export = triton_files(budgets)
+    export = triton_export(budgets)
     module, document = imported(export, tmp_path), json.loads(export.files["triton.json"])
     names = "kwargs", "num_warps", "num_stages", "num_ctas"
     written = [[{name: c[name] for name in names} for c in shape["configs"]] for shape in document["shapes"]]
@@ -225,6 +231,7 @@ def mlir(budget):
     return [" ".join(text.decode().replace("//", "").split()) for text in mlir_files(budget).files.values()]
 
 
+@pytest.mark.sweep
 def test_mlir_carries_the_promotion_or_says_what_the_loop_must_do():
     layouts, op = mlir(tuned("e4m3", f"{SQUARE} promote_k=never split_k=4", error("e4m3", 512)))
     assert "maxNumImpreciseAcc = 128 " in layouts and f"{error('e4m3', 128):.1e}" in layouts
@@ -260,12 +267,12 @@ def test_tritons_own_ptx_has_the_error_that_the_export_states(
 ):
     budget = tuned(dtype, settings, budget, shape="64x32x1024", out_dtype="f32", **options)
     problem, arch = budget.result.problem, budget.result.target.arch
-    export = triton_files([budget], NAMINGS["inductor"])
+    export = triton_export([budget], NAMINGS["inductor"])
     (config,) = imported(export, tmp_path)["CONFIGS"][64, 32, 1024]
     assert config.kwargs.get(PROMOTION) == promotion
 
     kernel, rng = real.compiled(problem, arch, config), np.random.default_rng(1)
-    sums, errors = summation(problem, budget.gpu, shortlist(budget)[0].config), []
+    sums, errors = summation(problem, budget.gpu, shortlist(budget).configs[0].config), []
     for distribution in ("normal", "uniform"):
         a, b = (draw(rng, (rows, 1024), TYPES[dtype], distribution) for rows in (64, 32))
         run = emulate(kernel.asm["ptx"], real.launch(problem, arch, config, kernel), inputs=(a, b.T))
@@ -281,7 +288,7 @@ def test_tritons_own_ptx_has_the_error_that_the_export_states(
 @pytest.mark.heavy
 def test_a_kernel_that_would_lose_the_promotion_is_refused_by_triton(real, tmp_path):
     def config(dtype):
-        export = triton_files([tuned(dtype, f"{SQUARE} promote_k=128", None)], NAMINGS["inductor"])
+        export = triton_export([tuned(dtype, f"{SQUARE} promote_k=128", None)], NAMINGS["inductor"])
         return imported(export, tmp_path)["ALL_CONFIGS"][0]
 
     real.bind(real.unpromoted, "sm_90a", config("bf16"), 0)

@@ -111,6 +111,7 @@ def assert_matches_numpy(folder, name, suffix):
     np.testing.assert_allclose(got, np.maximum(expected, 0) if problem.relu else expected, 0, tolerance)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("suffix", ["direct", "replayed"])
 @pytest.mark.parametrize("name", PLANS)
 def test_a_launch_and_a_graph_of_one_match_numpy(folder, run, name, suffix):
@@ -118,11 +119,13 @@ def test_a_launch_and_a_graph_of_one_match_numpy(folder, run, name, suffix):
     assert_matches_numpy(folder, name, suffix)
 
 
+@pytest.mark.sweep
 def test_the_manuals_example_runs(folder, run):
     assert run.statuses["example"] == 0
     assert_matches_numpy(folder, "gemm", "example")
 
 
+@pytest.mark.sweep
 def test_only_the_product_is_clustered_or_programmatic_and_nothing_refused_is_launched(run):
     launches = [entry for entry in run.log("cuLaunchKernelEx") if not entry["captured"]]
     product, repack = "mmatune_gemm", PLANS["Fused"].launch().repack.entry
@@ -134,6 +137,7 @@ def test_only_the_product_is_clustered_or_programmatic_and_nothing_refused_is_la
     ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", PLANS)
 def test_bad_cubins_and_pointers_are_refused(run, name):
     statuses = run.statuses[name]
@@ -142,6 +146,7 @@ def test_bad_cubins_and_pointers_are_refused(run, name):
     assert statuses["misaligned"] == statuses["null"] == [INVALID_VALUE] * len(fields(PLANS[name]))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("card", "status"),
     [(CARDS["sm_89"], NO_BINARY_FOR_GPU), ({"cuda_version": 12080}, REQUIRES_NEWER_DRIVER)],
@@ -173,5 +178,6 @@ def test_parameters_that_our_kernels_lack_compile_too(tmp_path):
 
 @pytest.mark.parametrize("name", ["", "2nd", "_x", "x_", "a__b", "a b", "a;", "../x", "é", "x\n", "x" * 65])
 def test_a_name_must_be_an_identifier(name):
-    with pytest.raises(InputError, match="C identifier"):
+    with pytest.raises(InputError) as refusal:
         c_files(winner(PLANS["f64"]), kernel_for(PLANS["f64"]), name)
+    assert repr(name[:64]) in str(refusal.value)

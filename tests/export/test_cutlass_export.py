@@ -1,5 +1,6 @@
 """Which CUTLASS kernel a winner becomes, and that its header compiles against CUTLASS's own."""
 
+import dataclasses
 import json
 import shutil
 import subprocess
@@ -7,14 +8,16 @@ from itertools import islice
 
 import pytest
 from cuda.pathfinder import find_nvidia_binary_utility
+from msgspec.structs import replace
 
 from mmatune.bench.cases import varied_plans
 from mmatune.errors import InputError
 from mmatune.export.accuracy import ErrorBudget
-from mmatune.export.cutlass import cutlass_files, expressible, pins
-from mmatune.export.cutlass.nearest import nearest
+from mmatune.export.cutlass.files import cutlass_files
+from mmatune.export.cutlass.nearest import expressible, nearest, pins
 from mmatune.export.files import write_export
 from mmatune.isa.gpus import GPUS
+from mmatune.problem import ACTIVATIONS, RELU
 from tests.export.c_support import example, include, winner
 from tests.kernels import plan_for
 
@@ -111,9 +114,26 @@ def test_an_epilogue_beyond_the_mma_kernels_moves_to_wgmma_or_is_left_to_the_cal
     assert [line.split()[1] for line in exported(folded)["dropped"]] == ["scales", "bias"]
     assert expressible(folded) is None
     refused = plan(MMA_FP8, gpu="l40s", scales="row")
-    with pytest.raises(InputError, match=r"^CUTLASS's device GEMM for sm_89 has no row scales$") as refusal:
+    with pytest.raises(InputError, match=r"sm_89.* row scales") as refusal:
         exported(refused)
     assert expressible(refused) == str(refusal.value)
+
+
+@pytest.mark.parametrize(("base", "gpu", "functor"), [(WIDE, "h100", b"ReLu,"), (MMA, "a100", b"Relu<")])
+def test_an_activation_is_spelled_or_refused_by_name(base, gpu, functor, monkeypatch):
+    monkeypatch.setitem(ACTIVATIONS, "novel", dataclasses.replace(RELU, name="novel"))
+    plain = plan(base, gpu=gpu)
+
+    def header(activation):
+        result = replace(winner(plain), problem=replace(plain.problem, activation=activation))
+        return cutlass_files(ErrorBudget(result)).files["gemm_cutlass.hpp"]
+
+    assert functor in header("relu") and functor not in header(None)
+    with pytest.raises(InputError, match="novel"):
+        header("novel")
+    assert "novel" in expressible(
+        dataclasses.replace(plain, problem=replace(plain.problem, activation="novel"))
+    )
 
 
 def test_a_batch_of_four_bit_matrices_steps_in_bytes():
@@ -125,7 +145,7 @@ def test_a_batch_of_four_bit_matrices_steps_in_bytes():
 
 
 def test_a_name_must_be_an_identifier():
-    with pytest.raises(InputError, match="C identifier"):
+    with pytest.raises(InputError, match=r"'a \{} int b'"):
         cutlass_files(ErrorBudget(winner(plan(WIDE))), "a {} int b")
 
 

@@ -51,7 +51,7 @@ def test_what_a_dialect_lacks_is_said(dtype, gpu, settings, written, said):
 
 
 def test_a_problem_that_no_dialect_has_is_refused():
-    with pytest.raises(NoAnswerError, match=r"one element type.*no integers but s8"):
+    with pytest.raises(NoAnswerError, match=r"nvgpu\.mma\.sync.*tl\.dot.*s8 and u8"):
         texts("s8", "a100", "family=mma", b_dtype="u8")
 
 

@@ -11,24 +11,24 @@ from mmatune.errors import InputError, NoAnswerError
 from mmatune.export import write_export
 from mmatune.export.accuracy import ErrorBudget
 from mmatune.export.mlir.files import mlir_files
-from mmatune.export.triton.files import NAMINGS, PROMOTION, parse_naming, triton_files
 from mmatune.export.triton.layouts import TRITON_VERSION, TritonConfig, derive, refusal
+from mmatune.export.triton.naming import NAMINGS, PROMOTION, parse_naming
 from mmatune.export.triton.shortlist import shortlist
 from mmatune.isa.gpus import GPUS
 from mmatune.isa.types import TYPES
 from mmatune.problem import parse_problem
-from tests.export.winners import pinned, result_for, sampled
+from tests.export.winners import pinned, result_for, sampled, triton_export
 
 CUBE = parse_problem("4096x4096x4096")
 FP8 = parse_problem("4096x4096x4096", "e4m3")
 
 
 def exported(results, *naming):
-    return triton_files(list(map(ErrorBudget, results)), *naming)
+    return triton_export(map(ErrorBudget, results), *naming)
 
 
 def listed(result):
-    return shortlist(ErrorBudget(result))
+    return shortlist(ErrorBudget(result)).configs
 
 
 def entries(export):
@@ -151,6 +151,7 @@ def test_leaders_that_become_one_config_are_listed_once_in_their_order():
     assert configs == [(128, 256, 64), (128, 128, 64)]
 
 
+@pytest.mark.sweep
 def test_any_leader_maps_to_powers_of_two_that_fit_and_one_of_tritons_own_to_itself():
     for result in sampled(0, None, leaders=2):
         for config, derived, _ in listed(result):
@@ -188,7 +189,7 @@ def test_namings(naming, keys):
     ],
 )
 def test_bad_namings(naming):
-    with pytest.raises(InputError, match="unknown naming"):
+    with pytest.raises(InputError, match=re.escape(repr(naming))):
         parse_naming(naming)
 
 
@@ -197,17 +198,16 @@ def test_the_module_is_keyed_by_shape_and_its_comments_stay_comments(tmp_path, m
         sys.modules, "triton", types.SimpleNamespace(Config=lambda kwargs, **rest: kwargs | rest)
     )
     skinny = pinned(parse_problem("16x1280x1024"), "h100", "tile=128x128x64 stages=3")
-    skinny = replace(skinny, target=replace(skinny.target, gpu="card\nraise SystemExit\r\0"))
+    skinny = replace(skinny, target=replace(skinny.target, gpu="{{ card }} {% %s\nraise SystemExit\r\0"))
     results = [skinny, *(pinned(problem, "h100", "tile=128x128x64 stages=3") for problem in (CUBE, FP8))]
     module = imported(exported(results), tmp_path)
+    assert "{{ card }} {% %s" in (tmp_path / "triton_configs.py").read_text()
     cubes = [(4096, 4096, 4096, f"{dtype} -> bf16") for dtype in ("bf16", "e4m3")]
     assert list(module["CONFIGS"]) == list(module["MAX_NUM_IMPRECISE_ACC"]) == [(16, 1280, 1024), *cubes]
     assert module["ALL_CONFIGS"] == module["CONFIGS"][16, 1280, 1024]
 
 
-@pytest.mark.parametrize(
-    ("dtype", "gpu", "reason"), [("u8", "h100", "no integers but s8"), ("f64", "l40s", "f64")]
-)
+@pytest.mark.parametrize(("dtype", "gpu", "reason"), [("u8", "h100", "s8.*u8"), ("f64", "l40s", "f64")])
 def test_a_problem_that_triton_lacks_is_refused(dtype, gpu, reason):
     with pytest.raises(NoAnswerError, match=reason):
         exported([pinned(parse_problem("256x256x256", dtype), gpu, "stages=3")])
@@ -260,14 +260,14 @@ def check_against_triton(real, result, folder):
     sys.modules["triton"]._C.libtriton.nvidia.load_dialects(context)
     parsed = str(ir.parse_mlir_module(str(folder / "layouts.ttgir"), context))
     assert accumulator in parsed
-    assert re.findall(r"maxNumImpreciseAcc = (\d+)", parsed) == [str(promote)] * bool(promote)
+    assert re.findall(r"maxNumImpreciseAcc = (\d+)", parsed) == ([str(promote)] if promote else [])
     return family, promote
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("seed", "consumer"), [(0, "triton"), (1, None)])
-def test_triton_derives_what_both_exports_say(real, tmp_path, seed, consumer):
-    seen = {check_against_triton(real, result, tmp_path)[0] for result in sampled(seed, consumer)}
+@pytest.mark.parametrize(("seed", "compiler"), [(0, "triton"), (1, None)])
+def test_triton_derives_what_both_exports_say(real, tmp_path, seed, compiler):
+    seen = {check_against_triton(real, result, tmp_path)[0] for result in sampled(seed, compiler)}
     assert seen == {"wgmma", "mma"}
 
 

@@ -4,6 +4,8 @@ import random
 
 from mmatune.config import parse_pins
 from mmatune.export.compilers import limits_of
+from mmatune.export.triton.files import triton_files
+from mmatune.export.triton.shortlist import shortlist
 from mmatune.isa.gpus import GPUS
 from mmatune.problem import parse_problem
 from mmatune.records import Counts, Leader, Result, Target
@@ -28,18 +30,22 @@ def result_for(problem, gpu, configs, consumer=None):
     )
 
 
+def triton_export(budgets, *naming):
+    return triton_files([shortlist(budget) for budget in budgets], *naming)
+
+
 def pinned(problem, gpu, *settings):
     """Its leaders are the plainest legal configs that have these settings."""
     configs = [next(Space(problem, GPUS[gpu], parse_pins([each])).walk()) for each in settings]
     return result_for(problem, gpu, configs)
 
 
-def sampled(seed, consumer, leaders=1):
+def sampled(seed, compiler, leaders=1):
     """A result with random leaders for each card and type. The layouts take turns."""
     rng = random.Random(seed)
     for gpu, types in TRITON_TYPES.items():
         for index, (dtype, options) in enumerate(types):
             a_layout, b_layout = LAYOUTS[(seed + index) % len(LAYOUTS)]
             problem = parse_problem("1024x768x2048", dtype, a_layout=a_layout, b_layout=b_layout, **options)
-            space = Space(problem, GPUS[gpu], {}, consumer=limits_of(consumer, problem, GPUS[gpu]))
-            yield result_for(problem, gpu, [space.sample(rng) for _ in range(leaders)], consumer)
+            space = Space(problem, GPUS[gpu], {}, consumer=limits_of(compiler, problem, GPUS[gpu]))
+            yield result_for(problem, gpu, [space.sample(rng) for _ in range(leaders)], compiler)

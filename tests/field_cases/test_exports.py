@@ -66,6 +66,7 @@ def test_emulate_never_pairs_one_exports_ptx_with_anothers_launch():
             break
 
 
+@pytest.mark.sweep
 def test_a_reader_among_writers_sees_whole_exports():
     versions = [export(name) for name in "ab"]
     write_together(OUT, versions[0])

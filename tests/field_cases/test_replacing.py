@@ -1,4 +1,4 @@
-"""A command replaces only a file of the kind that it writes, unless it is forced."""
+"""Unless it is forced, a command replaces only a file of its own kind, and an export only an unedited one."""
 
 import gzip
 import json
@@ -13,12 +13,13 @@ import mmatune as package
 from mmatune.analysis import kernel_files as foreign
 from mmatune.bundle import FILES
 from mmatune.errors import InputError
+from mmatune.export import Export, write_export
 from mmatune.export import exporter as exports
 from mmatune.files import Kind, Output
 from mmatune.store import selection as stored
 from mmatune.tune import single
 from tests.cli import TINY, mmatune
-from tests.loaded.bundles import edit, released_bundle
+from tests.loaded.bundles import edit, released_bundle, without_digests
 from tests.store.test_released_formats import VERSION_1, VERSION_2
 
 NAMES = {
@@ -32,14 +33,23 @@ KERNEL = "gemm/kernel.ptx", "gemm/launch.json"
 NOTES = Kind.matching("notes", rb"notes")
 
 
-@pytest.fixture(scope="module")
-def db(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("replacing")
+def searched(folder, *settings):
     (folder / "s.csv").write_text("m,n,k\n64,16,64\n")
     mmatune(
-        "search", "--shapes", folder / "s.csv", *TINY, "--trials", 1, "--predict", "--db", folder / "t.db"
+        "search", "--shapes", folder / "s.csv", *settings, "--trials", 1, "--predict", "--db", folder / "t.db"
     )
     return folder / "t.db"
+
+
+@pytest.fixture(scope="module")
+def db(tmp_path_factory):
+    return searched(tmp_path_factory.mktemp("replacing"), *TINY)
+
+
+@pytest.fixture(scope="module")
+def other(tmp_path_factory):
+    """Another winner of the same problem."""
+    return searched(tmp_path_factory.mktemp("other"), "--set", "family=mma tile=32x16x32 warps=1x1 stages=4")
 
 
 def snapshot():
@@ -66,14 +76,25 @@ def theirs(path):
     return path
 
 
-@pytest.mark.parametrize(
-    ("format_", "name"), [(each, name) for each, names in NAMES.items() for name in names]
-)
-@pytest.mark.parametrize("every", [False, True])
-def test_export_keeps_somebodys_own_file(db, monkeypatch, format_, name, every):
-    export = "export", *["--all"] * every, "--format", format_, "--db", db, "--out", "out"
+def command_and_file(db, format_, name, every):
+    export = "export", "--format", format_, "--db", db, "--out", "out"
     if every and format_ != "triton":
         name = f"64x16x64-bf16/{name.replace('gemm', 'gemm_64x16x64_bf16')}"
+    return (*export, "--all") if every else export, name
+
+
+EACH_FILE = [
+    pytest.param(each, name, marks=() if name == names[0] else pytest.mark.sweep)
+    for each, names in NAMES.items()
+    for name in names
+]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("format_", "name"), EACH_FILE)
+@pytest.mark.parametrize("every", [False, True])
+def test_export_keeps_somebodys_own_file(db, monkeypatch, format_, name, every):
+    export, name = command_and_file(db, format_, name, every)
     own = theirs(f"out/{name}").read_bytes()
     with monkeypatch.context() as patch:
         patch.setattr(exports, "ErrorBudget", None)  # where the slow work starts
@@ -84,9 +105,37 @@ def test_export_keeps_somebodys_own_file(db, monkeypatch, format_, name, every):
     mmatune(*export)
 
 
+@pytest.mark.parametrize(("format_", "name"), EACH_FILE)
+@pytest.mark.parametrize("every", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_export_replaces_another_export_only_if_it_is_unedited(db, other, format_, name, every):
+    export, name = command_and_file(db, format_, name, every)
+    path = Path("out", name)
+    mmatune(*(other if word == db else word for word in export))
+    earlier = path.read_bytes()
+    mmatune(*export)
+    ours = path.read_bytes()
+    assert ours != earlier
+
+    middle = len(ours) // 2
+    for edited in (ours + b"\n", ours[:middle] + bytes([ours[middle] ^ 1]) + ours[middle + 1 :]):
+        path.write_bytes(edited)
+        said = refused(*export)
+        assert name in said and "--force" in said
+    mmatune(*export, "--force")
+    assert path.read_bytes() == ours
+
+
 def test_the_list_of_shapes_left_out_is_guarded_too(db):
-    theirs("out/left-out.txt")
-    assert "left-out.txt" in refused("export", "--all", "--db", db, "--out", "out")
+    export, path = ("export", "--all", "--db", db, "--out", "out"), Path("out/left-out.txt")
+    write_export(path.parent, Export({path.name: b"1x1x1-u8 is left out: it is\n"}))
+    written = path.read_text()
+    path.write_text(written.replace("it is", "we do not need it"))
+    assert path.name in refused(*export)
+    path.write_text(written)
+    mmatune(*export)
+    assert path.read_text() == ""
+    theirs(path)
+    assert path.name in refused(*export)
 
 
 @pytest.mark.parametrize("format_", ["c", "cutlass"])
@@ -96,38 +145,68 @@ def test_the_longest_name_does_not_disguise_our_own_files(db, format_):
 
 
 @pytest.mark.parametrize("release", [VERSION_1, VERSION_2])
-def test_a_bundle_of_an_earlier_release_is_ours(db, release):
+def test_a_bundle_of_an_earlier_release_is_kept(db, release):
     released_bundle(Path("out"), release)
-    mmatune("export", "--db", db, "--out", "out")
+    assert "best.json" in refused("export", "--db", db, "--out", "out")
+    mmatune("export", "--db", db, "--out", "out", "--force")
     assert "sha256" in json.loads(Path("out/best.json").read_text())
 
 
-def test_whatever_else_the_last_release_wrote_is_ours(db):
+@pytest.mark.sweep
+def test_the_last_releases_exports_have_no_digests_and_are_kept_and_its_page_is_ours(db):
     written = json.loads(gzip.decompress((VERSION_2 / "exports.json.gz").read_bytes()))
     for name, text in written.items():
         Path(name).write_text(text)
-    for format_ in NAMES:
-        mmatune("export", "--format", format_, "--db", db, "--out", ".")
-    mmatune("export", "--all", "--db", db, "--out", ".")
+    for *options, name in (
+        *(("--format", format_, names[0]) for format_, names in NAMES.items() if format_ != "bundle"),
+        ("--all", "left-out.txt"),
+    ):
+        export = "export", *options, "--db", db, "--out", "."
+        assert name in refused(*export)
+        mmatune(*export, "--force")
     mmatune("report", "--db", db, "--html", "page.html")
-    assert (
-        len(written) == 9 and [name for name, text in written.items() if Path(name).read_text() == text] == []
-    )
+    assert len(written) == 9 and all(Path(name).read_text() != text for name, text in written.items())
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_a_file_of_a_bundle_that_was_edited_is_its_editors(db, name):
+@pytest.mark.parametrize("command", ["export", pytest.param("emit", marks=pytest.mark.sweep)])
+def test_an_edit_that_was_made_loadable_is_kept_and_named(db, command):
+    source = ("--db", db) if command == "export" else ("64x16x64", *TINY)
+    mmatune(command, *source, "--out", "out")
+    ptx = Path("out/kernel.ptx")
+    ptx.write_text(ptx.read_text() + "// mine\n")
+    without_digests(ptx.parent)
+    assert "kernel.ptx" in refused(command, *source, "--out", "out")
+    Path("out/best.json").unlink()
+    assert "kernel.ptx" in refused(command, *source, "--out", "out")
+
+
+def test_a_note_in_best_json_is_kept(db):
     mmatune("export", "--db", db, "--out", "out")
-    path = Path("out", name)
-    if name == "best.json":
-        edit(path, lambda best: best["results"][0]["config"].update(stages=99))
-    else:
-        path.write_bytes(path.read_bytes() + b"\n")
-    assert name in refused("export", "--db", db, "--out", "out")
-    path.unlink()
-    mmatune("export", "--db", db, "--out", "out")
+    edit(Path("out/best.json"), lambda best: best["results"][0].update(notes={"ours": "shipped"}))
+    said = refused("export", "--db", db, "--out", "out")
+    assert [name for name in FILES if name in said] == ["best.json"]
 
 
+@pytest.mark.parametrize(("format_", "record"), [("bundle", "best.json"), ("c", "gemm_kernel.h")])
+def test_files_whose_digests_are_gone_are_replaced_only_by_the_same_bytes(db, other, format_, record):
+    export = "export", "--format", format_, "--out", "out", "--db"
+    mmatune(*export, db)
+    before = snapshot()
+    Path("out", record).unlink()
+    assert "kernel.cubin" in refused(*export, other)
+    mmatune(*export, db)
+    assert snapshot() == before
+
+
+def test_a_refusal_of_many_files_names_some_and_counts_the_rest():
+    files = {f"{number}.txt": b"ours" for number in range(30)}
+    for name in files:
+        theirs(name)
+    with pytest.raises(InputError, match=r"0\.txt.* 7\.txt, 22 more"):
+        write_export(Path(), Export(files))
+
+
+@pytest.mark.sweep
 def test_an_export_that_was_killed_midway_is_not_taken_for_an_edit(db):
     mmatune("emit", "64x16x128", *TINY, "--out", "out")
     mmatune("export", "--db", db, "--out", "out/.mmatune-pending")
@@ -217,6 +296,6 @@ def test_an_empty_file_is_free_and_one_that_appears_meanwhile_is_kept():
     output.write(b"notes 1")
     output.write(b"notes 2")
     path.write_text("theirs")
-    with pytest.raises(InputError, match="it is not notes"):
+    with pytest.raises(InputError, match=r"notes\.txt.*--force"):
         output.write(b"notes 3")
     assert snapshot() == {path: b"theirs"}

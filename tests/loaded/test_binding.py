@@ -47,6 +47,8 @@ def test_the_digests_are_as_the_manual_defines_them(bundle):
     subject = {"problem": result["problem"] | {"alpha": 2}, "config": result["config"]}
     contents = {name: (bundle / name).read_bytes() for name in FILES}
     contents["best.json"] = json.dumps(subject, sort_keys=True, separators=(",", ":")).encode()
+    own = best["sha256"].pop("self")
+    assert own == hashlib.sha256((bundle / "best.json").read_text().replace(own, "").encode()).hexdigest()
     assert best["sha256"] == {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
     assert best["format"] == 1
 
@@ -69,7 +71,8 @@ def test_a_digest_names_the_file_of_another_config(made, bundle, other, name):
 )
 def test_the_problem_and_the_config_are_bound_too(bundle, change):
     edit(bundle / "best.json", change)
-    assert "best.json's problem or config differs" in refusal(bundle)
+    said = refusal(bundle)
+    assert "SHA-256" in said and [name for name in FILES if name in said] == ["best.json"]
 
 
 def test_best_json_may_be_reformatted_and_annotated(bundle):
@@ -132,6 +135,7 @@ def changed(launch, path):
     return copy
 
 
+@pytest.mark.sweep
 def test_no_number_that_a_kernel_depends_on_can_change():
     fields = set()
     for case in RELEASED[::3]:
@@ -162,6 +166,7 @@ def test_a_config_that_no_kernel_has_is_one_line():
     assert verdict(case | {"config": case["config"] | {"tile": [1, 1, 1], "warps": [64, 64]}})
 
 
+@pytest.mark.sweep
 def test_emulate_runs_an_edited_ptx_and_explains_a_launch_of_another_config(made, bundle):
     files = bundle / "kernel.ptx", bundle / "launch.json"
     files[0].write_text(files[0].read_text() + "// mine\n")
@@ -170,6 +175,7 @@ def test_emulate_runs_an_edited_ptx_and_explains_a_launch_of_another_config(made
     assert "workspace_bytes" in mmatune("emulate", *files, status=1).stderr
 
 
+@pytest.mark.sweep
 def test_run_keeps_the_launch_of_another_config_off_the_card(stub, made, bundle):
     ptx = bundle / "kernel.ptx"
     assert "workspace_bytes" in spawn(stub.env, "run", ptx, made["splits"] / "launch.json", status=2).stderr

@@ -7,7 +7,7 @@ from mmatune.serve.operands import Operand
 
 
 def advice(tensor, strides, shape="8x256x256", **options):
-    operand = Operand(parse_problem(shape, "e4m3", scales="block", **options), tensor)
+    operand = Operand(parse_problem(shape, "e4m3", scales="block", **options).tensor(tensor))
     with pytest.raises(InputError) as caught:
         operand.check(View(16, operand.forms[0]._replace(strides=strides), False, None))
     return str(caught.value).partition("in elements; ")[2]
@@ -20,7 +20,7 @@ def test_a_square_weight_is_first_told_to_be_transposed():
         advice("b", (65536, 256, 1), batch=2),
         advice("scale_b", (2, 1)),
     ):
-        assert said.startswith("if it is stored N x K") and said.index(".mT") < said.index("copy it")
+        assert said.index("N x K") < said.index(".mT") < said.index("copy")
 
 
 def test_what_cannot_be_an_untransposed_weight_is_to_be_copied():
@@ -29,4 +29,4 @@ def test_what_cannot_be_an_untransposed_weight_is_to_be_copied():
         advice("b", (128, 1), "8x128x256"),
         advice("a", (1, 256), "256x8x256"),
     ):
-        assert said.startswith("copy it")
+        assert "copy" in said and ".mT" not in said

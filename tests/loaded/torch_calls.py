@@ -17,9 +17,7 @@ from examples import linear
 from mmatune.runtime import driver
 from tests.loaded import producer
 from tests.loaded.bundles import MMA, WGMMA
-from tests.loaded.calls import FP8, NIBBLES, context, load
-
-__all__ = ["context", "load"]
+from tests.loaded.calls import FP8, NIBBLES
 
 
 def host_bytes(storage):

@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from mmatune.arithmetic import round_up
 from mmatune.config import DEFAULTS, KNOBS, Config
-from mmatune.problem import Problem
+from mmatune.isa.types import FP8
+from mmatune.problem import Problem, TensorSpec
 
 VECTOR_BYTES = 16  # of the widest load, and what TMA needs
-_LEADING = {"a": "lda", "b": "ldb", "c": "ldd"}
 
 _ONE_LOOP = "CUTLASS has one order of its main loop"
 _FIXED = dict.fromkeys(("unroll", "commit_k", "in_flight", "release", "overlap", "a_from"), _ONE_LOOP) | {
@@ -26,15 +26,26 @@ def power_below(value: int) -> int:
     return 1 << value.bit_length() - 1
 
 
-def alignment(problem: Problem, tensor: str) -> int:
+def is_fast_accum(problem: Problem, config: Config) -> bool:
+    return problem.a in FP8 and config.promote_k is None
+
+
+def splits_k(config: Config) -> bool:
+    return config.stream_k or config.split_k > 1
+
+
+def _vector(tensor: TensorSpec) -> int:
+    return 8 * VECTOR_BYTES // tensor.dtype.bits
+
+
+def alignment(tensor: TensorSpec) -> int:
     """In elements, up to a vector. CUTLASS holds a row's length to it, as well as the distance between rows."""
-    vector = 8 * VECTOR_BYTES // problem.tensor(tensor).dtype.bits
-    every = problem.tensor(tensor).stored_shape[1] | problem.tensor(tensor).leading | vector
+    every = tensor.inner.size | tensor.leading | _vector(tensor)
     return every & -every
 
 
-def alignment_bytes(problem: Problem, tensor: str) -> int:
-    return alignment(problem, tensor) * problem.tensor(tensor).dtype.bits // 8
+def alignment_bytes(tensor: TensorSpec) -> int:
+    return alignment(tensor) * tensor.dtype.bits // 8
 
 
 class Draft:
@@ -88,18 +99,19 @@ class Draft:
         problem, name = self.problem, letter.lower()
         if (extent := getattr(problem, name)) % multiple:
             padded = round_up(extent, multiple)
-            short = [
-                t
-                for t in "abc"
-                if problem.tensor(t).contiguous == letter and problem.tensor(t).leading <= padded
-            ]
+            short = {
+                tensor.leading_field: None
+                for tensor in problem.tensors.values()
+                if tensor.leading_field and tensor.contiguous == letter and tensor.leading <= padded
+            }
             line = f"{letter} = {extent} must be padded with zeros to {padded}: {why}"
-            self.restate(line, **{name: padded}, **{_LEADING[tensor]: None for tensor in short})
+            self.restate(line, **{name: padded}, **short)
 
-    def align(self, tensor: str, why: str) -> None:
-        """Pads the rows of "a", "b" or "c" to whole vectors."""
-        vector = 8 * VECTOR_BYTES // self.problem.tensor(tensor).dtype.bits
-        self.pad_extent(self.problem.tensor(tensor).contiguous, vector, why)
-        if (leading := self.problem.tensor(tensor).leading) % vector:
-            name, padded = _LEADING[tensor], round_up(leading, vector)
-            self.restate(f"{name} = {leading} must be padded to {padded}: {why}", **{name: padded})
+    def align(self, name: str, why: str) -> None:
+        """Pads a matrix's rows to whole vectors."""
+        tensor = self.problem.tensor(name)
+        self.pad_extent(tensor.contiguous, vector := _vector(tensor), why)
+        field, leading = tensor.leading_field, self.problem.tensor(name).leading
+        if field and leading % vector:
+            padded = round_up(leading, vector)
+            self.restate(f"{field} = {leading} must be padded to {padded}: {why}", **{field: padded})

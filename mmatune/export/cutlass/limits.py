@@ -18,11 +18,10 @@ from mmatune.isa.instructions import WGMMA_M
 from mmatune.plan import Plan, WarpPlan
 from mmatune.problem import Problem
 from mmatune.search.limits import CompilerLimits
-from mmatune.verify.rules import RULES, Rule, rule
+from mmatune.verify.rules import Rule, named, rule
 
 _GEOMETRY = ("instr", "warps", "tile_mn", "tile_k")
-_FORM = ("family", "instruction", "warpgroups", "tile_divisibility", "tile_depth")
-_OF_FORM = [each for each in RULES if each.name in _FORM]
+_OF_FORM = named("family", "instruction", "warpgroups", "tile_divisibility", "tile_depth")
 _ORDER = ("raster", "group")
 _GROUPS = (1, 2, 4, 8)
 

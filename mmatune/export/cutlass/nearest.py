@@ -6,6 +6,7 @@ from mmatune.config import Config
 from mmatune.errors import InputError
 from mmatune.export.cutlass import sm80, sm90
 from mmatune.export.cutlass.draft import PINS, Draft
+from mmatune.export.cutlass.spelling import functors
 from mmatune.isa.gpus import Gpu
 from mmatune.isa.instructions import shapes
 from mmatune.isa.types import FP8
@@ -24,6 +25,7 @@ def nearest(problem: Problem, config: Config, arch: str, shared_limit: int) -> D
 
 def adapted(draft: Draft) -> Draft:
     problem, config, arch = draft.problem, draft.config, draft.arch
+    functors(problem)  # which refuses an activation that it lacks
     beyond_sm80 = problem.scales != "none" or bool(problem.bias and problem.beta)
     if config.family == "wgmma" or (beyond_sm80 and _has_wgmma(problem, arch)):
         sm90.nearest(draft)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from mmatune.config import Config
 from mmatune.errors import InputError
-from mmatune.export.cutlass.draft import VECTOR_BYTES, Draft, alignment_bytes, power_below
+from mmatune.export.cutlass.draft import VECTOR_BYTES, Draft, alignment_bytes, power_below, splits_k
 from mmatune.isa.instructions import WARP
 from mmatune.isa.types import FP8, TYPES
 from mmatune.problem import Problem
@@ -21,11 +21,6 @@ _MOST_BATCH = 65535  # the grid's third dimension
 _MOST_SUM_BYTES = 64 * 64 * 4  # of a warp
 _COHORT_N = 4  # the stream-K swizzle takes tiles in cohorts of 8 by 4
 _WARPS = ((2, 2), (2, 4), (4, 2), (1, 4), (4, 1), (1, 2), (2, 1), (1, 1))
-
-
-def uses_stream_k(config: Config) -> bool:
-    """Splits go through it too, since the plain kernel would add them in the output's type."""
-    return config.stream_k or config.split_k > 1
 
 
 def shared_bytes(problem: Problem, config: Config, stages: int) -> int:
@@ -68,15 +63,12 @@ def _storage(draft: Draft) -> None:
     if TYPES[draft.problem.a].bits < 16:
         draft.make_k_major()
     for tensor in "ab":
-        if alignment_bytes(draft.problem, tensor) < _LEAST_COPY:
+        if alignment_bytes(draft.problem.tensor(tensor)) < _LEAST_COPY:
             draft.align(
                 tensor, f"CUTLASS's cp.async needs rows of whole {_LEAST_COPY} B, and it repacks nothing"
             )
-    strides = (
-        draft.problem.tensor("a").stride_bytes
-        | draft.problem.tensor("b").stride_bytes
-        | draft.config.copy_bytes
-    )
+    a, b = map(draft.problem.tensor, "ab")
+    strides = a.stride_bytes | b.stride_bytes | draft.config.copy_bytes
     draft.set("CUTLASS reads the inputs in place", copy_bytes=strides & -strides)
 
 
@@ -128,7 +120,7 @@ def _tile_order(draft: Draft) -> None:
     if draft.problem.batch > 1:
         draft.set("CUTLASS's mma kernels do not split the K of a batch", split_k=1, stream_k=False)
     draft.set("CUTLASS's mma kernels take tiles in bands across N", raster="n")
-    if uses_stream_k(draft.config):
+    if splits_k(draft.config):
         draft.set("CUTLASS's stream-K has its own order of tiles", group=_COHORT_N)
     else:
         draft.set("CUTLASS's swizzle size is 1, 2, 4 or 8", group=power_below(min(draft.config.group, 8)))

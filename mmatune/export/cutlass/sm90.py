@@ -23,11 +23,11 @@ def schedule(config: Config) -> str:
 
 def is_fused(problem: Problem) -> bool:
     """Whether the epilogue is more than alpha and beta."""
-    return problem.bias or problem.relu or problem.scales in ("tensor", "row")
+    return bool(problem.bias or problem.epilogue.activation or problem.scales in ("tensor", "row"))
 
 
 def stores_by_tma(problem: Problem) -> bool:
-    return alignment_bytes(problem, "c") == VECTOR_BYTES
+    return alignment_bytes(problem.tensor("c")) == VECTOR_BYTES
 
 
 def nearest(draft: Draft) -> None:
@@ -179,5 +179,6 @@ def _epilogue(problem: Problem, config: Config) -> tuple[int, int, int]:
         buffers = loads = max(loads, buffers + 1)
     aligned = ATOM_ROWS * gcd((rows if config.swap else columns) * size, 128)
     # A vector along the tile's N passes through shared memory, and one along its M does not.
-    vectors = config.tile[1] * (4 * (problem.scales == "row") + size * (problem.bias and not config.swap))
+    scales = 4 if problem.scales == "row" else 0
+    vectors = width * (scales + size if problem.bias and not config.swap else scales)
     return buffers * rows * columns * size + round_up(max(vectors, 1), aligned), aligned, loads

@@ -2,12 +2,22 @@
 
 from typing import NamedTuple
 
+from mmatune.export.cutlass.spelling import functors
 from mmatune.problem import Problem
 
 
 class Node(NamedTuple):
     type: str
     arguments: str = "{}"
+
+
+class Step(NamedTuple):
+    """A type of the header, and the variable that holds its arguments."""
+
+    name: str
+    variable: str
+    operation: str
+    inputs: list[Node]
 
 
 def _vector(along_n: bool, element: str, pointer: str, batch_stride: str) -> Node:
@@ -32,9 +42,9 @@ def _scale(problem: Problem, tensor: str, swap: bool) -> Node:
     )
 
 
-def fusion_tree(problem: Problem, swap: bool) -> tuple[dict[str, str], list[str]]:
-    """The types, of which `Fusion` is the root, and the statements that make `fusion_arguments`."""
-    steps: list[tuple[str, str, list[Node]]] = []  # each takes the result of the one before as its last input
+def fusion_steps(problem: Problem, swap: bool) -> list[Step]:
+    """Each takes the result of the one before as its last input. The last is named `Fusion`."""
+    steps: list[tuple[str, str, list[Node]]] = []
     if problem.scales in ("tensor", "row"):
         steps += [(f"Scaled{t.upper()}", "multiplies", [_scale(problem, t, swap)]) for t in "ab"]
     steps.append(("Product", "multiplies", [_scalar("x.alpha")]))
@@ -43,17 +53,12 @@ def fusion_tree(problem: Problem, swap: bool) -> tuple[dict[str, str], list[str]
         steps.append(("Sum", "homogeneous_multiply_add", [_scalar("x.beta"), addend]))
     if problem.bias:
         steps.append(("Biased", "plus", [_vector(not swap, "ElementD", "x.bias", "0")]))
-    if problem.relu:
-        steps.append(("Rectified", "epilogue::thread::ReLu", []))
+    if activation := functors(problem):
+        steps.append(("Activated", f"epilogue::thread::{activation.alone}", []))
 
-    types, statements, last = {}, [], Node("fusion::Sm90AccFetch")
+    chain, last = [], Node("fusion::Sm90AccFetch")
     for step, operation, inputs in steps:
-        name, output = ("Fusion", "ElementD") if step == steps[-1][0] else (step, "ElementCompute")
-        compute = f"fusion::Sm90Compute<cutlass::{operation}, {output}, ElementCompute, Rounding>"
-        children, variable = [*inputs, last], f"{name.lower()}_arguments"
-        types[name] = "fusion::Sm90EVT<\n    " + ",\n    ".join([compute, *(c.type for c in children)]) + ">"
-        statements.append(
-            f"{name}::Arguments {variable}{{{', '.join(c.arguments for c in children)}, {{}}}};"
-        )
-        last = Node(name, variable)
-    return types, statements
+        name = "Fusion" if step == steps[-1][0] else step
+        chain.append(Step(name, f"{name.lower()}_arguments", operation, [*inputs, last]))
+        last = Node(name, chain[-1].variable)
+    return chain

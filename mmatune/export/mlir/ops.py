@@ -31,9 +31,8 @@ class Operation(NamedTuple):
 def operation(problem: Problem, arch: str, config: Config) -> Operation | str:
     """The config's instruction, or else the deepest mma.sync of its types, or else why there is neither."""
     # The instruction's A and B are the problem's B and A if the config swaps them.
-    tensors = "ba" if config.swap else "ab"
-    a, b = (problem.tensor(name).dtype.name for name in tensors)
-    k_major = problem.tensor(tensors[0]).k_major, problem.tensor(tensors[1]).k_major
+    first, second = map(problem.tensor, "ba" if config.swap else "ab")
+    a, b, k_major = first.dtype.name, second.dtype.name, (first.k_major, second.k_major)
     if config.family == "wgmma":
         own = _warpgroup_mma(config.instr, a, b, problem.acc, k_major)
     elif config.family == "wmma":
@@ -53,6 +52,10 @@ def _joined(shape: tuple[int, ...]) -> str:
     return "x".join(map(str, shape))
 
 
+def _attributes(flags: list[str]) -> str:
+    return f" {{{', '.join(flags)}}}" if flags else ""
+
+
 def _function(name: str, types: tuple[str, str, str], *body: str) -> str:
     """It takes %a, %b and %c, and `body` gives %d."""
     aliases = [f"!{letter} = {each}" for letter, each in zip("abc", types, strict=True)]
@@ -66,7 +69,7 @@ def _mma_sync(shape: Shape, a: str, b: str, acc: str, arch: str) -> Operation | 
         return f"nvgpu.mma.sync refuses it ({verdict.mlir_broken[0].detail})"
     op, _, signature = verdict.mlir.partition(" : (")
     first, second, third = signature.partition(")")[0].split(", ")
-    changes = (f"MLIR lowers nvgpu.mma.sync on {a} to the signed instruction",) * a.startswith("u")
+    changes = (f"MLIR lowers nvgpu.mma.sync on {a} to the signed instruction",) if a.startswith("u") else ()
     text = _function("mma_sync", (first, second, third), f"{op} : (!a, !b, !c) -> !c")
     return Operation("nvgpu.mma.sync", text, "mma", shape[2], changes)
 
@@ -84,7 +87,7 @@ def _warpgroup_mma(shape: Shape, a: str, b: str, acc: str, k_major: tuple[bool, 
         f"!nvgpu.warpgroup.descriptor<tensor = memref<{k}x{n}x{elements[b]}, 3>>",
         f"!nvgpu.warpgroup.accumulator<fragmented = vector<{m}x{n}x{acc}>>",
     )
-    flags = f" {{{', '.join(f'transpose{name}' for name in transposed)}}}" if transposed else ""
+    flags = _attributes([f"transpose{name}" for name in transposed])
     op = f"%d = nvgpu.warpgroup.mma %a, %b, %c{flags} : !a, !b, !c -> !c"
     return Operation("nvgpu.warpgroup.mma", _function("wgmma", types, op), "wgmma", k)
 
@@ -99,13 +102,14 @@ def _subgroup_mma(shape: Shape, dtype: str, acc: str, k_major: tuple[bool, bool]
         stored = extents[::-1] if is_transposed else extents
         memories.append(f"memref<{_joined(stored)}x{ELEMENTS.get(dtype, 'i8')}, 3>")
         fragments.append(f'!gpu.mma_matrix<{_joined(extents)}x{element}, "{name.upper()}Op">')
-        flags += [f"{name}_transpose"] * is_transposed
-        attributes = f"leadDimension = {stored[1]} : index" + ", transpose" * is_transposed
+        attributes = f"leadDimension = {stored[1]} : index"
+        if is_transposed:
+            flags.append(f"{name}_transpose")
+            attributes += ", transpose"
         load = f"gpu.subgroup_mma_load_matrix %{name}[%0, %0] {{{attributes}}}"
         body += [f"%{name}_fragment = {load}", f"  : !{name} -> {fragments[-1]}"]
     body += [
-        "%d = gpu.subgroup_mma_compute %a_fragment, %b_fragment, %c"
-        + f" {{{', '.join(flags)}}}" * bool(flags),
+        f"%d = gpu.subgroup_mma_compute %a_fragment, %b_fragment, %c{_attributes(flags)}",
         f"  : {', '.join(fragments)} -> !c",
     ]
     sums = f'!gpu.mma_matrix<{m}x{n}x{ELEMENTS[acc]}, "COp">'

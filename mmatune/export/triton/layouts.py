@@ -69,6 +69,11 @@ def least_block(problem: Problem) -> tuple[int, int, int]:
     return (8, 8, 4) if problem.a == "f64" else (16, 8, WGMMA_K_BYTES // TYPES[problem.a].size)
 
 
+def widens(arch: str, dtype: str) -> bool:
+    """Whether Triton's mma.sync reads inputs of this type as f16."""
+    return arch_version(arch) == 90 and dtype in FP8
+
+
 def derive(problem: Problem, arch: str, config: TritonConfig) -> Derived:
     """For a config whose sizes are powers of two, and no less than `least_block`."""
     cluster = _cluster(config)
@@ -84,16 +89,12 @@ def derive(problem: Problem, arch: str, config: TritonConfig) -> Derived:
         shape = [_WARP_ROWS, *instr[1:]]
     else:
         warps, shape = _mma_warps(rows // 16, columns // 8, config.warps), list(instr[:2])
-        if is_hopper and problem.a in FP8:
+        if widens(arch, problem.a):
             instr, operands = (16, 8, 16), "f16"
 
     def shared(tensor: str, side: int) -> Shared:
-        dtype, k_major, cga = (
-            problem.tensor(tensor).dtype.name,
-            problem.tensor(tensor).k_major,
-            _cga(cluster, tensor),
-        )
-        bits = TYPES[dtype].bits
+        spec, cga = problem.tensor(tensor), _cga(cluster, tensor)
+        dtype, bits, k_major = spec.dtype.name, spec.dtype.bits, spec.k_major
         if not k_major and side * bits <= _LOAD_BITS and config.k == config.warps * WARP:
             # Each thread loads one whole line across K, and Triton takes the threads' order for the memory's.
             # The operand then passes through registers, where it is widened if it has to be.
@@ -134,7 +135,8 @@ def _cluster(config: TritonConfig) -> tuple[int, int]:
 def _cga(cluster: tuple[int, int], tensor: str) -> str:
     """Where each bit of a CTA's rank moves it, along N first. An operand does not move along the other's side."""
     down, across = ([1 << bit for bit in range(ctas.bit_length() - 1)] for ctas in cluster)
-    bases = [[0, step * (tensor != "a")] for step in across] + [[step * (tensor != "b"), 0] for step in down]
+    bases = [[0, 0 if tensor == "a" else step] for step in across]
+    bases += [[0 if tensor == "b" else step, 0] for step in down]
     return f", CGALayout = {bases}" if bases else ""
 
 

@@ -104,7 +104,7 @@ def tighter(config: TritonConfig) -> list[int]:
 def _within(budget: ErrorBudget, shared_limit: int, wanted: TritonConfig) -> TritonConfig:
     """The nearest that keeps the budget. Among equals, that which promotes least."""
     problem, gpu = budget.result.problem, budget.gpu
-    intervals = wanted.imprecise_acc, *tighter(wanted) * promotes(problem, "wgmma")
+    intervals = wanted.imprecise_acc, *(tighter(wanted) if promotes(problem, "wgmma") else ())
     configs = dict.fromkeys(
         config
         for interval in intervals

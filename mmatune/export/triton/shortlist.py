@@ -1,6 +1,7 @@
 """The Triton configs that are exported: for one shape, and for a kernel that serves several."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from mmatune.errors import NoAnswerError
 from mmatune.export.accuracy import ErrorBudget
@@ -8,11 +9,26 @@ from mmatune.export.triton.layouts import TritonConfig, least_block, refusal
 from mmatune.export.triton.mapping import Mapped, nearest, tighter
 from mmatune.export.triton.summation import summation
 from mmatune.isa.types import FP8
-from mmatune.problem import SCALE_BLOCK
+from mmatune.problem import SCALE_BLOCK, Problem
+from mmatune.verify.accuracy import Summation
 
 
-def shortlist(budget: ErrorBudget) -> list[Mapped]:
-    """The leaders as Triton has them, the best first. Of those that become one config, the best stays."""
+class Shortlist(NamedTuple):
+    """A result's leaders as Triton has them, the best first."""
+
+    budget: ErrorBudget
+    configs: list[Mapped]
+
+    @property
+    def problem(self) -> Problem:
+        return self.budget.result.problem
+
+    def summation(self, mapped: Mapped) -> Summation:
+        return summation(self.problem, self.budget.gpu, mapped.config)
+
+
+def shortlist(budget: ErrorBudget) -> Shortlist:
+    """Of leaders that become one config, the best stays."""
     result = budget.result
     problem, arch = result.problem, result.target.arch
     if reason := refusal(problem, arch):
@@ -22,7 +38,7 @@ def shortlist(budget: ErrorBudget) -> list[Mapped]:
         is_exact = result.consumer == "triton"
         mapped = nearest(problem, arch, budget.gpu.smem_per_block, ours, is_exact=is_exact, budget=budget)
         distinct.setdefault(mapped.config._replace(imprecise_acc=None), mapped)
-    return list(distinct.values())
+    return Shortlist(budget, list(distinct.values()))
 
 
 def for_every_shape(budgets: Sequence[ErrorBudget], configs: Iterable[TritonConfig]) -> list[TritonConfig]:

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, replace
 
-from mmatune.export.triton.layouts import TritonConfig, derive
+from mmatune.export.triton.layouts import TritonConfig, derive, widens
 from mmatune.isa.gpus import Gpu
 from mmatune.isa.types import FP8, Floats
 from mmatune.problem import SCALE_BLOCK, Problem
@@ -17,8 +17,9 @@ class _Widened(Summation):
         return Summation.partials(replace(self, a="f16", b="f16", depth=None), runs_a, runs_b)
 
 
-def widened(plain: Summation) -> Summation:
-    return _Widened(**asdict(plain))
+def in_triton(ours: Summation) -> Summation:
+    """How Triton's kernel sums K, where ours with its schedule sums in this way."""
+    return _Widened(**asdict(ours)) if ours.family == "mma" and widens(ours.arch, ours.a) else ours
 
 
 def promotes(problem: Problem, family: str) -> bool:
@@ -44,5 +45,4 @@ def summation(problem: Problem, gpu: Gpu, config: TritonConfig) -> Summation:
     derived = derive(problem, gpu.arch, config)
     promoted = config.imprecise_acc if promotes(problem, derived.family) else None
     promote_k = config.k if problem.scales == "block" else promoted
-    plain = Summation.by(problem, gpu, derived.family, derived.instr[2], promote_k)
-    return plain if derived.operands == problem.a else widened(plain)
+    return in_triton(Summation.by(problem, gpu, derived.family, derived.instr[2], promote_k))

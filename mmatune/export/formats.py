@@ -1,0 +1,75 @@
+"""The formats of `export`. A new one is an entry here, and the function that makes its files."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from mmatune import bundle
+from mmatune.export.accuracy import ErrorBudget
+from mmatune.export.bundle import bundle_files
+from mmatune.export.c import files as c
+from mmatune.export.cutlass import files as cutlass
+from mmatune.export.files import Export
+from mmatune.export.mlir import files as mlir
+from mmatune.export.triton import files as triton
+from mmatune.export.triton.naming import Naming
+from mmatune.export.triton.shortlist import shortlist
+from mmatune.store.selection import Winner
+
+_Part = TypeVar("_Part")
+
+
+class Source(NamedTuple):
+    """What one problem's export is made from. `name` starts its C names."""
+
+    winner: Winner
+    budget: ErrorBudget
+    name: str
+
+
+@dataclass(frozen=True)
+class Format(Generic[_Part]):
+    """`files` are the names that it writes, with `{name}` for the value of `--name`.
+
+    `convert` makes one problem's part, or refuses it. Under `--all` each part is an `Export` with a folder of its
+    own, unless the format has a `merge`, which makes one set of files from them all and the lines on those left out.
+    """
+
+    name: str
+    files: Sequence[str]
+    options: Sequence[str]
+    convert: Callable[[Source], _Part]
+    merge: Callable[[Sequence[_Part], Naming, Sequence[str]], Export] | None = None
+
+    def file_names(self, name: str) -> list[str]:
+        return [each.format(name=name) for each in self.files]
+
+
+def _own_kernel(winner: Winner, export: Export) -> Export:
+    """With what the user of a kernel of ours has to know."""
+    notes = list(export.notes)
+    if kept_to := winner.result.notes.get("consumer"):
+        notes.append(f"This is mmatune's own kernel. The search {kept_to}.")
+    if remark := bundle.why_outdated(winner.kernel):
+        notes.append(f"{remark.capitalize()}.")
+    return Export(export.files, export.dropped, tuple(notes))
+
+
+def _bundle(source: Source) -> Export:
+    winner = source.winner
+    return _own_kernel(winner, Export(bundle_files(winner.result, winner.kernel)))
+
+
+def _c(source: Source) -> Export:
+    winner = source.winner
+    return _own_kernel(winner, c.c_files(winner.result, winner.kernel, source.name))
+
+
+_ALL: tuple[Format[Any], ...] = (
+    Format("bundle", bundle.FILES, (), _bundle),
+    Format("triton", triton.FILES, ("--naming", "--max-error"), lambda s: shortlist(s.budget), triton.triton_files),
+    Format("cutlass", cutlass.FILES, ("--name", "--max-error"), lambda s: cutlass.cutlass_files(s.budget, s.name)),
+    Format("mlir", mlir.FILES, ("--max-error",), lambda s: mlir.mlir_files(s.budget)),
+    Format("c", c.FILES, ("--name",), _c),
+)  # fmt: skip
+FORMATS = {each.name: each for each in _ALL}
