@@ -23,6 +23,8 @@ def include(wheel, folder):
     return f"-I{found}" if found else pytest.skip(f"needs the headers of the {wheel} wheel")
 
 
-def example(page, language):
-    (code,) = re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+def example(language):
+    """The manual has one in C, and one in C++."""
+    manual = "".join(page.read_text() for page in DOCS.rglob("*.md"))
+    (code,) = re.findall(rf"```{language}\n(.*?)```", manual, re.DOTALL)
     return code

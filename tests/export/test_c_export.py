@@ -87,7 +87,7 @@ def folder(tmp_path_factory, stub_library, cache_home):
         for tensor, values in random_operands(plan.problem, 0).items():
             to_memory(plan.problem, tensor, values).tofile(folder / f"{name}.{tensor}")
     (folder / "shims.c").write_text("".join(shim(name, plan) for name, plan in PLANS.items()))
-    (folder / "example.c").write_text(example("c.md", "c"))
+    (folder / "example.c").write_text(example("c"))
     sources = folder / "shims.c", folder / "example.c", stub_library / "libcuda.so.1"
     compile_("gcc", "-std=c99", "-O2", "-shared", "-fPIC", *sources, "-o", folder / "exports.so")
     return folder

@@ -216,7 +216,7 @@ def test_the_headers_and_the_manuals_example_compile(plans, tmp_path):
     flags = [include("nvidia-cutlass", "cutlass_library/source/include"), cccl, cccl.removesuffix("/cccl")]
     if not (nvcc := find_nvidia_binary_utility("nvcc")) or not shutil.which("g++"):
         pytest.skip("needs nvcc and g++")
-    lines, card = [example("cutlass.md", "cpp")], plans["gemm"].gpu
+    lines, card = [example("cpp")], plans["gemm"].gpu
     for name, tuned in plans.items():
         header, values = write_export(tmp_path, cutlass_files(ErrorBudget(winner(tuned)), name))
         lines += [f'#include "{header.name}"', *assertions(name, json.loads(values.read_text()))]

@@ -88,6 +88,6 @@ def test_pytorch_exports_on_the_kernels_device_and_gets_its_own_back(plain, monk
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor, cuda=cuda, _C=core))
     case = Case(plain, kind=Tensor)
     case.check(case.run())
-    with pytest.raises(mmatune.InputError, match="^b .*GPU 1.*GPU 0"):
+    with pytest.raises(mmatune.InputError, match=r"^b .*GPU 1.*GPU 0"):
         case.run(b=case.b.but(place=(2, 1)))
     assert current == [1]

@@ -105,7 +105,7 @@ def test_threads_with_no_context_share_a_kernel_and_a_stream(split):
 def test_a_kernel_keeps_to_the_context_that_it_was_loaded_in(load, plain):
     case, own = Case(plain), call("cuCtxCreate", None, 0, 0)
     try:
-        with pytest.raises(mmatune.InputError, match="context.*GPU 0"):
+        with pytest.raises(mmatune.InputError, match=r"context.*GPU 0"):
             case.run()
         with watching() as entries:
             load(WGMMA, "24x16x40")(**case.arrays)
@@ -121,7 +121,7 @@ def test_the_card_is_the_current_one_or_the_one_that_is_named(tmp_path):
     before = int(call("cuCtxGetCurrent"))
     second = mmatune.load(folder, device=1)
     assert (second.device, int(call("cuCtxGetCurrent"))) == (1, before)
-    with pytest.raises(mmatune.InputError, match="^a .*GPU 0.*GPU 1"):
+    with pytest.raises(mmatune.InputError, match=r"^a .*GPU 0.*GPU 1"):
         Case(second).run()
     driver.enter_context(1)
     try:
