@@ -12,7 +12,7 @@ from mmatune.verify.emulator.findings import KernelFaultError, Schedule
 from mmatune.verify.emulator.machine import Cluster, Device, Dim3
 from mmatune.verify.emulator.scheduler import Runner, deadlock
 from mmatune.verify.emulator.sync.clocks import MAX_TICKS
-from mmatune.verify.emulator.waits.failures import Doubts
+from mmatune.verify.emulator.waits.failures import FailingTests
 
 _PATIENCE = 300  # rounds of polling in which nothing changes
 _SLICE = 256  # rounds after which a cluster that polls while it works lets others run
@@ -40,10 +40,8 @@ class _Resident:
 
     def __init__(self, device: Device, number: int, position: Dim3, check_budget: Callable[[], None]) -> None:
         self.cluster, self._check_budget = Cluster(device, number, position), check_budget
-        self.doubts = Doubts()
-        self.runners = [
-            Runner(warpgroup, self.doubts) for warpgroup in self.cluster.warpgroups[:: device.way]
-        ]
+        self.tests = FailingTests()
+        self.runners = [Runner(warpgroup, self.tests) for warpgroup in self.cluster.warpgroups[:: device.way]]
         self.finished = False
         self.line = 0  # of its last poll
         self._stuck: deque[object] = deque(maxlen=3)  # how the last rounds ended, if all only waited or spun
@@ -62,7 +60,7 @@ class _Resident:
             if rounds > _SLICE + patience or (self._idle > lap + patience and cluster.polls != self._polls):
                 break
             if self._idle > _PATIENCE + lap + patience:
-                raise deadlock(self.runners, self.doubts.words())
+                raise deadlock(self.runners, self.tests.words())
         self.line = cluster.device.timeline.line
         cluster.watched = {flag: flag.version for flag in cluster.watched}
         return cluster.device.changes != start
@@ -77,10 +75,10 @@ class _Resident:
                     runner.take_turn()
                     self._check_budget()
         except KernelFaultError as fault:
-            fault.message += self.doubts.words()
+            fault.message += self.tests.words()
             raise
         if device.findings.instructions == instructions:
-            raise deadlock(self.runners, self.doubts.words())
+            raise deadlock(self.runners, self.tests.words())
         strands = [strand for runner in self.runners for strand in runner.strands]
         self.finished = not strands
         if device.changes != changes:
@@ -92,7 +90,7 @@ class _Resident:
             return
         self._stuck.append({(strand.pc, strand.bits, strand.wait) for strand in strands})
         if self._stuck.count(self._stuck[0]) == self._stuck.maxlen:
-            raise deadlock(self.runners, self.doubts.words())
+            raise deadlock(self.runners, self.tests.words())
 
     @property
     def may_go_on(self) -> bool:
@@ -143,7 +141,7 @@ def run_clusters(device: Device, positions: Sequence[Dim3], capacity: Capacity, 
             # A card is likely to start the lowest CTAs first, and may hold more than it is sure to.
             crowded_at, room, backwards = waiting[0].line, capacity.most + backwards * room, False
         else:
-            raise deadlock([runner for each in waiting for runner in each.runners], waiting[0].doubts.words())
+            raise deadlock([runner for each in waiting for runner in each.runners], waiting[0].tests.words())
     if crowded_at:
         noun = "CTAs" if device.cluster == (1, 1, 1) else "clusters"
         device.warn(

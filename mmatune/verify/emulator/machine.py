@@ -53,9 +53,6 @@ class Device:
     products: int = 0
     changes: int = 0  # counts whatever could end another thread's wait
     rounds: int = 0  # in each, a cluster's warpgroups have a turn
-    patient: set[int] = field(
-        default_factory=set
-    )  # the pc of each test whose loop has outlasted many failures
     _warned: set[tuple[str, int]] = field(default_factory=set)
 
     def warn(self, kind: str, message: str, line: int | None = None) -> None:
@@ -161,7 +158,7 @@ class Warpgroup:
         self.cluster_arrivals = np.zeros(WIDTH, np.int64)  # the round that each thread is due to wait for
         self.last_polled: dict[tuple[int, int], tuple[bytes, int]] = {}
         self.time = 0  # what its timers read. It stands still while others run, so no timeout is their doing
-        self.doubted = False  # whether a test of its has been made to fail
+        self.made_to_fail = False  # whether a test of its has been made to fail
         self.speculative = False  # true of a copy, whose instructions must leave no trace
         self.values, self.junk = list(program.values), list(program.junk)
         for slot, preset in program.presets:

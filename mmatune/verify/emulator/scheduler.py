@@ -15,10 +15,10 @@ from mmatune.verify.emulator.machine import Cta, Warpgroup
 from mmatune.verify.emulator.ops.barrier import release_barriers
 from mmatune.verify.emulator.ops.wgmma import touch_registers
 from mmatune.verify.emulator.ptx.operands import guarded
-from mmatune.verify.emulator.ptx.program import Doubt, Exit, Flow, Jump, Poll, Wait
+from mmatune.verify.emulator.ptx.program import Exit, Flow, Jump, PendingTest, Poll, Wait
 from mmatune.verify.emulator.sync.clocks import Plane
-from mmatune.verify.emulator.waits.failures import Doubts
-from mmatune.verify.emulator.waits.lookahead import Try
+from mmatune.verify.emulator.waits.failures import FailingTests
+from mmatune.verify.emulator.waits.state import State
 
 _TURN = 2000  # instructions
 _WAITERS_NAMED = 8
@@ -36,8 +36,8 @@ class _Strand:
 class Runner:
     """The strands of one warpgroup."""
 
-    def __init__(self, warpgroup: Warpgroup, doubts: Doubts) -> None:
-        self.warpgroup, self._doubts = warpgroup, doubts
+    def __init__(self, warpgroup: Warpgroup, tests: FailingTests) -> None:
+        self.warpgroup, self._tests = warpgroup, tests
         self.operations = warpgroup.device.program.operations
         self.strands = [_Strand(0, warpgroup.live)]
 
@@ -73,7 +73,7 @@ class Runner:
         """Run until the strand splits, stops, or reaches another."""
         warpgroup, operations = self.warpgroup, self.operations
         device, timeline = warpgroup.device, warpgroup.device.timeline
-        pc, everyone = strand.pc, lanes_of(strand.bits)
+        pc, everyone, trace = strand.pc, lanes_of(strand.bits), self._tests.trace
         others = {s.pc for s in self.strands if not s.wait}
         for count in range(1, end - device.findings.instructions + 1):  # noqa: B007
             operation = operations[pc]
@@ -84,11 +84,13 @@ class Runner:
             if late:
                 self.strands.append(_Strand(pc - 1, late, gathering=True))
                 lanes, everyone = lanes_of(lanes.bits & ~late), lanes_of(everyone.bits & ~late)
+            if trace:
+                trace.note(warpgroup, pc - 1, everyone, lanes)
             if lanes.bits:
                 if operation.touches:
                     touch_registers(warpgroup, operation)
                 if (flow := operation.step(warpgroup, lanes)) is not None:
-                    if isinstance(flow, Doubt):
+                    if isinstance(flow, PendingTest):
                         self._resolve(flow, pc - 1, everyone, lanes)
                         everyone = lanes_of(0)
                     else:
@@ -102,17 +104,16 @@ class Runner:
         device.effort += count + 3
         warpgroup.time += count + 3
 
-    def _resolve(self, doubt: Doubt, pc: int, everyone: Lanes, lanes: Lanes) -> None:
+    def _resolve(self, test: PendingTest, pc: int, everyone: Lanes, lanes: Lanes) -> None:
         """Make strands for `everyone`, of whom `lanes` have begun the test at `pc`."""
         warpgroup, others = self.warpgroup, dict[int, int]()
         for strand in self.strands:
             if not strand.wait:
                 others[strand.pc] = others.get(strand.pc, 0) | strand.bits
-        now = Try(warpgroup.values, warpgroup.junk, warpgroup.local, warpgroup.time, {pc: everyone.bits})
-        result = self._doubts.resolve(doubt, warpgroup, now, pc, lanes, others)
-        if isinstance(result, Try):
-            warpgroup.values, warpgroup.junk = result.values, result.junk
-            warpgroup.local, warpgroup.time = result.local, result.time
+        now = State(warpgroup.values, warpgroup.junk, warpgroup.local, warpgroup.time, {pc: everyone.bits})
+        result = self._tests.resolve(test, warpgroup, now, lanes, others)
+        if isinstance(result, State):
+            result.restore(warpgroup)
             moved = sum(result.places.values())
             self.strands = [strand for strand in self.strands if not strand.bits & moved]
             self.strands += [_Strand(place, bits) for place, bits in result.places.items()]

@@ -11,10 +11,10 @@ from mmatune.verify.emulator.machine import Warpgroup
 from mmatune.verify.emulator.ops.bits import BITS
 from mmatune.verify.emulator.ops.floating import FLOATS
 from mmatune.verify.emulator.ops.load_store import vector_type
-from mmatune.verify.emulator.ops.polling import doubt, look_at_flags, polled
+from mmatune.verify.emulator.ops.polling import look_at_flags, polled, test_of_flags
 from mmatune.verify.emulator.ptx.decoder import SCOPES, Decoder, handles
 from mmatune.verify.emulator.ptx.operands import numpy_type, read_bytes, write_bytes
-from mmatune.verify.emulator.ptx.program import Doubt, Effect, Flow, Poll, Step
+from mmatune.verify.emulator.ptx.program import Effect, Flow, PendingTest, Poll, Step
 from mmatune.verify.emulator.storage import spaces
 from mmatune.verify.emulator.storage.memory import Array
 from mmatune.verify.emulator.storage.regions import Loaded
@@ -102,7 +102,7 @@ def atomic(d: Decoder) -> Step:
         d.look = look_at_flags(address, destinations, dtype, sources)
     d.program.uses_atomics = True
 
-    def step(warpgroup: Warpgroup, lanes: Lanes) -> Flow | Doubt:
+    def step(warpgroup: Warpgroup, lanes: Lanes) -> Flow | PendingTest:
         addresses, (data, junk) = address.of(warpgroup, lanes), read_bytes(warpgroup, sources)
         operands = [data[lanes.index, start : start + width] for start in range(0, data.shape[1], width)]
         access = warpgroup.access(lanes.index, Plane.STORED, "atomic", strong=True)
@@ -145,7 +145,7 @@ def atomic(d: Decoder) -> Step:
         def leaves_alone(rows: list[int], old: Array) -> Array:
             return np.asarray((combine(old, *(each[rows] for each in operands)) == old).all(axis=1))
 
-        return doubt(places, places.missable(leaves_alone), finish)
+        return test_of_flags(places, places.missable(leaves_alone), finish)
 
     return step
 

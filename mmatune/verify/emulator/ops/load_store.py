@@ -6,7 +6,7 @@ from mmatune.verify.emulator.lanes import Lanes
 from mmatune.verify.emulator.machine import Warpgroup
 from mmatune.verify.emulator.ops.bits import BITS
 from mmatune.verify.emulator.ops.integer import INTEGERS
-from mmatune.verify.emulator.ops.polling import doubt, look_at_flags, polled
+from mmatune.verify.emulator.ops.polling import look_at_flags, polled, test_of_flags
 from mmatune.verify.emulator.ptx.decoder import SCOPES, Decoder, handles
 from mmatune.verify.emulator.ptx.operands import (
     elementwise,
@@ -14,7 +14,7 @@ from mmatune.verify.emulator.ptx.operands import (
     read_bytes,
     write_bytes,
 )
-from mmatune.verify.emulator.ptx.program import Doubt, Effect, Poll, Step
+from mmatune.verify.emulator.ptx.program import Effect, PendingTest, Poll, Step
 from mmatune.verify.emulator.ptx.syntax import TYPE_BITS
 from mmatune.verify.emulator.storage import spaces
 from mmatune.verify.emulator.sync.clocks import Plane
@@ -66,7 +66,7 @@ def load(d: Decoder) -> Step:
     elif address.space in _PRIVATE:
         d.effect = Effect.PRIVATE
 
-    def step(warpgroup: Warpgroup, lanes: Lanes) -> Doubt | None:
+    def step(warpgroup: Warpgroup, lanes: Lanes) -> PendingTest | None:
         addresses = address.of(warpgroup, lanes)
         access = warpgroup.access(lanes.index, Plane.EXECUTED, "read", strong=order is not None)
         access.past_l1 |= past_l1
@@ -83,7 +83,7 @@ def load(d: Decoder) -> Step:
             places.receive(order, seen, missed)
             return polled(lanes, addresses, seen)
 
-        return doubt(places, places.missable(), finish)
+        return test_of_flags(places, places.missable(), finish)
 
     return step
 

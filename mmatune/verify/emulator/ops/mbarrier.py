@@ -11,7 +11,7 @@ from mmatune.verify.emulator.machine import Cta, Warpgroup
 from mmatune.verify.emulator.ptx.control_flow import retries_at_once
 from mmatune.verify.emulator.ptx.decoder import Decoder, handles
 from mmatune.verify.emulator.ptx.operands import Address, elementwise, spread
-from mmatune.verify.emulator.ptx.program import Ages, Doubt, Flow, Look, Poll, Step
+from mmatune.verify.emulator.ptx.program import Ages, Flow, Look, PendingTest, Poll, Step
 from mmatune.verify.emulator.storage.memory import Array
 from mmatune.verify.emulator.storage.spaces import find_shared
 from mmatune.verify.emulator.sync.barriers import MAX_COUNT, Mbarrier
@@ -213,7 +213,7 @@ def test_phase(d: Decoder) -> Step:
 
     d.look = look = Look(subject, lambda w, lanes, passed: outcome.write(w, lanes, spread(lanes, passed)))
 
-    def step(warpgroup: Warpgroup, everyone: Lanes) -> Flow | Doubt:
+    def step(warpgroup: Warpgroup, everyone: Lanes) -> Flow | PendingTest:
         clocks, over, pending = warpgroup.clocks, list[tuple[Mbarrier, Lanes]](), list[Mbarrier]()
         for barrier, users in _each(warpgroup, everyone, address):
             for parity, lanes in users.by_value(parities(warpgroup, users)):
@@ -239,7 +239,7 @@ def test_phase(d: Decoder) -> Step:
             )
 
         ages = tuple(int(not (spins() or barrier.surely_over(clocks, lanes))) for barrier, lanes in over)
-        return Doubt(ages, result, finish) if any(ages) or warpgroup.doubted else finish(ages)
+        return PendingTest(ages, result, finish) if any(ages) or warpgroup.made_to_fail else finish(ages)
 
     return step
 

@@ -9,7 +9,7 @@ from mmatune.verify.emulator.ops.bits import BITS
 from mmatune.verify.emulator.ops.integer import INTEGERS
 from mmatune.verify.emulator.ptx.decoder import Decoder, computes
 from mmatune.verify.emulator.ptx.operands import elementwise, read_bytes, unsigned, write_bytes
-from mmatune.verify.emulator.ptx.program import Step
+from mmatune.verify.emulator.ptx.program import Effect, Step
 from mmatune.verify.emulator.ptx.syntax import TYPE_BITS, Name
 from mmatune.verify.emulator.storage.memory import Array
 from mmatune.verify.emulator.storage.spaces import RANK_SHIFT, WINDOW, WINDOWS
@@ -33,7 +33,7 @@ def move(d: Decoder) -> Step:
     if len(targets) == len(origins) == count == 1:
         destination, origin = d.destination(dtype, targets[0]), origins[0]
         if isinstance(origin, Name) and origin.text in _TIMERS:
-            shift = _TIMERS[origin.text]
+            shift, d.effect = _TIMERS[origin.text], Effect.TIMER
             return lambda w, lanes: destination.write(
                 w, lanes, np.full(WIDTH, w.time % 2**64 >> shift, np.uint64)
             )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from mmatune.verify.emulator.lanes import Lanes
 from mmatune.verify.emulator.machine import Warpgroup
 from mmatune.verify.emulator.ptx.operands import Address, Destination, Source, numpy_type, write_bytes
-from mmatune.verify.emulator.ptx.program import Ages, Doubt, Look, Poll
+from mmatune.verify.emulator.ptx.program import Ages, Look, PendingTest, Poll
 from mmatune.verify.emulator.ptx.syntax import TYPE_BITS
 from mmatune.verify.emulator.storage.memory import Array
 from mmatune.verify.emulator.sync.flags import Write
@@ -29,17 +29,17 @@ def look_at_flags(
     )
 
 
-def doubt(
+def test_of_flags(
     places: Places,
     missable: Sequence[Sequence[Write]],
     finish: Callable[[list[Write | None]], Poll],
-) -> Doubt:
+) -> PendingTest:
     """`finish` takes, for each flag, the earliest write that the lanes have missed, if any."""
 
     def missed(ages: Ages) -> list[Write | None]:
         return [writes[age - 1] if age else None for writes, age in zip(missable, ages, strict=True)]
 
-    return Doubt(
+    return PendingTest(
         tuple(map(len, missable)),
         lambda ages: places.outcome(missed(ages)),
         lambda ages: finish(missed(ages)),

@@ -53,7 +53,7 @@ Ages: TypeAlias = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Doubt:
+class PendingTest:
     """A test that is yet to be given its outcome, since with other timing that would be an earlier one.
 
     It has a part for each address. A part's age counts the writes or phases that it misses, and `ages` has
@@ -70,7 +70,7 @@ class Exit:
 
 
 Flow: TypeAlias = Jump | list[Wait] | Poll | Exit | None
-Step: TypeAlias = Callable[["Warpgroup", Lanes], Flow | Doubt]
+Step: TypeAlias = Callable[["Warpgroup", Lanes], Flow | PendingTest]
 Quorum: TypeAlias = Callable[["Warpgroup", Lanes], int]
 
 
@@ -78,6 +78,7 @@ class Effect(Enum):
     """The most that an instruction may do."""
 
     PRIVATE = auto()  # to its own warp's registers and local memory
+    TIMER = auto()  # the same, with a result that depends on the time
     ORDER = auto()  # a fence, which is no different for being repeated
     JUMP = auto()
     EXIT = auto()

@@ -143,20 +143,27 @@ def faults(body, **options):
     return [(fault.kind, fault.line) for fault in execute(body, **options)[0].faults]
 
 
+def cases(ways):
+    """Each way of waiting with each test. The quick run takes the tests in turn."""
+    return [
+        pytest.param(test, way, marks=() if column == row % len(TESTS) else pytest.mark.sweep)
+        for row, way in enumerate(ways)
+        for column, test in enumerate(TESTS)
+    ]
+
+
 def kernel(test, waiting):
     before, look, guarded, options = TESTS[test]
     return f"{before} {waiting.replace('TEST', look)}\n {guarded} // here", options
 
 
-@pytest.mark.parametrize("test", TESTS)
-@pytest.mark.parametrize("waiting", OBEYED)
+@pytest.mark.parametrize(("test", "waiting"), cases(OBEYED))
 def test_a_test_that_is_obeyed_orders_what_follows(test, waiting):
     body, options = kernel(test, OBEYED[waiting])
     assert faults(body, strict=True, **options) == []
 
 
-@pytest.mark.parametrize("test", TESTS)
-@pytest.mark.parametrize("waiting", DISOBEYED)
+@pytest.mark.parametrize(("test", "waiting"), cases(DISOBEYED))
 def test_a_test_that_is_not_obeyed_orders_nothing(test, waiting):
     body, options = kernel(test, DISOBEYED[waiting])
     assert faults(body, **options) == [("race", marked_line(body))]
