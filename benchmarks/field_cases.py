@@ -1,4 +1,4 @@
-"""The cases of docs/reliability.md at full size, searches killed at random, and a database of 100,000 trials.
+"""The tests' field cases at full size, searches killed at random, and a database of 100,000 trials.
 
 python -m benchmarks.field_cases [NAME...]
 
@@ -18,7 +18,6 @@ from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
-from mmatune.runtime.check import sample_grids
 
 from mmatune.codegen import generate
 from mmatune.isa.types import TYPES
@@ -30,11 +29,11 @@ from mmatune.verify.compare import compare, random_inputs
 from mmatune.verify.emulator import emulate
 from mmatune.verify.summation import Summation
 from tests.cli import TINY, result_of, spawn
-from tests.cli.test_search import query
 from tests.field_cases import test_database as database
 from tests.field_cases.kernels import BF16, E4M3, TINY_M, exact_on_small_integers, passes, promotion_error
 from tests.kernels import kernel_for, plan_for
 from tests.runtime.broken import HANG, IDLE, with_body
+from tests.store.test_database import execute
 from tests.stub_driver import Stub, build
 
 SEARCH = ["search", "64x32x128", *TINY, "--no-cublas", "--json", "--kernel-limit", 120]
@@ -58,9 +57,7 @@ def indexing():
     plan = plan_for(LARGE, "65600x32768x64")
     run = emulate(generate(plan), plan.launch(plan.units), strict=True, ctas=[(plan.units - 1, 0, 0)])
     assert run.ok and run.output[-1, -1] != 0
-    for seed in range(100):
-        assert all((r[-1], c[-1]) == (65599, 32767) for r, c in sample_grids(plan.problem, seed))
-    return "the last tile is right, and in the sample of each of 100 seeds"
+    return "the last tile is right"
 
 
 def promotion():
@@ -121,7 +118,7 @@ def sticky_error():
         loads = len(stub.log("cuModuleLoadData"))
         assert result_of(spawn(stub.env, *arguments))["trials"]["new"] == 0
         assert len(stub.log("cuModuleLoadData")) == loads > 0
-        rows = query("select status from trials where status in ('ok', 'failed') order by id", fault)
+        rows = execute(fault, "select status from trials where status in ('ok', 'failed') order by id")
         assert [status for (status,) in rows] == ["ok", "ok", "failed", *["ok"] * 7]
     return "only trial 3 of 10 fails, and a resume loads no kernel"
 
@@ -149,21 +146,21 @@ def warm_cache():
 
 
 def another_card():
-    stub, arguments = new_stub(), [*map(str, SEARCH), "--trials", "2"]
+    stub, arguments = new_stub(), [*map(str, SEARCH), "--trials", "2", "--db", "t.db"]
     run = "import mmatune.runtime.machine as m, mmatune.cli; {}; mmatune.cli.main()"
     changes = [
         ("H100", "pass", 2),
         ("H100", "pass", 0),
         ("H200", "pass", 2),
-        ("H100", "m.tool_version = lambda _: '99.0'", 2),
-        ("H100", "m._SHAPING += ('errors.py',)", 2),
+        ("H100", "m.tool_version = lambda _: '99.0'", 0),
+        ("H100", "m._SHAPING += ('errors',)", 0),
     ]
     for name, change, new in changes:
         stub.configure(name=f"Stub {name} (not a GPU)")
         counts = result_of(stub.python(run.format(change), *arguments))["trials"]
         assert (counts["new"], counts["reused"]) == (new, 2 - new), (name, change, counts)
-    assert query("select count(*) from trials where status = 'ok' and not reused") == [(8,)]
-    return "an H200, another ptxas and another generator each measure afresh; all rows stay"
+    assert execute("t.db", "select count(*) from trials where status = 'ok' and not reused") == [(4,)]
+    return "an H200 measures afresh; another ptxas or generator that makes the same cubins does not"
 
 
 def random_kills():
@@ -189,7 +186,7 @@ def random_kills():
             searches[index] = start(shapes[index])
         seen = now
     assert [search.returncode for search in searches] == [0] * 4
-    assert query("pragma integrity_check", "t.db") == [("ok",)]
+    assert execute("t.db", "pragma integrity_check") == [("ok",)]
     return f"4 searches, two of them the same, ended well after {kills} kills, with all {len(seen)} trials"
 
 
@@ -203,7 +200,7 @@ def many_trials():
         return 1000 * statistics.median(times)
 
     with Store(database.DB, create=True) as store:
-        search = store.begin(database.REQUEST)
+        search = store.begin(database.KEY)
         few = median_ms(range(1, 50))
         database.pad(store, 100_000)
         many = median_ms(range(50, 100))

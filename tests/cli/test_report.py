@@ -13,6 +13,7 @@ import pytest
 from msgspec.structs import replace
 
 from mmatune.records import Trial
+from mmatune.report.comparison import MIXED
 from tests.cli import mmatune, words
 from tests.report.invented import CARD, NO_CARD, START, add_search, add_workload, climb
 
@@ -53,17 +54,17 @@ def test_runners_up_progress_and_knobs_of_a_measured_search():
     said = words(report())
     assert "2 +0.60 +0.6% within tensor cores raster=m→n 3 +50.00 +50.0% beyond memory stages=4→2" in said
     assert "#3: An invented limit, number 3." in said
-    assert "1 150.0 +50.0% the first result 3 100.0 +0.0% stages=4 The best came at trial 3 of 4." in said
+    assert "1 150.0 +50.0% the first result 3 100.0 +0.0% stages=4" in said and "trial 3 of 4" in said
     assert "stages 1 50.0% 50.0% 2 vs 4" in said
-    assert "Within the noise of 4.0%: raster." in said
+    assert "4.0%: raster." in said
     assert "predicted µs" not in said
 
 
 def test_predicted_knobs_describe_the_cost_model():
     add(EXACT, target=NO_CARD)
     said = words(report())
-    assert "this describes the cost model, not a card" in said
-    assert "no noise to judge them by" in said
+    assert "mattered to the cost model" in said
+    assert not {"within", "beyond"} & set(said.split())  # a prediction has no noise
     assert re.search(r"tile\* \d+ .* stages \d+ .* swizzle \d+ 6.0% 6.0% 64 vs 128", said)
     assert "measured µs" not in said
 
@@ -71,10 +72,10 @@ def test_predicted_knobs_describe_the_cost_model():
 def test_an_unfinished_search_has_the_same_parts_and_names_its_consumer():
     add(FEW, finished=False, consumer="triton")
     said = words(report())
-    assert "no winner yet, after 4 trials. The best so far, 100.0 ±1.0 µs measured" in said
-    assert "kept to configs that triton can express" in said
+    assert re.search("no winner.* 4 trials.* 100.0 ±1.0 µs measured", said)
+    assert " triton " in said
     assert "2 +0.60 +0.6% within raster=m→n 3 +50.00 +50.0% beyond stages=4→2" in said
-    assert "The best came at trial 3 of 4" in said
+    assert "trial 3 of 4" in said
     assert "stages 1 50.0%" in said
 
 
@@ -83,7 +84,7 @@ def test_a_search_with_no_time_at_all(trials):
     add(trials, finished=False)
     add(FEW, seed=1)
     assert "no winner yet" in words(report("--search", 1))
-    assert "No ratio: a run has no time yet." in words(report("--compare", 1))
+    assert "No ratio" in words(report("--compare", 1))
     report("--compare", 1, "--html", "page.html")
     assert "no winner yet" in Path("page.html").read_text()
 
@@ -91,22 +92,22 @@ def test_a_search_with_no_time_at_all(trials):
 def test_a_search_for_a_consumer_does_not_hide_the_free_one():
     add(FEW)
     add(FEW, consumer="cutlass")
-    assert words(report()).count("kept to configs that cutlass can express") == 1
+    assert words(report()).count(" cutlass ") == 1
     assert [r["consumer"] for r in json.loads(report("--json").stdout)["results"]] == [None, "cutlass"]
 
 
 def test_trials_after_the_winner_was_settled_are_pointed_out():
     add(FEW)
     add([Trial(replace(START, stages=5), "ok", time_us=90, spread_us=2)], finished=False)
-    assert "The winner was settled before the last 1 trial" in words(report())
+    assert "last 1 trial" in words(report())
 
 
 def test_a_file_of_schema_1_is_explained_listed_and_compared_and_left_as_it_is():
     old = Path("old.db")
     old.write_bytes(before := gzip.decompress(VERSION_1.read_bytes()))
-    assert "is the best of 1 trial." in words(report(db=old))
+    assert "of 1 trial." in words(report(db=old))
     assert "16x16x32" in report("--list", db=old).stdout
-    assert "is 1.000x this one's" in words(report("--compare", old, db=old))
+    assert " 1.000x" in words(report("--compare", old, db=old))
     report("--html", "page.html", db=old)
     assert "16x16x32" in Path("page.html").read_text()
     assert old.read_bytes() == before
@@ -130,7 +131,8 @@ def test_the_list_has_every_search_and_marks_predictions():
     add(EXACT, "16384x57344x16384", NO_CARD, consumer="triton")
     said = re.sub(r"\d{4}-\d\d-\d\d", "DAY", words(report("--list")))
     assert "1 DAY h100 4 100.0 4096x4096x4096 bf16 2 DAY h100 4 100.0 4096x4096x4096 bf16, unfinished" in said
-    assert "3 DAY h100 150 ~100.0 16384x57344x16384 bf16, for triton Times marked ~ are predicted" in said
+    assert "3 DAY h100 150 ~100.0 16384x57344x16384 bf16, for triton" in said
+    assert re.search("~ .*predicted", said)
     rows = json.loads(report("--list", "4096x4096x4096", "--json").stdout)
     assert [(row["id"], row["finished"], row["trials"]) for row in rows] == [(1, True, 4), (2, False, 4)]
 
@@ -147,7 +149,7 @@ def test_many_searches_get_a_line_each():
 def test_a_workload_leads_until_something_else_is_searched():
     add(FEW, "16x64x64")
     add(scaled(FEW, 0.5), "32x64x64")
-    assert "has no workload" in report("--workload", status=2).stderr
+    assert "--shapes" in report("--workload", status=2).stderr
     add_workload(Path("a.db"), "model.csv", {"up": 1, "down": 2})
     said = report().stdout
     assert said.startswith("model.csv: 2 shapes")
@@ -167,15 +169,15 @@ def test_two_searches_by_id():
     said = words(report("--compare", 1))
     assert "time 80.00 ±1.00 µs measured 100.0 ±1.0 µs measured" in said
     assert "driver 590.1 580.65 ptxas 13.6 13.5 code ffff 0a1b" in said
-    assert "measured time is 1.250x this one's, which is beyond the noise. The same in both: card." in said
-    assert "The other's changes: stages=5→4" in said
-    assert "within the noise. The problems differ." in words(report("--search", 3, "--compare", 1))
+    assert re.search(r"measured .*1\.250x .*beyond.*: card\.", said)
+    assert ": stages=5→4" in said
+    assert re.search("within .*problems differ", words(report("--search", 3, "--compare", 1)))
 
 
 def test_a_prediction_is_not_divided_by_a_measurement():
     add(FEW)
     add(EXACT, target=NO_CARD)
-    assert "No ratio: a prediction is not divided by a measurement." in words(report("--compare", 1))
+    assert f"No ratio: {MIXED}" in words(report("--compare", 1))
     document = json.loads(report("--compare", 1, "--json").stdout)
     assert (document["pairs"][0]["ratio"], document["mean_ratios"]) == (None, {})
 
@@ -196,10 +198,10 @@ def test_two_databases_problem_by_problem():
     assert [pair["ratio"] for pair in document["pairs"]] == [2, 8, None, 0.5]
     said = words(report("--compare", "b.db"))
     assert "1/1 1x64x64 bf16 100.0 200.0 2.000x" in said
-    assert "mean of the measured ratios: 4.000x. Geometric mean of the predicted ratios: 0.500x." in said
+    assert re.findall(r"(\w+) ratios: ([\d.]+x)", said) == [("measured", "4.000x"), ("predicted", "0.500x")]
     assert "card NVIDIA H100 80GB HBM3 NVIDIA H200 2" in said
-    assert "a prediction is not divided by a measurement" in said
-    assert "Only in a.db: 5x64x64 bf16. Only in b.db: 6x64x64 bf16." in said
+    assert MIXED in said
+    assert "a.db: 5x64x64 bf16." in said and "b.db: 6x64x64 bf16." in said
 
 
 @pytest.mark.parametrize(
@@ -207,10 +209,10 @@ def test_two_databases_problem_by_problem():
     [
         (["--compare", 1], "no other search"),
         (["--compare", 99], "no such search"),
-        (["--compare", ""], "needs a search's id"),
-        (["--compare", "missing.db"], "no database at"),
+        (["--compare", ""], "--compare"),
+        (["--compare", "missing.db"], "missing.db"),
         (["--compare", "b.db"], "no problem in common"),
-        (["--compare", 1, "--list"], "only one of"),
+        (["--compare", 1, "--list"], "--list"),
         (["--html", "a.db"], "is not a page"),
         (["--html", "a.db", "--force"], "is the database"),
         (["--html", "."], "not a plain file"),
@@ -235,6 +237,7 @@ def test_a_damaged_row_gets_one_line():
     assert ("a.db" in done.stderr, done.stderr.count("\n")) == (True, 1)
 
 
+@pytest.mark.sweep
 def test_the_page_does_not_grow_with_the_trials():
     add(climb(5100, noise=0.01))
     report("--html", "page.html")

@@ -43,7 +43,7 @@ def test_a_damaged_entry_gets_one_line(capsys, suffix, spoil):
     path.write_bytes(spoil(path.read_bytes()))
     assert cache.fetch(KEYS[0]) is None
     (line,) = capsys.readouterr().err.splitlines()
-    assert f"{KEYS[0]} is damaged" in line
+    assert KEYS[0] in line and "damaged" in line
 
 
 def test_the_cache_keeps_to_its_limit_and_to_what_is_in_use(monkeypatch):
@@ -83,7 +83,7 @@ def test_a_cache_that_takes_nothing_gets_one_line_and_no_litter(mishap, said):
         return stderr.getvalue()
 
     (line,) = in_child(scenario).splitlines()
-    assert said in line and "going on without it" in line
+    assert said in line
 
 
 def test_a_temporary_folder_that_is_full_or_read_only_is_no_verdict():

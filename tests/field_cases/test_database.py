@@ -23,6 +23,7 @@ from tests.field_cases.mishaps import (
     obey_permissions,
     small_disk,
 )
+from tests.runtime.sweeps import first_is_quick
 from tests.store.test_database import KEY, TRIAL, execute
 from tests.store.test_released_formats import VERSION_1, database
 
@@ -68,8 +69,8 @@ def inside_a_commit(number):
     limit_files(10_000 * number - 9000, fatal=True)
 
 
-@pytest.mark.parametrize("kill", [between_statements, inside_a_commit])
-@pytest.mark.parametrize("old", [False, True], ids=["creation", "migration"])
+@pytest.mark.parametrize("kill", first_is_quick([between_statements, inside_a_commit]))
+@pytest.mark.parametrize("old", first_is_quick([False, True]), ids=["creation", "migration"])
 def test_a_kill_at_any_moment_leaves_a_whole_database(tmp_path, kill, old):
     def doomed(number, path):
         kill(number)
@@ -90,6 +91,7 @@ def test_a_kill_at_any_moment_leaves_a_whole_database(tmp_path, kill, old):
     assert number > 3
 
 
+@pytest.mark.sweep
 def test_a_kill_as_the_result_is_stored_keeps_the_earlier_one_with_its_kernels(tmp_path):
     path = database(VERSION_1, tmp_path)
     ((search, _, kernels),) = before = contents(path)
@@ -113,12 +115,12 @@ def test_a_winner_is_not_replaced_between_its_result_and_its_kernel(tmp_path, mo
     monkeypatch.setattr(connection, "LOCK_WAIT_S", 0)
     with Store(path, create=True) as ours, Store(path, create=True) as theirs:
 
-        def kernels_after_a_rival(search_id):
+        def kernels_after_another_writer(search_id):
             with pytest.raises(StorageError, match="another process"):
                 theirs.finish(search_id, search.result, kernels)
             return Store.kernels(ours, search_id)
 
-        monkeypatch.setattr(ours, "kernels", kernels_after_a_rival)
+        monkeypatch.setattr(ours, "kernels", kernels_after_another_writer)
         assert ours.winner(search.id) == (search.result, kernels[0])
         assert ours.winner(ours.begin(KEY)) is None
 
@@ -149,7 +151,7 @@ def test_a_held_database_is_waited_for_and_at_last_named(monkeypatch, hold):
         holder.executescript(hold)
         with (
             monkeypatch.context() as impatient,
-            pytest.raises(StorageError, match="another process has held"),
+            pytest.raises(StorageError, match="another process"),
         ):
             impatient.setattr(connection, "LOCK_WAIT_S", 0)
             record([2])
@@ -162,13 +164,13 @@ def test_a_full_disk_loses_nothing_and_the_work_resumes():
     def scenario():
         path = small_disk("disk", 2**18) / DB
         ballast = fill(path.parent)
-        with pytest.raises(StorageError, match="the disk is full"):
+        with pytest.raises(StorageError, match="disk is full"):
             record([1], path)
         assert recorded(path) == []
         ballast.unlink()
         record([1], path)
         fill(path.parent, leaving=36_000)
-        with pytest.raises(StorageError, match="the disk is full; what was recorded is kept"):
+        with pytest.raises(StorageError, match="disk is full"):
             record(numbers := count(2), path)
         failed = next(numbers) - 1
         assert failed > 2 and recorded(path) == list(range(1, failed))
@@ -191,9 +193,7 @@ def test_a_quota_loses_nothing():
     assert recorded() == list(range(1, failed))
 
 
-@pytest.mark.parametrize(
-    ("locked", "said"), [("t.db", "the file is read-only"), (".", "its folder is read-only")]
-)
+@pytest.mark.parametrize(("locked", "said"), [("t.db", "file is read-only"), (".", "folder is read-only")])
 def test_a_read_only_database_can_be_read_and_is_not_written(locked, said):
     def scenario():
         obey_permissions()
@@ -220,7 +220,7 @@ def test_a_killed_write_in_a_read_only_file_is_explained():
 
     def scenario():
         obey_permissions()
-        with pytest.raises(StorageError, match=r"copy it and t\.db-journal"):
+        with pytest.raises(StorageError, match=r"t\.db-journal"):
             contents()
 
     record([1])
@@ -246,11 +246,12 @@ def test_no_search_writes_to_a_database_with_a_spoilt_page():
     whole = DB.read_bytes()
     for start in range(4096, len(whole), 4096):
         DB.write_bytes(spoilt := whole[:start] + bytes(4096) + whole[start + 4096 :])
-        with pytest.raises(StorageError, match="it is damaged"):
+        with pytest.raises(StorageError, match="damaged"):
             record([20])
         assert DB.read_bytes() == spoilt
 
 
+@pytest.mark.sweep
 def test_random_damage_is_never_a_traceback(tmp_path):
     whole, rng, refused = database(VERSION_1, tmp_path).read_bytes(), random.Random(0), 0
     used = [place for place, byte in enumerate(whole) if byte and place >= 100]
@@ -270,7 +271,7 @@ def test_a_file_that_a_newer_version_upgrades_meanwhile_is_not_written_to():
     with Store(DB, create=True) as store:
         search = store.begin(KEY)
         execute(DB, f"pragma user_version = {schema.VERSION + 1}")
-        with pytest.raises(StorageError, match="upgrade mmatune"):
+        with pytest.raises(StorageError, match=f"version {schema.VERSION + 1}"):
             store.record(search, False, TRIAL)
     assert execute(DB, "select count(*) from trials") == [(0,)]
 
@@ -294,6 +295,7 @@ def pad(store, trials):
         )
 
 
+@pytest.mark.sweep
 def test_recording_takes_no_more_steps_among_many_trials():
     def steps(number):
         taken = []

@@ -7,11 +7,13 @@ from msgspec.structs import replace
 from mmatune.codegen import generate
 from mmatune.verify.compare import random_inputs
 from mmatune.verify.emulator import emulate
+from mmatune.verify.probes import ON_A_PROBE
 from mmatune.verify.rules import check
 from tests.field_cases.kernels import BF16, E4M3, TINY_M, exact_on_small_integers, passes, promotion_error
 from tests.kernels import plan_for
+from tests.runtime.sweeps import first_is_quick
 
-each_family = pytest.mark.parametrize("settings", BF16.values(), ids=BF16)
+each_family = pytest.mark.parametrize("settings", first_is_quick(BF16.values()), ids=BF16)
 ROW_BY_ROW = "group=1 raster=m"
 LONG = 2**26 + 64  # times a K of 64 is past 2^32 elements
 
@@ -19,15 +21,16 @@ LONG = 2**26 + 64  # times a K of 64 is past 2^32 elements
 @each_family
 @pytest.mark.parametrize(
     ("shape", "options"),
-    [
-        pytest.param("65600x32768x64", {"beta": 1}, id="output and addend"),
-        pytest.param(f"{LONG}x16x64", {}, id="rows of A"),
-        pytest.param(f"16x{LONG}x64", {"bias": True}, id="columns of B"),
-        pytest.param(
-            "16x16x64", {"a_layout": "col", "b_layout": "row", "lda": LONG * 2, "ldb": LONG * 2}, id="K"
-        ),
-        pytest.param("512x512x512", {"batch": 2**14 + 1, "beta": 1}, id="batch"),
-    ],
+    first_is_quick(
+        [
+            ("65600x32768x64", {"beta": 1}),
+            (f"{LONG}x16x64", {}),
+            (f"16x{LONG}x64", {"bias": True}),
+            ("16x16x64", {"a_layout": "col", "b_layout": "row", "lda": LONG * 2, "ldb": LONG * 2}),
+            ("512x512x512", {"batch": 2**14 + 1, "beta": 1}),
+        ]
+    ),
+    ids=["output and addend", "rows of A", "columns of B", "K", "batch"],
 )
 def test_the_last_tile_is_right_past_32_bits(settings, shape, options):
     plan = plan_for(f"{settings} {ROW_BY_ROW}", shape, **options)
@@ -50,11 +53,13 @@ def test_no_workspace_comes_near_32_bits(settings):
 
 @pytest.mark.parametrize(
     ("kernel", "dtype", "gpu", "acc"),
-    [
-        ("instr=64x8x32 tile=64x8x{} warps=4x1", "e4m3", "h100", "f32"),
-        ("family=mma instr=16x8x32 tile=16x8x{} warps=1x1", "e4m3", "l40s", "f32"),
-        ("family=mma instr=16x8x16 tile=16x8x{} warps=1x1", "f16", "a100", "f16"),
-    ],
+    first_is_quick(
+        [
+            ("instr=64x8x32 tile=64x8x{} warps=4x1", "e4m3", "h100", "f32"),
+            ("family=mma instr=16x8x32 tile=16x8x{} warps=1x1", "e4m3", "l40s", "f32"),
+            ("family=mma instr=16x8x16 tile=16x8x{} warps=1x1", "f16", "a100", "f16"),
+        ]
+    ),
 )
 def test_a_promotion_inside_a_step_or_across_steps_is_honoured(kernel, dtype, gpu, acc):
     inside, across, never = (
@@ -66,11 +71,9 @@ def test_a_promotion_inside_a_step_or_across_steps_is_honoured(kernel, dtype, gp
 
 @pytest.mark.parametrize(
     ("settings", "dtype"),
-    [
-        pytest.param(s, t, id=f"{t}-{name}")
-        for t, all_ in (("bf16", BF16), ("e4m3", E4M3))
-        for name, s in all_.items()
-    ],
+    first_is_quick(
+        [(each, dtype) for dtype, kernels in (("bf16", BF16), ("e4m3", E4M3)) for each in kernels.values()]
+    ),
 )
 def test_tiny_m_in_every_family(settings, dtype):
     for m in TINY_M:
@@ -79,12 +82,14 @@ def test_tiny_m_in_every_family(settings, dtype):
 
 @pytest.mark.parametrize(
     "settings",
-    [
-        "instr=64x16x16 tile=64x16x64 warps=4x1 stages=2 schedule=pingpong",
-        "instr=64x16x16 tile=128x16x64 warps=8x1 stages=2 cluster=1x2",
-        BF16["mma"],
-        BF16["wmma"],
-    ],
+    first_is_quick(
+        [
+            "instr=64x16x16 tile=64x16x64 warps=4x1 stages=2 schedule=pingpong",
+            "instr=64x16x16 tile=128x16x64 warps=8x1 stages=2 cluster=1x2",
+            BF16["mma"],
+            BF16["wmma"],
+        ]
+    ),
 )
 def test_a_short_ring_has_no_race_in_any_schedule(settings):
     plan = plan_for(settings, "72x32x200", "f16")
@@ -92,12 +97,13 @@ def test_a_short_ring_has_no_race_in_any_schedule(settings):
 
 
 @pytest.mark.parametrize(
-    "settings", [BF16["wgmma"], f"{BF16['wgmma']} reduce=cluster", BF16["mma"], BF16["wmma"]]
+    "settings", first_is_quick([BF16["wgmma"], f"{BF16['wgmma']} reduce=cluster", BF16["mma"], BF16["wmma"]])
 )
 def test_a_split_kernel_is_right_in_its_second_launch(settings):
     passes(plan_for(f"{settings} split_k=4", "32x64x256"), launches=2)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("dtype", "acc", "instr_k"), [("e4m3", "f32", 32), ("f16", "f16", 16)])
 def test_a_lost_step_fails_on_inputs_of_one_sign(dtype, acc, instr_k):
     settings = f"family=mma instr=16x8x{instr_k} tile=16x8x128 warps=1x1 stages=2 promote_k=128"
@@ -106,13 +112,15 @@ def test_a_lost_step_fails_on_inputs_of_one_sign(dtype, acc, instr_k):
     passes(plan, inputs=inputs)
     params = tuple(replace(p, u32=4096 - 64) if p.u32 == 4096 else p for p in launch.params)
     short = emulate(generate(plan), replace(launch, params=params), inputs=inputs)
-    assert not short.ok and short.comparison.detail.startswith("on small integers")
+    assert not short.ok and short.comparison.detail.startswith(ON_A_PROBE)
     assert np.all(short.output.astype(np.float64) > 900)  # what was asked for, and not the second opinion
 
 
 @each_family
-@pytest.mark.parametrize(("shape", "options"), [("257x64x64", {"a_layout": "col"}), ("64x64x65", {})])
+@pytest.mark.parametrize(
+    ("shape", "options"), first_is_quick([("257x64x64", {"a_layout": "col"}), ("64x64x65", {})])
+)
 def test_unaligned_strides_take_a_slower_path(settings, shape, options):
     plan = plan_for(settings, shape, **options)
-    assert "repacked" in plan.detours[0]
+    assert plan.repacked and plan.detours
     passes(plan)

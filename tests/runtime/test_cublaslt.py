@@ -1,7 +1,11 @@
 """The cuBLASLt baseline, through nvmath's real bindings and the stub library."""
 
 import importlib.util
+import os
 import pickle
+import re
+import subprocess
+import sys
 
 import pytest
 
@@ -9,6 +13,7 @@ from mmatune.problem import parse_problem
 from mmatune.runtime.baselines.choosing import ranking
 from mmatune.runtime.values import Timing
 from tests.runtime.split_k import split_k
+from tests.runtime.sweeps import first_is_quick
 
 # A final with no kernel of ours, so that any problem will do.
 ALONE = """
@@ -48,12 +53,12 @@ def final_beside(lt, open_card):
     )
 
 
-def test_the_ranking_is_not_won_by_one_lucky_sample_and_drops_clear_losers():
+def test_the_ranking_is_not_won_by_one_lucky_sample_and_drops_far_slower_candidates():
     times = [[10, 10, 10, 10, 10], [9, 11, 11, 11, 11], [30, 30], [20, 9.5, 9.5, 9.5, 9.5]]
     assert ranking([iter(each).__next__ for each in times]) == [3, 0, 1, 2]
 
 
-@pytest.mark.parametrize(("name", "package"), [("cublaslt", "nvmath"), ("triton", "triton")])
+@pytest.mark.parametrize(("name", "package"), first_is_quick([("cublaslt", "nvmath"), ("triton", "triton")]))
 def test_a_missing_package_is_a_reason_not_a_crash(open_card, name, package):
     if importlib.util.find_spec(package):
         pytest.skip(f"{package} is installed")
@@ -112,10 +117,9 @@ def test_the_fastest_right_candidate_is_timed_afresh_beside_ours(final_beside, s
     timing = final.baselines["cublaslt"]
     assert (timing.time_us, timing.samples) == (pytest.approx(12, abs=0.01), 31)
     assert final.notes["cublaslt"].startswith("13.99.7, ")
-    assert final.notes["cublaslt_choice"].startswith(
-        "heuristic rank 4, algorithm 103, tile 128x256 (NxM), split-K 4; the best of 4 that ran, of 5; "
-        "1 faster but wrong"
-    )
+    # Its rank, number, tile and split; then those that ran, those offered, and those faster but wrong.
+    numbers = re.findall(r"\d+", final.notes["cublaslt_choice"])
+    assert numbers[:8] == ["4", "103", "128", "256", "4", "4", "5", "1"]
     replays = stub.log("cuGraphLaunch")
     assert {entry["kernel"] for entry in replays[-4 * 31 :]} == {1, "algorithm 3"}
     assert len({entry["launches"] for entry in replays}) == 1
@@ -136,18 +140,17 @@ def test_a_failing_library_does_not_lose_our_time(final_beside, algorithms, kind
     assert (type(final.timings[0]), final.baselines["cublaslt"].kind) == (Timing, kind)
 
 
-@pytest.fixture
-def installed(lt, stub):
-    """Takes the stub library away, and says whether the machine has a real one."""
-    del stub.variables["LD_PRELOAD"]
-    return stub.python("from nvmath.bindings import cublasLt; cublasLt.get_version()").returncode == 0
+LOAD = "from nvmath.bindings import cublasLt; cublasLt.get_version()"
 
 
 @pytest.mark.heavy
-def test_bindings_without_the_library(installed, final_beside):
-    if installed:
+def test_bindings_without_the_library(final_beside, stub, monkeypatch):
+    del stub.variables["LD_PRELOAD"]
+    monkeypatch.delenv("LD_PRELOAD")
+    if stub.python(LOAD).returncode == 0:
         pytest.skip("cuBLASLt is installed")
-    assert "cuBLASLt cannot be loaded" in final_beside(1.0).baselines["cublaslt"].detail
+    failure = final_beside(1.0).baselines["cublaslt"]
+    assert failure.kind == "unavailable" and "cannot be loaded" in failure.detail
 
 
 READ_BACK = """
@@ -170,9 +173,15 @@ with contextlib.ExitStack() as cleanup:
 """
 
 
-@pytest.mark.heavy
-def test_the_real_library_accepts_our_descriptors(installed, stub):
-    if not installed:
+@pytest.mark.gpu
+def test_the_real_library_accepts_our_descriptors(lt):
+    """It needs no card, but the library is too large to install for it, and a card's machine has it."""
+    env = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}  # that may be the stub
+
+    def python(code):
+        return subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+
+    if python(LOAD).returncode:
         pytest.skip("cuBLASLt is not installed")
-    done = stub.python(READ_BACK)
+    done = python(READ_BACK)
     assert done.stdout.split() == ["1", "0", "0", "6", "5", "4"], done.stderr

@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from tests.runtime.sweeps import first_is_quick
+
 REASON = """
 from mmatune.errors import ToolError
 from mmatune.runtime.device import probe
@@ -27,6 +29,7 @@ def test_probe_describes_the_card_without_making_a_context(stub):
     assert not stub.errors()
 
 
+@pytest.mark.sweep
 def test_only_hopper_gets_the_a_suffix(stub):
     stub.configure(capability=(8, 9))
     assert stub.probe().arch == "sm_89"
@@ -34,11 +37,13 @@ def test_only_hopper_gets_the_a_suffix(stub):
 
 @pytest.mark.parametrize(
     ("options", "ordinal", "reason"),
-    [
-        ({"devices": 0}, 0, "sees no GPU"),
-        ({"cuda_version": 12040}, 0, "too old: it runs CUDA 12.4"),
-        ({}, 1, "there is no GPU 1"),
-    ],
+    first_is_quick(
+        [
+            ({"devices": 0}, 0, "sees no GPU"),
+            ({"cuda_version": 12040}, 0, "CUDA 12.4"),
+            ({}, 1, "GPU 1"),
+        ]
+    ),
 )
 def test_probe_says_in_one_line_why_there_is_no_card(stub, options, ordinal, reason):
     stub.configure(**options)
@@ -50,7 +55,7 @@ def test_probe_says_in_one_line_why_there_is_no_card(stub, options, ordinal, rea
 @pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="this machine has a driver")
 def test_no_driver():
     done = subprocess.run([sys.executable, "-c", REASON.format(0)], capture_output=True, text=True)
-    assert (done.stdout, done.stderr) == ("no NVIDIA driver: libcuda.so.1 cannot be loaded\n", "")
+    assert ("libcuda.so.1" in done.stdout, done.stdout.count("\n"), done.stderr) == (True, 1, "")
 
 
 def test_the_parent_side_does_not_import_cuda():

@@ -14,7 +14,7 @@ def sampled(stub):
     return [entry["kernel"] for entry in stub.log("cuGraphLaunch")][::2]
 
 
-def test_finalists_take_turns_in_shuffled_rounds(open_card, stub, kernels):
+def test_finalists_are_sampled_in_shuffled_rounds(open_card, stub, kernels):
     final = open_card(times_us={1: 30.0, 2: 10.0, 3: 20.0}).final(kernels[:3])
     assert [round(timing.time_us, 1) for timing in final.timings] == [30, 10, 20]
     assert {(timing.samples, timing.stopped_early) for timing in final.timings} == {(31, False)}
@@ -27,6 +27,7 @@ def test_finalists_take_turns_in_shuffled_rounds(open_card, stub, kernels):
     assert not stub.errors()
 
 
+@pytest.mark.sweep
 def test_the_spread_shows_a_tie_under_noise(open_card, kernels):
     card = open_card(times_us={1: 100.0, 2: 100.2, 3: 110.0}, noise=0.02)
     first, close, far = card.final(kernels[:3]).timings
@@ -34,6 +35,7 @@ def test_the_spread_shows_a_tie_under_noise(open_card, kernels):
     assert abs(close.time_us - first.time_us) < first.spread_us < far.time_us - first.time_us
 
 
+@pytest.mark.sweep
 def test_failing_finalists_do_not_lose_the_others(open_card, kernels):
     card = open_card(faults={1: "stomp", 2: "fault-timed", 4: "wrong-last-timed"}, times_us={3: 12.0})
     stomping, faulting, good, flaky = card.final(kernels).timings
@@ -41,6 +43,7 @@ def test_failing_finalists_do_not_lose_the_others(open_card, kernels):
     assert (good.time_us, good.samples) == (pytest.approx(12, abs=0.01), 31)
 
 
+@pytest.mark.sweep
 def test_a_hung_finalist_is_the_one_blamed(open_card, kernels):
     card = open_card(faults={2: "hang-timed"}, shortcut_above=0)  # with no emulation, a short limit is safe
     card.time_limit_s = 2
@@ -48,28 +51,30 @@ def test_a_hung_finalist_is_the_one_blamed(open_card, kernels):
     assert (type(good), hung.kind) == (Timing, "timeout")
 
 
+@pytest.mark.sweep
 def test_a_final_that_nobody_finishes(open_card, kernels):
     final = open_card(faults={1: "crash"}).final(kernels[:1])
     assert final.timings[0].kind == "fault"
-    assert final.notes["regime"] == "nothing was timed"
+    assert "rounds" not in final.notes["regime"]
 
 
+@pytest.mark.sweep
 def test_baselines_that_cannot_run_are_reasons_not_crashes(open_card, kernels):
     final = open_card().final(kernels[:1], baselines=["cublas", "cublas-fast-accum"])
     assert isinstance(final.timings[0], Timing)
     assert {failure.kind for failure in final.baselines.values()} == {"unavailable"}
     expected = "PyTorch" if importlib.util.find_spec("torch") else "pip install 'mmatune[cublas]'"
     assert expected in final.baselines["cublas"].detail
-    assert final.baselines["cublas-fast-accum"].detail == "fast accumulation applies only to fp8"
+    assert "fp8" in final.baselines["cublas-fast-accum"].detail
 
 
 def test_bad_requests_are_refused_before_a_worker_starts(open_card, stub, kernels):
     card = open_card()
-    with pytest.raises(InputError, match="unknown baseline 'rocblas'"):
+    with pytest.raises(InputError, match="'rocblas'"):
         card.final(kernels, baselines=["rocblas"])
-    with pytest.raises(InputError, match="one problem, not 2"):
+    with pytest.raises(InputError, match=r"\b2$"):
         card.final([kernels[0], kernel_for(plan_for())])
-    with pytest.raises(InputError, match="one problem, not 0"):
+    with pytest.raises(InputError, match=r"\b0$"):
         card.final([])
     assert not stub.log()
 

@@ -1,5 +1,7 @@
 """Workspaces, programmatic launches, clusters and residency."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -26,12 +28,13 @@ def test_a_kernel_that_resets_its_workspace_passes_everywhere(card, stub):
     assert not stub.errors()
 
 
+@pytest.mark.sweep
 def test_a_counter_that_is_not_reset_passes_once_and_fails_in_its_second_launch(card):
     kernel = split_k(end="")
     assert isinstance(card.run(kernel, *random_inputs(kernel.launch.problem, 0)), np.ndarray)
     failure = card.measure(kernel)
     assert failure.kind == "wrong"
-    assert "same workspace" in failure.detail and "C[0, 0] was never written" in failure.detail
+    assert "same workspace" in failure.detail and "C[0, 0] was never" in failure.detail
 
 
 def test_stale_sums_are_found_although_they_are_right_for_the_timed_inputs(card):
@@ -42,21 +45,23 @@ def test_stale_sums_are_found_although_they_are_right_for_the_timed_inputs(card)
     assert isinstance(second, Timing)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("offset", "side"), [(288, "after"), (-32, "before")])
 def test_a_write_outside_the_workspace_is_found(card, offset, side):
     kernel = split_k(end=f"{RESET} st.global.u32 [%counter+{offset}], 0;")
-    expected = f"32 bytes {side} the workspace were overwritten"
-    assert card.measure(kernel).detail == expected
-    assert card.run(kernel, *random_inputs(kernel.launch.problem, 0)).detail == expected
+    for failure in card.measure(kernel), card.run(kernel, *random_inputs(kernel.launch.problem, 0)):
+        assert failure.kind == "wrong" and f"32 bytes {side} the workspace" in failure.detail
 
 
+@pytest.mark.sweep
 def test_a_workspace_too_big_for_the_card_costs_one_kernel(card):
     failure = card.measure(split_k(workspace_bytes=2**40))
     assert "OUT_OF_MEMORY" in failure.detail
-    assert "workspace of 1,099,511,627,776 bytes" in failure.detail
+    assert "1,099,511,627,776" in failure.detail
     assert isinstance(card.measure(split_k()), Timing)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("cluster", [1, 8])
 @pytest.mark.parametrize("programmatic", [False, True])
 def test_launch_attributes_reach_plain_and_captured_launches(card, stub, cluster, programmatic):
@@ -68,6 +73,7 @@ def test_launch_attributes_reach_plain_and_captured_launches(card, stub, cluster
     assert seen == {(False, programmatic, cluster), (True, programmatic, cluster)}
 
 
+@pytest.mark.sweep
 def test_the_carve_out_leaves_room_for_two_ctas_and_the_notes_say_how_many_fit(card):
     kernels = [split_k(shared_bytes=110 * 1024), split_k(shared_bytes=200 * 1024, cluster=(8, 1, 1))]
-    assert card.final(kernels).notes["residency"] == "8 CTAs with room for 264; 8 CTAs with room for 128"
+    assert re.findall(r"\d+", card.final(kernels).notes["residency"]) == ["8", "264", "8", "128"]

@@ -1,6 +1,7 @@
 """From what the driver says of a card to the model of it."""
 
 import csv
+import re
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ from mmatune.isa.gpus import GPUS, parse_gpu
 from mmatune.runtime import machine
 from mmatune.runtime.values import Device
 from tests.cli import TINY, mmatune, result_of, spawn, words
+from tests.runtime.sweeps import first_is_quick
 from tests.shared_data import SHARED, needs_shared
 from tests.stub_driver.options import CARDS
 
@@ -85,7 +87,7 @@ def test_a_card_is_named_as_people_write_it():
         parse_gpu("h200_nvl")
 
 
-@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("gpu", first_is_quick(GPUS))
 def test_every_card_of_the_table_can_be_tuned_for(gpu, tmp_path):
     settings = "family=mma instr=16x8x16 tile=32x32x64 warps=2x2 stages=2"
     done = mmatune(
@@ -98,6 +100,7 @@ def test_every_card_of_the_table_can_be_tuned_for(gpu, tmp_path):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("cuda", "release"), [(12020, "535.230.02"), (12090, "575.57.08")])
 def test_an_old_driver_gets_predictions_for_its_own_card(stub, tmp_path, cuda, release):
     stub.configure(**CARDS["sm_89"], cuda_version=cuda, driver_release=release)
@@ -109,18 +112,21 @@ def test_an_old_driver_gets_predictions_for_its_own_card(stub, tmp_path, cuda, r
     assert not stub.log("cuDevicePrimaryCtxRetain")
 
 
+@pytest.mark.sweep
 def test_an_unknown_cards_share_of_peak_is_called_an_estimate(stub, tmp_path):
     said = words(spawn(stub.env, *SEARCH, *TINY, "--db", tmp_path / "t.db"))
     assert "of est. peak" in said
     assert "estimate" in result_of(mmatune("report", "--db", tmp_path / "t.db", "--json"))["notes"]["peak"]
 
 
+@pytest.mark.sweep
 def test_a_cards_plain_name_stands_for_its_other_forms(stub, tmp_path):
     stub.configure(name="NVIDIA H100 PCIe", sm_count=114)
     result = result_of(spawn(stub.env, *SEARCH, *TINY, "--gpu", "h100", "--db", tmp_path / "t.db", "--json"))
     assert (result["measured"], result["target"]["gpu"]) == (True, "h100_pcie")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("gpcs", "ctas"), [((16,) * 6 + (18,) * 2, 128), ((10,) * 12 + (12,), 108)])
 def test_a_persistent_grid_has_the_clusters_that_the_driver_says_fit(stub, tmp_path, gpcs, ctas):
     stub.configure(gpc_sizes=gpcs, shortcut_above=0)
@@ -129,11 +135,14 @@ def test_a_persistent_grid_has_the_clusters_that_the_driver_says_fit(stub, tmp_p
     )
     shape, db = f"128x{32 * ctas // 4}x64", tmp_path / "t.db"
     result = result_of(spawn(stub.env, "search", shape, *SEARCH[2:], "--set", settings, "--db", db, "--json"))
-    assert result["notes"]["residency"] == f"{ctas} CTAs with room for {ctas}"
+    assert re.findall(r"\d+", result["notes"]["residency"]) == [str(ctas)] * 2
 
 
 @pytest.mark.parametrize(
-    "path", ["problem.py", "launch.py", "plan/repack.py", "codegen/folder/part.py", "verify/assembly.py"]
+    "path",
+    first_is_quick(
+        ["codegen/folder/part.ptx", "problem/gemm.py", "launch.py", "plan/repack.py", "verify/assembly.py"]
+    ),
 )
 def test_the_digest_follows_all_code_that_shapes_a_kernel(tmp_path, monkeypatch, path):
     package = shutil.copytree(machine._PACKAGE, tmp_path / "copy", ignore=shutil.ignore_patterns("*.pyc"))
@@ -143,3 +152,17 @@ def test_the_digest_follows_all_code_that_shapes_a_kernel(tmp_path, monkeypatch,
     (package / path).parent.mkdir(exist_ok=True)
     (package / path).write_text("# changed")
     assert not {digest(True), digest(False)} & set(before)
+
+
+def test_the_digest_has_all_that_the_generator_imports():
+    sources = [file for place in machine._SHAPING for file in machine._sources(place)]
+    imported = {name for file in sources for name in re.findall(r"from mmatune\.(\w+)", file.read_text())}
+    assert "plan" in imported
+    assert imported - set(machine._SHAPING) <= {"errors", "files", "records"}  # these shape no kernel
+
+
+def test_every_place_in_the_digest_exists():
+    assert machine.generator_digest(False) != machine.generator_digest(True)
+    assert all(map(machine._sources, (*machine._SHAPING, *machine._PREDICTING)))
+    with pytest.raises(FileNotFoundError):
+        machine.code_digest("moved_away")

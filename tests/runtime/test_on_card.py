@@ -71,7 +71,7 @@ def test_two_ctas_share_an_sm(card):
 
 @pytest.mark.parametrize("dtype", ["bf16", "e4m3"])
 @pytest.mark.parametrize(("name", "package"), [("cublaslt", "nvmath"), ("triton", "triton")])
-def test_a_menu_has_a_winner_and_no_wrong_candidate_beat_it(card, name, package, dtype):
+def test_a_library_has_a_winner_and_no_wrong_candidate_beat_it(card, name, package, dtype):
     pytest.importorskip(package)
     plan = plan_for(WIDE.format(*((32, 128) if dtype == "e4m3" else (16, 64))), "256x1024x2048", dtype)
     final = card.final([kernel_for(plan)], baselines=[name])

@@ -1,9 +1,11 @@
 """A baseline does all of a problem's work in one call, or says why it cannot."""
 
+from dataclasses import replace
+
 import pytest
 
-from mmatune.problem import parse_problem
-from mmatune.runtime.baselines.peers import peers, refusal
+from mmatune.problem import ACTIVATIONS, RELU, parse_problem
+from mmatune.runtime.baselines.peers import BASELINES, CUBLASLT_ACTIVATIONS, peers, refusal
 
 
 def problem(dtype="bf16", shape="64x64x512", **options):
@@ -15,16 +17,16 @@ def problem(dtype="bf16", shape="64x64x512", **options):
     [
         (problem("e5m2"), "e5m2 by e5m2"),
         (problem("e4m3", b_layout="row"), "column-major B"),
-        (problem("e4m3", acc="f16"), "does not accumulate e4m3 in f16"),
+        (problem("e4m3", acc="f16"), "e4m3 in f16"),
         (problem("e4m3", bias=True, out_dtype="f32"), "no f32 bias"),
         (problem("e4m3", scales="tensor", batch=2), "single product"),
         (problem("e4m3", "64x64x640", scales="block"), "multiples of 4"),
-        (problem(out_dtype="f16"), "does not write bf16 products as f16"),
-        (problem("f16", b_dtype="bf16"), "no cuBLAS baseline for f16 x bf16"),
+        (problem(out_dtype="f16"), "bf16 products as f16"),
+        (problem("f16", b_dtype="bf16"), "f16 x bf16"),
         (problem("f16", acc="f16", out_dtype="f32"), "from sums in f16"),
         (problem("f16", acc="f16", alpha=0.1), "round alpha"),
-        (problem("s4"), "no cuBLAS baseline for s4"),
-        (problem("s8", b_dtype="u8"), "no cuBLAS baseline for s8 x u8"),
+        (problem("s4"), "s4"),
+        (problem("s8", b_dtype="u8"), "s8 x u8"),
         (problem("s8", relu=True), "for integers"),
     ],
     ids=str,
@@ -74,4 +76,13 @@ def test_a_search_is_timed_beside_a_library_that_has_the_problem(case, expected)
 )
 def test_triton_is_not_timed_on_less_work(options):
     assert refusal("triton", problem("e4m3")) is None
-    assert refusal("triton", problem("e4m3", **options)).startswith("the Triton baseline has no")
+    assert "Triton" in refusal("triton", problem("e4m3", **options))
+
+
+def test_an_activation_that_a_library_lacks_is_refused_and_never_dropped(monkeypatch):
+    monkeypatch.setitem(ACTIVATIONS, "novel", replace(RELU, name="novel"))
+    case = problem(bias=True, activation="novel")
+    assert all(refusal(name, case) for name in BASELINES)
+    assert "novel" in refusal("cublaslt", case)
+    monkeypatch.setitem(CUBLASLT_ACTIVATIONS, "novel", "NOVEL")
+    assert ("novel" in refusal("cublas", case), peers(case)) == (True, ("cublaslt",))

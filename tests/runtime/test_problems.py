@@ -47,15 +47,18 @@ def test_a_repacking_goes_ahead_of_every_launch_and_counts_in_the_time(open_card
     assert not stub.errors()
 
 
+@pytest.mark.sweep
 def test_a_stale_packed_copy_does_not_pass(open_card, repacked):
     failure = open_card(l2_bytes=64, faults={1: "repack-once"}).measure(repacked)
     assert failure.detail.startswith("in a later launch")
 
 
+@pytest.mark.sweep
 def test_a_write_outside_a_packed_copy_is_found(open_card, repacked):
-    assert "before packed_a were" in open_card(l2_bytes=64, faults={1: "underrun"}).measure(repacked).detail
+    assert "before packed_a" in open_card(l2_bytes=64, faults={1: "underrun"}).measure(repacked).detail
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "plan",
     [
@@ -66,17 +69,20 @@ def test_a_write_outside_a_packed_copy_is_found(open_card, repacked):
 )
 def test_narrow_inputs_and_wide_factors_reach_the_kernel(open_card, stub, plan):
     card, kernel = open_card(**CARDS["sm_80"], l2_bytes=64), kernel_for(plan)
-    assert card.check(kernel).detail == "all 798 elements match float64"
+    checked = card.check(kernel)
+    assert checked.ok and " 798 " in checked.detail
     assert isinstance(card.measure(kernel), Timing)
     assert not stub.errors()
 
 
+@pytest.mark.sweep
 def test_a_split_kernel_with_a_bias_and_an_addend_passes_the_check_for_stale_sums(open_card, stub):
     kernel = kernel_for(plan_for(f"{SMALL} split_k=2", "40x24x256", beta=1, bias=True))
     assert isinstance(open_card(l2_bytes=64).measure(kernel), Timing)
     assert len({tuple(entry["distinct_bytes"][:2]) for entry in stub.log("emulate")}) == 2  # of A and B
 
 
+@pytest.mark.sweep
 def test_stale_sums_are_found_in_a_problem_with_an_addend(open_card):
     problem = split_k().launch.problem
     # The kernel ignores the addend, and this beta is too small to change its result.
@@ -88,9 +94,9 @@ def test_stale_sums_are_found_in_a_problem_with_an_addend(open_card):
 
 def test_wrong_operands_are_refused_before_a_worker_starts(open_card, stub, repacked):
     card, operands = open_card(), random_operands(repacked.launch.problem, 0)
-    with pytest.raises(InputError, match="give its operands to `run_on`"):
+    with pytest.raises(InputError, match="run_on"):
         card.run(repacked, operands["a"][0], operands["b"][0])
-    with pytest.raises(InputError, match="takes a, b, addend, bias, not a, b"):
+    with pytest.raises(InputError, match="a, b, addend, bias"):
         card.run_on(repacked, {name: operands[name] for name in "ab"})
     with pytest.raises(InputError, match="BIAS is float64"):
         card.run_on(repacked, operands | {"bias": np.zeros((1, 1, 24))})
@@ -98,7 +104,7 @@ def test_wrong_operands_are_refused_before_a_worker_starts(open_card, stub, repa
 
 
 def test_an_older_card_is_not_asked_for_hoppers_features(open_card, stub, repacked):
-    with pytest.raises(InputError, match="sm_89, and has no tensor maps or programmatic dependent launch"):
+    with pytest.raises(InputError, match=r"sm_89.*tensor maps.*programmatic"):
         open_card(**CARDS["sm_89"]).measure(repacked)
     assert not stub.log()
 

@@ -16,7 +16,7 @@ def triton(cache_home, monkeypatch):
     return pytest.importorskip("triton")
 
 
-def test_the_menu_suits_the_problem():
+def test_the_recipes_suit_the_problem():
     def offered(shape, field, dtype="bf16"):
         return {getattr(recipe, field) for recipe in recipes(parse_problem(shape, dtype))}
 
@@ -62,7 +62,7 @@ def test_fp8_sums_are_promoted(triton, tile_m):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("dtype", ["bf16", "e4m3"])
-def test_the_whole_menu_compiles_and_fits(triton, dtype):
+def test_every_recipe_compiles_and_fits(triton, dtype):
     problem = parse_problem("256x4096x4096", dtype)
     sizes = {recipe: build(problem, recipe, 132).launch.shared_bytes for recipe in recipes(problem)}
     assert len(sizes) > 12
@@ -71,7 +71,7 @@ def test_the_whole_menu_compiles_and_fits(triton, dtype):
 
 @pytest.mark.heavy
 def test_the_fastest_config_is_checked_and_timed_beside_ours(triton, open_card, stub):
-    # Kernels are numbered as they are loaded: ours, then the menu in order.
+    # Kernels are numbered as they are loaded: ours, then the recipes in order.
     card = open_card(l2_bytes=64, times_us={3: 1.0, 4: 2.0}, faults={3: "wrong-last"})
     kernel = split_k()
     final = card.final([kernel], baselines=["triton"])

@@ -15,6 +15,7 @@ import pytest
 from mmatune.errors import InputError, ToolError
 from mmatune.runtime.card import Card
 from mmatune.runtime.values import Timing
+from tests.runtime.sweeps import first_is_quick
 
 # No main guard, on purpose.
 SCRIPT = """
@@ -45,7 +46,9 @@ def is_running(pid):
         return False
 
 
-@pytest.mark.parametrize(("blow", "output"), [(signal.SIGKILL, ""), (signal.SIGINT, "interrupted\n")])
+@pytest.mark.parametrize(
+    ("blow", "output"), first_is_quick([(signal.SIGKILL, ""), (signal.SIGINT, "interrupted\n")])
+)
 def test_a_hung_worker_dies_with_its_parent_and_in_silence(stub, kernels, tmp_path, blow, output):
     stub.configure(faults={1: "hang"})
     (tmp_path / "kernel").write_bytes(pickle.dumps(kernels[0]))
@@ -69,6 +72,7 @@ def test_a_hung_worker_dies_with_its_parent_and_in_silence(stub, kernels, tmp_pa
     eventually(lambda: not is_running(worker))
 
 
+@pytest.mark.sweep
 def test_the_worker_outlives_its_starting_thread_and_is_replaced_if_it_dies_idle(open_card, stub, kernels):
     card = open_card()
     thread = threading.Thread(target=card.measure, args=[kernels[0]])
@@ -91,14 +95,15 @@ def test_a_worker_that_cannot_start_is_not_the_candidates_fault(open_card, kerne
         card.measure(kernels[0])
     (tmp_path / "msgspec.py").write_text("raise ImportError('a broken install')")
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(ToolError, match=r"exited with status 1: ImportError: a broken install$"):
+    with pytest.raises(ToolError, match=r"status 1.*ImportError: a broken install$"):
         card.measure(kernels[0])
     monkeypatch.setattr(sys, "executable", str(tmp_path / "absent"))
     with pytest.raises(ToolError, match="cannot start"):
         card.measure(kernels[0])
 
 
-def test_two_users_of_one_card_take_turns(open_card, stub, kernels):
+@pytest.mark.sweep
+def test_two_users_of_one_card_wait_for_each_other(open_card, stub, kernels):
     card = open_card()
     card.measure(kernels[0])
     (lock,) = stub.folder.glob("*.lock")
@@ -116,5 +121,5 @@ def test_two_users_of_one_card_take_turns(open_card, stub, kernels):
 
 @pytest.mark.parametrize("limit", [0, -1, float("nan"), float("inf")])
 def test_a_bad_time_limit(limit):
-    with pytest.raises(InputError, match="must be a positive number"):
+    with pytest.raises(InputError, match=f"is {limit} s"):
         Card(None, time_limit_s=limit)

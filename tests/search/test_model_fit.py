@@ -67,7 +67,7 @@ def test_scores_of_a_worked_example():
 def test_a_record_is_read_and_each_shape_held_out(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(benchmark, "MEASURED", tmp_path / "absent")
     assert benchmark.main([], tmp_path) == 1
-    assert "there is no results/*/record.csv" in capsys.readouterr().out
+    assert "results/*/record.csv" in capsys.readouterr().out
 
     samples, folder = samples_from_other_card(8), tmp_path / "card"
     folder.mkdir()
@@ -95,6 +95,7 @@ def test_a_record_is_read_and_each_shape_held_out(tmp_path, capsys, monkeypatch)
     assert "refit to other shapes: first pick" in capsys.readouterr().out
 
 
+@pytest.mark.sweep
 @needs_shared
 @pytest.mark.parametrize(
     ("card", "problems", "wave"), [("h100", 1270, (0.88, 0.94)), ("a100", 2757, (0.89, 0.98))]

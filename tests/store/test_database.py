@@ -66,7 +66,7 @@ def newer(path):
     [
         (lambda path: path.write_text("shape,time\n" * 50), "not a database"),
         (lambda path: execute(path, "create table trials (x)"), "not an mmatune database"),
-        (newer, "schema version 99"),
+        (newer, "version 99"),
     ],
 )
 def test_a_file_that_is_not_ours_to_write_is_left_as_it_is(tmp_path, make, cause):
@@ -78,6 +78,7 @@ def test_a_file_that_is_not_ours_to_write_is_left_as_it_is(tmp_path, make, cause
     assert path.read_bytes() == before
 
 
+@pytest.mark.sweep
 def test_several_writers_share_a_new_database(tmp_path):
     script = """
 import sys

@@ -4,7 +4,7 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from mmatune.errors import InputError
+from mmatune.errors import StorageError
 from mmatune.store import Store, schema
 from mmatune.store.selection import Selection
 from tests.store.test_database import KEY, TRIAL, execute
@@ -62,11 +62,12 @@ def test_an_old_trial_is_replaced_and_not_doubled(old):
 def test_an_upgrade_that_fails_at_its_last_step_changes_nothing(old):
     execute(old, "update finalists set config = '{'")
     before = old.read_bytes()
-    with pytest.raises(InputError, match="cannot use the database"):
+    with pytest.raises(StorageError, match=old.name):
         Store(old, create=True)
     assert old.read_bytes() == before
 
 
+@pytest.mark.sweep
 def test_several_searches_upgrade_one_file_at_once(old):
     script = """
 import sys

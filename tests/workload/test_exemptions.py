@@ -5,6 +5,7 @@ import pytest
 from mmatune.workload.architectures import ARCHITECTURES
 from mmatune.workload.quantisation import patterns
 from mmatune.workload.transformer import Transformer
+from tests.runtime.sweeps import first_is_quick
 from tests.workload.checkpoints import (
     BLOCK_FP8,
     DEEPSEEK,
@@ -116,7 +117,7 @@ def test_a_list_that_cannot_be_followed(model, quantisation, named):
     assert_refused(*named, "--dtype")
 
 
-@pytest.mark.parametrize("hostile", ["re:(.*)*(.*)*(.*)*!", "re:(?:.?){4000000000}!"])
+@pytest.mark.parametrize("hostile", first_is_quick(["re:(.*)*(.*)*(.*)*!", "re:(?:.?){4000000000}!"]))
 def test_a_pattern_that_would_not_end_is_named(hostile, monkeypatch):
     monkeypatch.setattr(patterns, "ENTRY_SECONDS", 0.2)
     save(ignoring("re:.*o_proj", hostile, "re:.*down_proj"))

@@ -129,18 +129,18 @@ def test_options_replace_an_fp8_files_scales_and_output():
 @pytest.mark.parametrize(
     ("changes", "tp", "cause"),
     [
-        ({"quantization_config": {"quant_method": "fp8", "fmt": ["e3m4"]}}, 1, "not e4m3 or e5m2"),
+        ({"quantization_config": {"quant_method": "fp8", "fmt": ["e3m4"]}}, 1, "fmt.*e3m4"),
         ({"model_type": "mamba"}, 1, "'mamba' is unknown"),
         ({"architectures": ["FalconForCausalLM"]}, 1, "'FalconForCausalLM' is unknown"),
         ({"model_type": "newvl", "text_config": DENSE}, 1, "'newvl' is unknown"),
         ({"model_type": ["llama"]}, 1, "is unknown"),
-        ({}, 5, "--tp 5 does not divide the number of attention heads, 12"),
-        ({}, 3, "must divide the other"),
-        ({"intermediate_size": 2817}, 2, "does not divide the width of the MLP"),
-        ({"head_dim": None}, 1, "there is no head_dim"),
-        ({"vocab_size": None}, 1, "vocab_size is missing"),
-        ({"intermediate_size": [8, 16]}, 1, "must be a whole number"),
-        ({"hidden_size": True}, 1, "must be a whole number"),
+        ({}, 5, "--tp 5 .*heads.* 12"),
+        ({}, 3, "(?=.*--tp 3)(?=.* 4)"),
+        ({"intermediate_size": 2817}, 2, "--tp 2 .*MLP.*2817"),
+        ({"head_dim": None}, 1, "head_dim"),
+        ({"vocab_size": None}, 1, "vocab_size"),
+        ({"intermediate_size": [8, 16]}, 1, r"intermediate_size.*\[8, 16\]"),
+        ({"hidden_size": True}, 1, "hidden_size.*True"),
         ({"num_hidden_layers": 10**9}, 1, "up to 100000"),
         ({"quantization_config": {"weight_block_size": [64, 64]}}, 1, "blocks of 128x128"),
     ],
@@ -157,5 +157,5 @@ def test_tokens():
             parse_tokens(text)
     with pytest.raises(InputError, match="give --tokens"):
         read(DENSE)
-    with pytest.raises(InputError, match="are for a model's"):
+    with pytest.raises(InputError, match=r"--tokens.*config\.json"):
         read("1x2x3", [16])

@@ -231,6 +231,7 @@ def _places(value, path=()):
         yield from _places(each, (*path, key))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "sound",
     [BLOCK_FP8 | {"fmt": "e4m3"}, AWQ, compressed(block_group(), ignore=[]), MODELOPT | {"ignore": []}],
@@ -252,6 +253,7 @@ def test_a_value_of_any_wrong_type_is_an_error_or_leaves_the_layers_fp8(sound):
     assert refused > 20
 
 
+@pytest.mark.sweep
 def test_a_value_as_deep_as_json_allows():
     for depth in range(sys.getrecursionlimit() - 200, sys.getrecursionlimit()):
         save(config=json.dumps(LLAMA)[:-1] + ', "quantization": {"x": %s}}' % ("[" * depth + "]" * depth))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.runtime.sweeps import first_is_quick
 from tests.workload.checkpoints import (
     AWQ,
     BLOCK_FP8,
@@ -24,14 +25,20 @@ SHARED = MOE | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 64
 
 @pytest.mark.parametrize(
     ("model", "tp", "named"),
-    [
-        (NARROW, 2, ["gate_up has N = 704", "down has K = 704"]),
-        (MOE | {"moe_intermediate_size": 384}, 2, ["expert_gate_up has N = 192", "expert_down has K = 192"]),
-        (SHARED, 2, ["shared_gate_up has N = 320", "shared_down has K = 320"]),
-        (LLAMA | {"head_dim": 64}, 2, ["qkv has N = 64"]),
-        (LLAMA | {"head_dim": 64}, 4, ["qkv has N = 64"]),
-        (DEEPSEEK | {"moe_intermediate_size": 1024, "intermediate_size": 1024}, 8, ["q_b has N = 192"]),
-    ],
+    first_is_quick(
+        [
+            (NARROW, 2, ["gate_up has N = 704", "down has K = 704"]),
+            (
+                MOE | {"moe_intermediate_size": 384},
+                2,
+                ["expert_gate_up has N = 192", "expert_down has K = 192"],
+            ),
+            (SHARED, 2, ["shared_gate_up has N = 320", "shared_down has K = 320"]),
+            (LLAMA | {"head_dim": 64}, 2, ["qkv has N = 64"]),
+            (LLAMA | {"head_dim": 64}, 4, ["qkv has N = 64"]),
+            (DEEPSEEK | {"moe_intermediate_size": 1024, "intermediate_size": 1024}, 8, ["q_b has N = 192"]),
+        ]
+    ),
 )
 def test_a_cut_block_is_refused_wherever_the_scales_come_from(model, tp, named):
     sources = [

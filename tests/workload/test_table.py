@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from mmatune.errors import InputError
@@ -75,16 +77,15 @@ def test_duplicates_merge_and_their_counts_add():
 
 
 def test_what_is_left_out_is_said():
-    assert read("m,n,k,us\n1,2,3,16\nTotal,2,3\n").notes == (
-        "f line 1 has columns that were not read: 'us'",
-        "f line 3 is taken for a total, and left out",
-    )
+    column, row = read("m,n,k,us\n1,2,3,16\nTotal,2,3\n").notes
+    assert re.match("f line 1 .*'us'", column) and re.match("f line 3 .*total", row)
 
 
 def test_a_remark_in_brackets_is_honoured_or_noted():
     found = read("M (tokens),n,k,dtype (out),Layout (B)\n1,2,3,f32,row\n")
     assert str(found.shapes[0].problem) == "1x2x3 bf16 -> f32 (A row, B row)"
-    assert found.notes == ("f line 1 has remarks in brackets that were not read: 'M (tokens)' is read as m",)
+    (note,) = found.notes
+    assert note.startswith("f line 1 ") and re.findall("'(.*?)'", note) == ["M (tokens)"]
 
 
 def test_every_bad_row_is_named_by_the_line_that_it_starts_on():
@@ -93,14 +94,14 @@ def test_every_bad_row_is_named_by_the_line_that_it_starts_on():
         "a,8,-8,8": "N is '-8'",
         "a,8,8,2.5": "K is '2.5'",
         "a,8,8,4.096": "K is '4.096'",
-        "a,8,8,32.000": "may mean 32 or 32000",
-        "a,8,8,1.31E+05": "drops digits",
-        "a,8,8,9999999999": "it must be from 1 to",
+        "a,8,8,32.000": "32 or 32000",
+        "a,8,8,1.31E+05": r"K is '1.31E\+05'.*scientific",
+        "a,8,8,9999999999": "K is 9999999999",
         "a,8,,": "no N or K",
-        "a,8,8,8,f17": "unknown type",
-        "a,8,8,8,f16,TN": "as in row/col",
+        "a,8,8,8,f17": "'f17'",
+        "a,8,8,8,f16,TN": "layout is 'TN'",
         "a,8,8,8,f16,rc,0": "count is '0'",
-        "a,8,4,096,8,f16,rc,1": "has 8 cells",
+        "a,8,4,096,8,f16,rc,1": "8 cells",
         "#REF!,#REF!,8,8": "M is '#REF!'",
     }
     _, found = reading('name,m,n,k,dtype,layout,count\n"two\nlines",8,8,8\n\n' + "\n".join(rows))
@@ -108,7 +109,7 @@ def test_every_bad_row_is_named_by_the_line_that_it_starts_on():
         found.require_sound()
     for line, (note, cause) in enumerate(zip(caught.value.__notes__, rows.values(), strict=True), 5):
         assert note.startswith(f"f line {line}: ")
-        assert cause in note
+        assert re.search(cause, note)
 
 
 @pytest.mark.parametrize(
@@ -119,19 +120,19 @@ def test_every_bad_row_is_named_by_the_line_that_it_starts_on():
         ("# MxKxN\n16x4096x1280\n", r"line 1 mentions MxKxN.*'shape \(MxKxN\)'"),
         ("Sizes are N x K x M\nname,shape\na,1x2x3\n", "line 1 mentions NxKxM"),
         ("shape (MxNxK)\n1x2x3\nshape (MxKxN)\n1x2x4\n", "line 3 mentions MxKxN"),
-        ("m,n,k,count\n16,4,096,1024\n", "K is '096', whose leading zero"),
-        ("m n k count\n16 4 096 1024\n", "K is '096', whose leading zero"),
+        ("m,n,k,count\n16,4,096,1024\n", "K is '096'"),
+        ("m n k count\n16 4 096 1024\n", "K is '096'"),
         ("m,n,k\n", "lists no shapes"),
-        ("m,n,k,M\n1,2,3,4", "both give m"),
-        ("m,n,k,transA\n1,2,3,T", "give a_layout and b_layout"),
-        ("m;n;k\n1;2;32,000", "may mean 32 or 32000"),
-        ('m,n,k,name\n1,2,3,"a\n4,5,6,b\n', "line 2: a quotation mark is not closed"),
+        ("m,n,k,M\n1,2,3,4", "'m' and 'M'"),
+        ("m,n,k,transA\n1,2,3,T", "'transA'.*a_layout"),
+        ("m;n;k\n1;2;32,000", "32 or 32000"),
+        ('m,n,k,name\n1,2,3,"a\n4,5,6,b\n', "line 2: .*quotation"),
         ("m,n,k\n1,2,3".encode("utf-16"), "line 1 is not UTF-8"),
         (b"m,n,k,name\n1,2,3,caf\xe9", "line 2 is not UTF-8"),
         ('{\n"a": 1,,}', "line 2: bad JSON"),
         pytest.param("[" * 100_000, "bad JSON", id="deep"),
         pytest.param(" " * (16 * 2**20 + 1), "over 16 MiB", id="large"),
-        pytest.param("".join(f"{m}x8x8\n" for m in range(1, 10_002)), "limit is 10000", id="many"),
+        pytest.param("".join(f"{m}x8x8\n" for m in range(1, 10_002)), "10001 .* 10000", id="many"),
     ],
 )
 def test_a_file_that_cannot_be_read(content, cause):

@@ -39,11 +39,11 @@ def test_tunableop(line, problem):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("GemmTunableOp_c10::complex<float>_TN,tn_8_8_8", "no kernel takes the type"),
-        ("ConvTunableOp_Half_TN,tn_8_8_8", "not one of TunableOp's"),
-        ("GemmTunableOp_Half_TN,tn_8_8", "not of the form"),
-        ("GemmTunableOp_Half_TN,nn_8_8_8", "the operation is TN"),
-        ("GemmStridedBatchedTunableOp_Half_TN,tn_8_8_8", "gives its batch"),
+        ("GemmTunableOp_c10::complex<float>_TN,tn_8_8_8", "complex<float>"),
+        ("ConvTunableOp_Half_TN,tn_8_8_8", "ConvTunableOp"),
+        ("GemmTunableOp_Half_TN,tn_8_8", "'tn_8_8'"),
+        ("GemmTunableOp_Half_TN,nn_8_8_8", "(?=.*TN)(?=.*nn)"),
+        ("GemmStridedBatchedTunableOp_Half_TN,tn_8_8_8", "batch"),
         ("GemmTunableOp_Half_TN,tn_48_16_32_ld_32_16_48", "lda is 16"),
     ],
 )

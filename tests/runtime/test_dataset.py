@@ -1,6 +1,7 @@
 """The check on the card, and the timing plan."""
 
 import dataclasses
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -33,12 +34,14 @@ def test_the_utilities_write_every_input_and_check_every_element(stub, emulated)
     }
 
 
+@pytest.mark.sweep
 def test_a_kernel_is_checked_by_the_utilities_own_ptx(open_card, kernels):
     card = open_card(emulate_utilities=True, l2_bytes=64, faults={2: "wrong-last"})
     assert isinstance(card.measure(kernels[0]), Timing)
-    assert "1 of 960 elements are wrong; C[39, 23]" in card.measure(kernels[1]).detail
+    assert re.search(r"^1 of 960 .*C\[39, 23\]", card.measure(kernels[1]).detail)
 
 
+@pytest.mark.sweep
 def test_a_large_problems_data_does_not_cross_the_bus(open_card, stub):
     plan = plan_for("instr=64x128x16 tile=128x128x64 warps=8x1 stages=4", "2048x4096x512")
     assert isinstance(open_card(shortcut_above=0).measure(kernel_for(plan)), Timing)
@@ -46,6 +49,7 @@ def test_a_large_problems_data_does_not_cross_the_bus(open_card, stub):
     assert moved < plan.problem.total_bytes / 4
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("dtype", "instr", "options"), [("e4m3", "64x8x32", {}), ("f16", "64x8x16", {"acc": "f16"})]
 )
@@ -63,7 +67,7 @@ def test_the_rotation_does_not_count_on_padding_to_clear_l2():
 
 
 @pytest.mark.parametrize("shape", ["512x512x512", "16x4096x4096", "4096x4096x4096", "16384x16384x16384"])
-def test_graphs_are_whole_turns_past_twice_l2(shape):
+def test_graphs_are_whole_passes_past_twice_l2(shape):
     problem = parse_problem(shape)
     slots = slots_to_evict(problem, H100.l2_bytes)
     assert (slots - 1) * problem.total_bytes >= 2 * H100.l2_bytes > (slots - 2) * problem.total_bytes
