@@ -1,23 +1,28 @@
 """`mmatune.tune`: one search, from Python's values instead of the command line's words."""
 
-import math
-import operator
+import functools
+import inspect
 import os
+import reprlib
+import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from numbers import Real
+from dataclasses import KW_ONLY, dataclass, field, fields
+from numbers import Integral, Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, get_args
 
+import msgspec
 import numpy as np
+from msgspec import Meta
 
-from mmatune.config import Pins, check_pins, parse_pins
+from mmatune.config import check_pins, parse_pins
 from mmatune.errors import InputError
 from mmatune.export import write_bundle
 from mmatune.launch import Kernel
-from mmatune.problem import Problem, parse_problem
+from mmatune.options import DEFAULT_DB, ProblemOptions, with_its_folder
+from mmatune.problem.parsing import problem_from
 from mmatune.records import Result
 from mmatune.runtime.machine import find_machine
 from mmatune.tune.intents import intending
@@ -29,30 +34,48 @@ from mmatune.tune.tuner import open_tuner
 if TYPE_CHECKING:
     from mmatune.serve import Gemm
 
-PathName = str | os.PathLike[str]
+    PathName = str | os.PathLike[str]
+else:
+    PathName = str  # as it is when msgspec checks it
 
-# As on the command line, so that either can resume, report and export the other's searches.
-DEFAULT_DB = Path("results/mmatune.db")
-DEFAULT_TRIALS = 200
+_P = ParamSpec("_P")
+_PROBLEM_OPTIONS = [each.name for each in fields(ProblemOptions) if each.kw_only]
+_IN_WORDS = {bool: "True or False", int: "a whole number", float: "a number", str: "a name"}
 
 
-class ProblemOptions(TypedDict, total=False):
-    """As the command line's options of the same names. A type is given as `dtype` is."""
+@dataclass(frozen=True)
+class _Shape:
+    """A base of its own, so that it comes ahead of `dtype`."""
 
-    b_dtype: object
-    acc: object
-    out_dtype: object
-    a_layout: str
-    b_layout: str
-    alpha: float
-    beta: float
-    bias: bool
-    relu: bool
-    lda: int | None
-    ldb: int | None
-    ldd: int | None
-    batch: int
-    scales: str
+    shape: Annotated[
+        str | Annotated[Sequence[int], Meta(min_length=3, max_length=3)],
+        Meta(description='"MxNxK", or (m, n, k) in whole numbers'),
+    ]
+
+
+@dataclass(frozen=True)
+class _Arguments(ProblemOptions, _Shape):
+    """The signature of `tune`, for callers, type checkers and msgspec. A description ends "it must be"."""
+
+    _: KW_ONLY
+    gpu: str | None = None
+    pins: Annotated[
+        str | Mapping[str, object] | None, Meta(description='as in "stages=4 tile=128x256x64", or a dict')
+    ] = None
+    trials: Annotated[int, Meta(gt=0, description="a positive whole number")] | None = None
+    seconds: Annotated[float, Meta(gt=0, le=sys.float_info.max, description="a positive number")] | None = (
+        None
+    )
+    max_error: float | None = None
+    inputs: Annotated[
+        str | tuple[PathName, PathName] | None,
+        Meta(description='"normal", "uniform", or the paths of two .npy files'),
+    ] = None
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1, description="a whole number from 0 to 2^63 - 1")] = 0
+    db: Annotated[PathName | None, Meta(description="a path")] = DEFAULT_DB
+    predict: bool = False
+    cublas: bool = True
+    pdl: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -64,8 +87,8 @@ class Tuned:
 
     def export(self, folder: PathName, *, force: bool = False) -> Path:
         """Write the bundle, and return its folder. Only with `force` does it replace files that are not ours."""
-        path = _path("the folder", folder)
-        write_bundle(path, self.result, self._kernel, force=_flag("force", force))
+        path = Path(_checked("the folder", folder, Annotated[str, Meta(description="a path")]))
+        write_bundle(path, self.result, self._kernel, force=_checked("force", force, bool))
         return path
 
     def load(self, *, device: int | None = None) -> "Gemm":
@@ -80,134 +103,85 @@ class Tuned:
         return f"<Tuned {result.problem} for {result.target.gpu}: {time}, {result.config}>"
 
 
-def tune(
-    shape: str | Sequence[int],
-    dtype: object = "bf16",
-    *,
-    gpu: str | None = None,
-    pins: str | Mapping[str, object] | None = None,
-    trials: int | None = None,
-    seconds: float | None = None,
-    max_error: float | None = None,
-    inputs: str | tuple[PathName, PathName] | None = None,
-    seed: int = 0,
-    db: PathName | None = DEFAULT_DB,
-    predict: bool = False,
-    cublas: bool = True,
-    pdl: bool | None = None,
-    **options: Unpack[ProblemOptions],
-) -> Tuned:
+def _taking(
+    declaration: Callable[_P, _Arguments],
+) -> Callable[[Callable[[_Arguments], Tuned]], Callable[_P, Tuned]]:
+    """Gives a function the signature of the dataclass, and hands it the arguments checked and in one value."""
+    signature = inspect.signature(declaration).replace(return_annotation=Tuned)
+
+    def decorate(function: Callable[[_Arguments], Tuned]) -> Callable[_P, Tuned]:
+        @functools.wraps(function)
+        def call(*args: _P.args, **kwargs: _P.kwargs) -> Tuned:
+            if unknown := [name for name in kwargs if name not in signature.parameters]:
+                raise InputError(
+                    f"tune has no argument {unknown[0]!r}; a problem's options are {', '.join(_PROBLEM_OPTIONS)}"
+                )
+            checked = {
+                name: _checked(name, value, signature.parameters[name].annotation)
+                for name, value in signature.bind(*args, **kwargs).arguments.items()
+                if value is not None or name not in _PROBLEM_OPTIONS
+            }
+            return function(_Arguments(**checked))
+
+        call.__signature__ = signature  # type: ignore[attr-defined]
+        return call
+
+    return decorate
+
+
+@_taking(_Arguments)
+def tune(given: _Arguments) -> Tuned:
     """Search for the fastest kernel for one problem, as `mmatune search` does, and print nothing.
 
     `shape` is "MxNxK" or (m, n, k). `dtype` is a name, or a type of PyTorch or numpy. The same call
     again resumes from `db`; with None, nothing is kept. With no GPU, times are predicted.
     """
-    problem, budget = _problem(shape, dtype, options), _budget(trials, seconds)
-    max_error = None if max_error is None else _real("max_error", max_error)
-    knobs, data, pdl = _pins(pins), _inputs(inputs), None if pdl is None else _flag("pdl", pdl)
-    if not 0 <= (seed := _whole("seed", seed)) < 2**63:
-        raise InputError(f"seed is {seed}; it must be from 0 to 2^63 - 1")
-    machine = find_machine(None if gpu is None else _text("gpu", gpu), predict=_flag("predict", predict))
+    shape, pins, inputs = given.shape, given.pins or {}, given.inputs
+    problem = problem_from(shape if isinstance(shape, str) else "x".join(map(str, shape)), given)
+    knobs = parse_pins([pins]) if isinstance(pins, str) else check_pins(pins)
+    data = ",".join(map(str, inputs)) if isinstance(inputs, tuple) else inputs
+    machine = find_machine(given.gpu, predict=given.predict)
     with ExitStack() as stack:
-        if db is not None:
-            stack.enter_context(intending(_path("db", db), [problem], machine.gpu.name))
-        request = SearchRequest(problem, machine.gpu, knobs, max_error, data, pdl).feasible()
-        if db is None:
+        if given.db is None:
             db = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mmatune-")), "trials.db")
-        tuner = stack.enter_context(open_tuner([machine], _database(db), seed=seed))
+        else:
+            db = Path(given.db)
+        stack.enter_context(intending(db, [problem], machine.gpu.name))
+        request = SearchRequest(problem, machine.gpu, knobs, given.max_error, data, given.pdl).feasible()
+        tuner = stack.enter_context(open_tuner([machine], with_its_folder(db), seed=given.seed))
         tuner.require_room([problem])
-        won = run_search(tuner, Job(request, budget, _flag("cublas", cublas)))
+        won = run_search(tuner, Job(request, Budget.or_default(given.trials, given.seconds), given.cublas))
     return Tuned(won.result, won.kernels[0])
 
 
-def _problem(shape: Any, dtype: object, options: Mapping[str, object]) -> Problem:
-    if not isinstance(shape, str):
-        if not isinstance(shape, Sequence | np.ndarray) or len(shape) != 3:
-            raise InputError(f'bad shape {shape!r}; give "MxNxK" or (m, n, k)')
-        shape = "x".join(str(_whole(name, extent)) for name, extent in zip("MNK", shape, strict=True))
-    if unknown := [name for name in options if name not in _READERS]:
-        raise InputError(
-            f"tune has no argument {unknown[0]!r}; a problem's options are {', '.join(_READERS)}"
-        )
-    read: dict[str, Any] = {n: _READERS[n](n, value) for n, value in options.items() if value is not None}
-    return parse_problem(shape, _type_name("dtype", dtype), **read)
+def _checked(name: str, value: object, kind: Any) -> Any:
+    try:
+        return msgspec.convert(_plain(value), kind)
+    except msgspec.ValidationError:
+        raise InputError(f"{name} is {reprlib.repr(value)}; it must be {_in_words(kind)}") from None
 
 
-def _budget(trials: int | None, seconds: float | None) -> Budget:
-    trials = None if trials is None else _whole("trials", trials)
-    seconds = None if seconds is None else _real("seconds", seconds)
-    for name, value in (("trials", trials), ("seconds", seconds)):
-        if value is not None and not 0 < value < math.inf:
-            raise InputError(f"{name} is {value}; it must be a positive number")
-    return Budget(DEFAULT_TRIALS if trials is None and seconds is None else trials, seconds)
+def _plain(value: Any) -> object:
+    """In Python's own types, which are all that msgspec knows. A type of numpy or PyTorch becomes its name."""
+    match value:
+        case bool() | np.bool_():
+            return bool(value)
+        case Integral():
+            return int(value)
+        case Real():
+            return float(value)
+        case os.PathLike():
+            return os.fspath(value)
+        case [*_] | np.ndarray(shape=(3,)):
+            return [_plain(item) for item in value]
+        case np.dtype() | type():
+            return np.dtype(value).name
+    return str(value) if isinstance(value, str) or type(value).__module__ == "torch" else value
 
 
-def _pins(pins: object) -> Pins:
-    if isinstance(pins, Mapping):
-        return check_pins({str(knob): value for knob, value in pins.items()})
-    if pins is not None and not isinstance(pins, str):
-        raise InputError(f'pins is {pins!r}; write them as "stages=4 tile=128x256x64", or as a dict')
-    return parse_pins([pins] if pins else [])
-
-
-def _inputs(inputs: object) -> str | None:
-    if inputs is None or isinstance(inputs, str):
-        return inputs
-    if not isinstance(inputs, tuple | list) or len(inputs) != 2:
-        raise InputError('inputs must be "normal", "uniform", or the paths of two .npy files')
-    return ",".join(str(_path("each of inputs", path)) for path in inputs)
-
-
-def _database(db: PathName) -> Path:
-    """The default database's folder is made on first use. A mistyped one is not."""
-    if (path := _path("db", db)) == DEFAULT_DB:
-        try:
-            path.parent.mkdir(exist_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot make the folder of {path}: {error.strerror}; give db=") from None
-    return path
-
-
-def _type_name(name: str, dtype: Any) -> str:
-    if isinstance(dtype, str) or type(dtype).__module__ == "torch":
-        return str(dtype)
-    if isinstance(dtype, np.dtype | type):
-        return str(np.dtype(dtype).name)
-    raise InputError(f"{name} is {dtype!r}; it must be a type's name, or a type of PyTorch or numpy")
-
-
-def _whole(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise InputError(f"{name} is {value!r}; it must be a whole number")
-    return operator.index(value)
-
-
-def _real(name: str, value: object) -> float:
-    if not isinstance(value, Real):
-        raise InputError(f"{name} is {value!r}; it must be a number")
-    return float(value)
-
-
-def _flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise InputError(f"{name} is a {type(value).__name__}; it must be True or False")
-    return bool(value)
-
-
-def _text(name: str, value: object) -> str:
-    if not isinstance(value, str):
-        raise InputError(f"{name} is {value!r}; it must be a name")
-    return value
-
-
-def _path(name: str, value: object) -> Path:
-    if not isinstance(value, str | os.PathLike):
-        raise InputError(f"{name} must be a path, not a {type(value).__name__}")
-    return Path(value)
-
-
-_READERS = {
-    "b_dtype": _type_name, "acc": _type_name, "out_dtype": _type_name, "a_layout": _text, "b_layout": _text,
-    "alpha": _real, "beta": _real, "bias": _flag, "relu": _flag,
-    "lda": _whole, "ldb": _whole, "ldd": _whole, "batch": _whole, "scales": _text,
-}  # fmt: skip
+def _in_words(kind: Any) -> str:
+    """Its description if it has one, and otherwise what its first type is called."""
+    if kind in _IN_WORDS:
+        return _IN_WORDS[kind]
+    first, *rest = get_args(kind)
+    return next((each.description for each in rest if isinstance(each, Meta)), None) or _in_words(first)

@@ -12,7 +12,7 @@ from mmatune.errors import InputError
 
 def checklist(
     shapes: Shapes = None,
-    dtype: o.Dtype = "bf16",
+    dtype: Annotated[str, Option(metavar="TYPE", help="Input type of those shapes.")] = "bf16",
     out: Annotated[
         Path | None, Option(metavar="DIR", help="For the records. [default: results/GPU-DIGEST]")
     ] = None,

@@ -10,8 +10,8 @@ import typer
 from typer.core import TyperGroup
 from typer.models import ParameterInfo
 
-from mmatune.cli.options import DEFAULT_DB
 from mmatune.errors import MmatuneError
+from mmatune.options import DEFAULT_DB
 
 
 def attach(app: typer.Typer) -> None:
@@ -47,6 +47,7 @@ class _Rejoining(TyperGroup):
 def _completer(name: str, metavar: str) -> Callable[..., list[str]] | None:
     by_name: dict[str, Callable[..., list[str]]] = {
         "settings": _settings, "gpu": _gpus, "arch": _archs, "search_id": _search_ids, "format_": _formats,
+        "activation": _activations,
     }  # fmt: skip
     if name in by_name:
         return by_name[name]
@@ -60,6 +61,12 @@ def _types() -> list[str]:
     from mmatune.isa.types import TYPES
 
     return list(TYPES)
+
+
+def _activations() -> list[str]:
+    from mmatune.problem import ACTIVATIONS
+
+    return list(ACTIVATIONS)
 
 
 def _gpus() -> list[str]:

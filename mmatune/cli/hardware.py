@@ -9,11 +9,12 @@ from typer import Argument, Exit, Option, echo
 from mmatune.cli import options as o
 from mmatune.cli.problems import USUAL, ProblemOptions, takes_problem
 from mmatune.errors import InputError, NoAnswerError
+from mmatune.options import with_its_folder
 
 Shapes = Annotated[list[str] | None, Argument(metavar="[MxNxK...]", help="Shapes in place of the suite.")]
 
 
-@takes_problem(positional=("out_dtype", "a_layout", "b_layout"), without=("dtype",))
+@takes_problem(without=("dtype",))
 def bench(
     shapes: Shapes = None,
     quick: Annotated[bool, Option("--quick", help="Take a dozen shapes of the suite.")] = False,
@@ -46,6 +47,7 @@ def bench(
     Example: mmatune bench --quick
     """
     from mmatune.bench import suite
+    from mmatune.problem.parsing import problem_from
     from mmatune.report.bench import print_bench, print_suite
     from mmatune.report.console import console
 
@@ -53,7 +55,7 @@ def bench(
         raise InputError("--quick chooses among the suite's shapes; give it or shapes, not both")
     cases = [(shape, "bf16" if dtype is None else dtype) for shape in shapes or ()]
     problems = [
-        replace(given, dtype=input_type).problem(shape)
+        problem_from(shape, replace(given, dtype=input_type))
         for shape, input_type in cases or suite.cases(quick=quick, dtype=dtype)
     ]
     if not (shapes or quick) and dtype is None and given == USUAL:
@@ -89,7 +91,7 @@ def bench(
 
     with (
         SearchBar() as bar,
-        open_tuner([machine], o.database(db), fan_out(print_notices, bar), seed=seed) as tuner,
+        open_tuner([machine], with_its_folder(db), fan_out(print_notices, bar), seed=seed) as tuner,
     ):
         for card in scorecard.bench_each(tuner, problems, budget):
             record.write(to_json(card))

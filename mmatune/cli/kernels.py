@@ -36,6 +36,7 @@ def verify(
     from msgspec.structs import asdict
 
     from mmatune.config import parse_pins
+    from mmatune.problem.parsing import problem_from
     from mmatune.report.console import console
     from mmatune.report.fragments import print_disagreement
     from mmatune.report.verdicts import print_verdict
@@ -50,7 +51,7 @@ def verify(
         raise InputError("--a, --b and --c are a thread's vectors, and go with --fragments")
     if shape is None:
         raise InputError("verify needs a shape, as in 4096x4096x4096")
-    problem = given.problem(shape)
+    problem = problem_from(shape, given)
     verdict = single.verify(problem, card, pins)
     disagreement = f.disagreement(problem, asdict(verdict.config) if verdict.config else pins, card.arch)
     if as_json:
@@ -87,6 +88,7 @@ def emit(
     from mmatune.bundle import FILES
     from mmatune.config import parse_pins
     from mmatune.export import check_folder, write_bundle
+    from mmatune.problem.parsing import problem_from
     from mmatune.records import Results
     from mmatune.report.console import console
     from mmatune.report.results import print_bundle
@@ -94,7 +96,7 @@ def emit(
     from mmatune.tune import single
     from mmatune.tune.request import SearchRequest
 
-    problem = given.problem(shape)
+    problem = problem_from(shape, given)
     check_folder(out, FILES, force=force)
     pins, machine = parse_pins(settings or ()), find_machine(gpu, predict=True)
     if max_error is None and "promote_k" in pins:

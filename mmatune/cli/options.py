@@ -8,37 +8,15 @@ import typer
 from typer import Argument, Option
 
 from mmatune.errors import InputError
+from mmatune.options import DEFAULT_DB as DEFAULT_DB
+from mmatune.options import DEFAULT_TRIALS
 
 if TYPE_CHECKING:
     from mmatune.tune.job import Budget
 
-DEFAULT_DB = Path("results/mmatune.db")
-DEFAULT_TRIALS = 200
 NO_CONTEXT: Any = None  # typer fills in a parameter only if its type is exactly Context
 
 Shape = Annotated[str, Argument(metavar="MxNxK", help="D is MxN, A is MxK and B is KxN.")]
-Dtype = Annotated[
-    str, Option(metavar="TYPE", help="Input type: f16, bf16, tf32, e4m3, e5m2, s8, u8, s4, u4 or f64.")
-]
-BDtype = Annotated[
-    str | None, Option(metavar="TYPE", help="B's type, to mix e4m3 and e5m2, s8 and u8, or s4 and u4.")
-]
-Acc = Annotated[
-    str | None,
-    Option(
-        metavar="TYPE", help="Accumulator type: f32, or f16 for f16 and fp8; s32 for integers; f64 for f64."
-    ),
-]
-OutDtype = Annotated[
-    str | None,
-    Option(
-        metavar="TYPE",
-        help="Output type: f16, bf16 or f32; s32 for integers; f64 or f32 for f64. "
-        "[default: the input's; bf16 for fp8, f32 for tf32, s32 for integers]",
-    ),
-]
-ALayout = Annotated[str, Option(metavar="row|col", help="A's layout.")]
-BLayout = Annotated[str, Option(metavar="row|col", help="B's layout. A linear layer's weight is col.")]
 GpuName = Annotated[
     str | None,
     Option(
@@ -149,14 +127,7 @@ def budget(trials: int | None, seconds: float | None) -> "Budget":
     for value, option in ((trials, "--trials"), (seconds, "--time")):
         if value is not None:
             positive(value, option)
-    return Budget(DEFAULT_TRIALS if trials is None and seconds is None else trials, seconds)
-
-
-def database(path: Path) -> Path:
-    """The default database's folder is made on first use. A mistyped one is not."""
-    if path == DEFAULT_DB:
-        path.parent.mkdir(exist_ok=True)
-    return path
+    return Budget.or_default(trials, seconds)
 
 
 def export_words(db: Path, search_id: int, shape: str) -> tuple[object, ...]:

@@ -11,6 +11,7 @@ from mmatune.cli.interrupts import Interrupts
 from mmatune.cli.problems import USUAL, ProblemOptions, takes_problem
 from mmatune.cli.shapes import read
 from mmatune.errors import InputError
+from mmatune.options import with_its_folder
 
 if TYPE_CHECKING:
     from mmatune.config import Pins
@@ -64,15 +65,17 @@ def search(
         raise InputError("--tokens and --tp are for a model's config.json, and --shapes names none")
     with Interrupts() as interrupts, ExitStack() as intent:
         from mmatune.config import parse_pins
+        from mmatune.problem.parsing import problem_from
         from mmatune.runtime.machine import find_machine
         from mmatune.tune.intents import intending
 
         def declare() -> "tuple[tuple[Workload, Reading] | None, list[Problem], Pins, Machine]":
             """This comes ahead of the slow imports, so that even an early kill leaves its mark."""
             listed = read(files, shapes or (), given, tokens, tp, context) if files else None
-            named = (
-                (each.problem for each in listed[0].shapes) if listed else map(given.problem, shapes or ())
-            )
+            if listed:
+                named = [each.problem for each in listed[0].shapes]
+            else:
+                named = [problem_from(shape, given) for shape in shapes or ()]
             problems, pins = list(dict.fromkeys(named)), parse_pins(settings or ())
             machine = find_machine(gpu, predict=predict)
             with interrupts.held():
@@ -110,7 +113,7 @@ def search(
             else:
                 requests = [request_for(problem).feasible() for problem in problems]
 
-            runner = Runner(machine, o.database(db), seed, kernel_limit, devices, ray)
+            runner = Runner(machine, with_its_folder(db), seed, kernel_limit, devices, ray)
             jobs = [Job(request, budget, cublas, retry_failed) for request in requests]
             log = WorkloadLog(listed[0], jobs, runner) if listed else None
             run.tune(runner, log.jobs if log else jobs, log)

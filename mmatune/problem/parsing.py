@@ -1,12 +1,13 @@
 """A problem from the words that users have for its shape, types and layouts."""
 
 import re
-from typing import get_args
+from typing import Any, get_args
 
 from msgspec.structs import replace
 
 from mmatune.errors import InputError
 from mmatune.isa.types import TYPES
+from mmatune.options import ProblemOptions
 from mmatune.problem.epilogue import RELU, Scales
 from mmatune.problem.gemm import DEFAULT_ACC, Layout, Problem
 
@@ -53,53 +54,35 @@ def _parse_scales(text: str) -> Scales:
     return kinds[text.lower()]
 
 
-def parse_problem(
-    shape: str,
-    dtype: str = "bf16",
-    *,
-    b_dtype: str | None = None,
-    acc: str | None = None,
-    out_dtype: str | None = None,
-    a_layout: str = "row",
-    b_layout: str = "col",
-    alpha: float = 1.0,
-    beta: float = 0.0,
-    bias: bool = False,
-    relu: bool = False,
-    lda: int | None = None,
-    ldb: int | None = None,
-    ldd: int | None = None,
-    batch: int = 1,
-    scales: str = "none",
-    activation: str | None = None,
-) -> Problem:
-    """A problem from the words of the command line. The default layouts are a linear layer's."""
-    a, activation = parse_type(dtype), None if activation is None else activation.strip().lower()
+def parse_problem(shape: str, dtype: str = ProblemOptions.dtype, **options: Any) -> Problem:
+    """`options` are the fields of `ProblemOptions`."""
+    return problem_from(shape, ProblemOptions(dtype, **options))
+
+
+def problem_from(shape: str, given: ProblemOptions) -> Problem:
+    a = parse_type(given.dtype)
+    relu, activation = given.relu, given.activation and given.activation.strip().lower()
     if activation == RELU.name:  # it has a field of its own, so that one problem has one spelling
         relu, activation = True, None
     tight = Problem(
         *parse_shape(shape),
         a=a,
-        b=a if b_dtype is None else parse_type(b_dtype),
-        acc=DEFAULT_ACC.get(a, "f32") if acc is None else parse_type(acc),
-        out=_DEFAULT_OUT.get(a, a) if out_dtype is None else parse_type(out_dtype),
-        a_layout=_parse_layout(a_layout),
-        b_layout=_parse_layout(b_layout),
-        batch=batch,
-        scales=_parse_scales(scales),
-        bias=bias,
+        b=a if given.b_dtype is None else parse_type(given.b_dtype),
+        acc=DEFAULT_ACC.get(a, "f32") if given.acc is None else parse_type(given.acc),
+        out=_DEFAULT_OUT.get(a, a) if given.out_dtype is None else parse_type(given.out_dtype),
+        a_layout=_parse_layout(given.a_layout),
+        b_layout=_parse_layout(given.b_layout),
+        batch=given.batch,
+        scales=_parse_scales(given.scales),
+        bias=given.bias,
         relu=relu,
         activation=activation,
     )
     # msgspec leaves a field out of the JSON only if it is the default itself, and not merely equal to it.
-    factors = {"alpha": (alpha, 1), "beta": (beta, 0)}
-    leading = {
-        "lda": (lda, tight.tensor("a")),
-        "ldb": (ldb, tight.tensor("b")),
-        "ldd": (ldd, tight.tensor("c")),
-    }
+    factors = {"alpha": (given.alpha, 1), "beta": (given.beta, 0)}
+    leading = {"lda": (given.lda, "a"), "ldb": (given.ldb, "b"), "ldd": (given.ldd, "c")}
     return replace(
         tight,
         **{name: float(value) for name, (value, usual) in factors.items() if value != usual},
-        **{name: ld for name, (ld, tensor) in leading.items() if ld != tensor.leading},
+        **{name: ld for name, (ld, tensor) in leading.items() if ld != tight.tensor(tensor).leading},
     )

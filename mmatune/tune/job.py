@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from mmatune.config import Config
 from mmatune.errors import NoAnswerError
 from mmatune.isa.gpus import Gpu
+from mmatune.options import DEFAULT_TRIALS
 from mmatune.runtime.footprint import NoRoomError
 from mmatune.tune.request import SearchRequest
 
@@ -20,6 +21,10 @@ class Budget:
     trials: int | None = None
     seconds: float | None = None
     deadline: float | None = None
+
+    @staticmethod
+    def or_default(trials: int | None, seconds: float | None) -> "Budget":
+        return Budget(DEFAULT_TRIALS if trials is None and seconds is None else trials, seconds)
 
     def started(self) -> "Budget":
         """The same budget with its clock running."""

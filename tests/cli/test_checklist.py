@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -22,6 +23,7 @@ from tests.stub_driver.options import CARDS
 BRIEFLY = ["--time", 0.001, "--kernel-limit", 120]  # one item of each step, at the emulator's pace
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("arch", "status"), [("sm_80", 1), ("sm_120", 0)])
 def test_other_bits_than_the_models_are_a_fault_only_on_a_card_that_it_knows(stub, arch, status):
     stub.configure(**CARDS[arch], faults={1: "wrong-last"})
@@ -29,10 +31,11 @@ def test_other_bits_than_the_models_are_a_fault_only_on_a_card_that_it_knows(stu
     assert [row["status"] for row in rows("numerics")] == ["wrong" if status else "unmodelled"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("command", ["bench", "checklist"])
 def test_with_no_card_there_is_nothing_to_measure(command):
     done = spawn(os.environ | {"CUDA_VISIBLE_DEVICES": ""}, command, status=2)
-    assert "needs a GPU" in done.stderr
+    assert f"{command} needs" in done.stderr
     assert list(Path().iterdir()) == []
 
 
@@ -41,11 +44,12 @@ def rows(step):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.sweep
 def test_the_checklist_does_every_step_and_resumes_from_its_archive_alone(stub):
     stub.configure(algorithms=())
     arguments = ["checklist", "64x32x64", "--out", "records", *BRIEFLY]
     done = spawn(stub.env, *arguments, status=1)
-    assert "run again for the rest" in done.stdout
+    assert re.search(r"numerics: 1 of \d\d* done.*again", done.stdout)
     # The stub has no cuBLAS, and a run without it must not pass for complete.
     expected = dict.fromkeys(("right", "families", "numerics", "record"), "ok")
     expected |= dict.fromkeys(("first", "fast"), "uncompared")
@@ -77,9 +81,10 @@ def contents(folder):
 def test_the_checklist_fails_when_the_card_disagrees(stub):
     stub.configure(faults={1: "wrong-last"})
     done = spawn(stub.env, "checklist", "--out", "records", *BRIEFLY, "--step", "numerics", status=1)
-    assert "1 of 4096 elements differ" in done.stdout
+    assert "wrong: 1 of 4096" in done.stdout
 
 
+@pytest.mark.sweep
 def test_kernels_that_all_hang_cost_three_trials(stub):
     stub.configure(faults=dict.fromkeys(range(1, 30), "hang"), algorithms=())
     hurried = ["--time", 0.001, "--kernel-limit", 0.2]

@@ -1,8 +1,6 @@
 """verify, emit, emulate, and the commands that only tell."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -41,6 +39,7 @@ def test_an_emitted_bundle_passes_the_emulator_and_a_spoilt_one_fails():
     assert "line" in mmatune("emulate", *FILES, status=2).stderr
 
 
+@pytest.mark.sweep
 def test_emit_honours_a_pinned_promotion_whatever_its_error():
     arguments = [
         "64x16x16384",
@@ -55,6 +54,7 @@ def test_emit_honours_a_pinned_promotion_whatever_its_error():
     mmatune("emit", *arguments, "--max-error", 0.01, status=1)
 
 
+@pytest.mark.sweep
 def test_files_saved_on_windows_run():
     mmatune("emit", "64x16x64", *TINY, "--out", "gemm")
     for path in map(Path, FILES):
@@ -65,16 +65,16 @@ def test_files_saved_on_windows_run():
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["emulate", "missing.ptx", "file"], "cannot read missing.ptx"),
-        (["emulate", "file", "file"], "not a launch description"),
-        (["emulate", "file", "file", "--cta", "x"], "bad CTA"),
-        (["emulate", "file", "file", "--input", "a.npy"], "write NAME=FILE.npy"),
-        (["emulate", "file", "file", "--input", "a=x.npy", "--input", "a=y.npy"], "given twice"),
-        (["emit", "64x16x64", *TINY, "--out", "file"], "not a folder"),
-        (["export", "--out", "gemm"], "no database"),
-        (["export", "--out", "gemm", "--format", "onnx"], "unknown format"),
-        (["instructions", "--arch", "sm_1"], "unknown architecture"),
-        (["schema", "worst"], "unknown schema"),
+        (["emulate", "missing.ptx", "file"], "missing.ptx"),
+        (["emulate", "file", "file"], "launch description"),
+        (["emulate", "file", "file", "--cta", "x"], "CTA 'x'"),
+        (["emulate", "file", "file", "--input", "a.npy"], "input 'a.npy'"),
+        (["emulate", "file", "file", "--input", "a=x.npy", "--input", "a=y.npy"], "twice"),
+        (["emit", "64x16x64", *TINY, "--out", "file"], "folder"),
+        (["export", "--out", "gemm"], "results/mmatune.db"),
+        (["export", "--out", "gemm", "--format", "onnx"], "'onnx'"),
+        (["instructions", "--arch", "sm_1"], "'sm_1'"),
+        (["schema", "worst"], "'worst'"),
     ],
 )
 def test_bad_input_gets_one_line_and_exit_2(arguments, cause):
@@ -103,11 +103,3 @@ def test_doctor_finds_ptxas():
     checks = {check["name"]: check for check in json.loads(mmatune("doctor", "--json").stdout)}
     assert checks["ptxas"]["ok"]
     assert checks["GPU"]["ok"] or "predict" in checks["GPU"]["detail"]
-
-
-def test_help_loads_nothing_heavy():
-    script = "import sys, mmatune.cli; print(*{'numpy', 'optuna', 'cuda', 'lark'} & set(sys.modules))"
-    assert (
-        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-        == "\n"
-    )

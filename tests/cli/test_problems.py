@@ -1,13 +1,15 @@
 """The problem options, from the command line to a kernel's result."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 
-from mmatune.cli import hardware, kernels
+from mmatune.problem import ACTIVATIONS, Problem
 from tests.cli import PLAIN, TINY, mmatune, result_of, words
 
 FILES = ("gemm/kernel.ptx", "gemm/launch.json")
@@ -42,6 +44,7 @@ def test_a_fused_padded_batch_gives_what_numpy_does(kernel):
     assert np.array_equal(emulated(a=a, b=b, addend=c, bias=bias), np.maximum(0.5 * a @ b - 2 * c + bias, 0))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("scales", ["tensor", "row", "block"])
 def test_scales_reach_the_bundle(scales):
     arguments = ["20x24x300", "--dtype", "e4m3", "--scales", scales, *NARROW]
@@ -50,20 +53,22 @@ def test_scales_reach_the_bundle(scales):
     assert mmatune("emulate", *FILES, "--strict").stdout.startswith("ok")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("arguments", "why"),
     [
-        (["64x64x1001"], "A is repacked first: A's rows are 2002 B apart"),
-        (["16x50257x64"], "the output is stored in pieces: its rows are 100514 B long"),
-        (["64x64x128", "--dtype", "e4m3", "--b-layout", "row"], "needs K contiguous for e4m3, and B has N"),
+        (["64x64x1001"], "repacked.* 2002 B"),
+        (["16x50257x64"], "output.* 100514 B"),
+        (["64x64x128", "--dtype", "e4m3", "--b-layout", "row"], "K contiguous.*e4m3.* B "),
     ],
 )
 def test_an_awkward_problem_is_served_and_the_report_says_why(arguments, why):
-    assert why in words(mmatune("search", *arguments, *NARROW, "--predict", "--trials", 2))
+    assert re.search(why, words(mmatune("search", *arguments, *NARROW, "--predict", "--trials", 2)))
     mmatune("export", "--out", "gemm")
     assert mmatune("emulate", *FILES, "--strict", "--cta", 0).stdout.startswith("ok")
 
 
+@pytest.mark.sweep
 def test_searches_of_one_shape_are_told_apart():
     variants = [(*SMALL, "--gpu", "a100"), (*SMALL, "--gpu", "l40s"), (*SMALL, "--gpu", "a100", "--relu")]
     outputs = [mmatune("search", "32x32x64", "--predict", "--trials", 1, *each).stdout for each in variants]
@@ -84,30 +89,28 @@ def test_searches_of_one_shape_are_told_apart():
     assert "bf16 on a100" in mmatune("report", "--gpu", "h200", status=2).stderr
 
 
-def test_the_commands_can_be_called_with_their_options_in_order(capsys):
-    hardware.bench(["8x16x32"], False, True, "f16", "f32", "col", "row", as_json=True, batch=3)
-    (problem,) = json.loads(capsys.readouterr().out)
-    assert [problem[name] for name in ("a", "out", "a_layout", "b_layout", "batch")] == [
-        "f16",
-        "f32",
-        "col",
-        "row",
-        3,
-    ]
-    kernels.emit("8x16x32", Path("gemm"), "f16", None, None, "f32", "row", "col", "a100", [SMALL[1]])
-    assert json.loads(Path(FILES[1]).read_text())["arch"] == "sm_80"
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_an_activation_is_chosen_by_its_name(name):
+    (problem,) = json.loads(mmatune("bench", "8x16x32", "--list", "--json", "--activation", name).stdout)
+    assert msgspec.convert(problem, Problem).epilogue.activation == ACTIVATIONS[name]
+
+
+def test_relu_has_one_spelling_in_json():
+    spellings = (["--relu"], ["--activation", "ReLU"], ["--relu", "--activation", "relu"])
+    assert len({mmatune("bench", "8x8x8", "--list", "--json", *each).stdout for each in spellings}) == 1
 
 
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
         ("--lda 63", "lda is 63"),
-        ("--batch 0", "the batch is 0"),
-        ("--alpha nan", "finite"),
-        ("--dtype s8 --beta 0.5", "must be whole"),
-        ("--scales row", "scales are for fp8"),
-        ("--dtype e4m3 --scales tile", "unknown scales"),
-        ("--dtype s4 --ldb 65", "must be even"),
+        ("--batch 0", "batch is 0"),
+        ("--alpha nan", "alpha is nan"),
+        ("--dtype s8 --beta 0.5", "beta is 0.5"),
+        ("--scales row", "fp8"),
+        ("--dtype e4m3 --scales tile", "scales 'tile'"),
+        ("--dtype s4 --ldb 65", "ldb is 65"),
+        ("--activation tanhh", "activation 'tanhh'"),
     ],
 )
 @pytest.mark.parametrize("command", ["search", "verify", "emit --out gemm", "bench --list", "accuracy"])

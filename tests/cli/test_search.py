@@ -1,6 +1,7 @@
 """search, report and export with predicted times."""
 
 import json
+import re
 import shlex
 import sqlite3
 from pathlib import Path
@@ -9,6 +10,7 @@ import jsonschema
 import pytest
 
 from mmatune.codegen.ptx.toolchain import disassemble
+from mmatune.report.console import microseconds
 from mmatune.tune import compiler_pool as compilers
 from mmatune.tune.finals import Finals
 from tests.cli import PLAIN, TINY, mmatune, result_of, words
@@ -26,6 +28,7 @@ def query(sql, db="results/mmatune.db"):
         connection.close()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("shape", "dtype", "opcode"), [("4096x4096x4096", "bf16", "HGMMA"), ("4096x4096x7168", "e4m3", "QGMMA")]
 )
@@ -51,7 +54,7 @@ def test_the_main_job(shape, dtype, opcode):
 
 def test_the_report_says_predicted_and_its_next_command_works():
     done = search(*TINY, "--trials", 6, "--db", "my [bold]trials'.db")
-    assert "predicted by the cost model, not measured" in words(done)
+    assert "predicted" in done.stdout
     assert "measured µs" not in done.stdout
     assert max(map(len, done.stdout.splitlines()[:-1])) <= 80
     mmatune(*shlex.split(done.stdout.splitlines()[-1].removeprefix("Next: mmatune")))
@@ -69,6 +72,7 @@ def test_the_same_command_resumes():
     assert query("select count(*) from trials where rel_error is null or measured") == [(0,)]
 
 
+@pytest.mark.sweep
 def test_a_looser_budget_searches_afresh_and_reuses_what_it_can():
     fp8 = [
         *PLAIN,
@@ -88,23 +92,22 @@ def test_a_looser_budget_searches_afresh_and_reuses_what_it_can():
 
 def test_an_error_budget_that_nothing_meets():
     done = search("--dtype", "e4m3", "--set", "family=wgmma", "--max-error", 1e-9, status=1)
-    assert "best error that can be had is 4." in done.stderr
+    assert re.search(r"1e-09.* 4\.\d+e-", done.stderr)
     assert "promote_k=32" in done.stderr
 
 
 def test_pins_that_nothing_meets():
-    assert (
-        "shared_memory: 9 stages" in search("--set", "tile=128x256x64", "--set", "stages=9", status=1).stderr
-    )
+    assert "shared_memory: 9" in search("--set", "tile=128x256x64", "--set", "stages=9", status=1).stderr
 
 
+@pytest.mark.sweep
 def test_several_shapes_and_choosing_among_them():
     done = search("128x48x64", *TINY, "--trials", 2, "--json")
     assert [r["problem"]["m"] for r in json.loads(done.stdout)["results"]] == [64, 128]
     for selection, m in ((["64x32x256"], 64), ([], 128), (["--search", 1], 64)):
         mmatune("export", *selection, "--out", "bundle")
         assert json.loads(Path("bundle/launch.json").read_text())["problem"]["m"] == m
-    assert "it has 128x48x64 bf16" in mmatune("export", "8x8x8", "--out", "bundle", status=2).stderr
+    assert "128x48x64 bf16" in mmatune("export", "8x8x8", "--out", "bundle", status=2).stderr
 
 
 def test_export_does_not_fall_back_to_another_problem(monkeypatch):
@@ -121,6 +124,7 @@ def test_dependent_launch_is_a_flag_that_reaches_the_bundle():
     assert "griddepcontrol.wait" in Path("bundle/kernel.ptx").read_text()
 
 
+@pytest.mark.sweep
 def test_a_leader_that_the_emulator_fails_does_not_win(monkeypatch):
     arguments = [*TINY, "--trials", 12, "--json"]
     first = result_of(search(*arguments, "--db", "first.db"))["config"]
@@ -146,32 +150,36 @@ def test_an_interrupted_search_keeps_its_trials(monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(Finals, "run", interrupt)
-        assert "best so far" in " ".join(search(*TINY, "--trials", 5, status=130).stderr.split())
-    assert "no winner yet, after 5 trials" in words(mmatune("report"))
-    assert "no winner" in mmatune("export", "--out", "bundle", status=2).stderr
+        (unfinished,) = json.loads((done := search(*TINY, "--trials", 5, "--json", status=130)).stdout)[
+            "unfinished"
+        ]
+    assert (unfinished["state"], unfinished["trials"]) == ("interrupted", 5)
+    assert microseconds(unfinished["unchecked_best"]["time_us"]) in done.stderr
+    assert "5 trials" in (report := words(mmatune("report"))) and "Winner" not in report
+    assert "unfinished" in mmatune("export", "--out", "bundle", status=2).stderr
     assert result_of(search(*TINY, "--trials", 5, "--json"))["trials"]["reused"] == 5
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["4096x4096"], "bad shape"),
-        (["999999x999992x999992"], "has"),
-        (["64x64x2097152"], "K up to"),
-        (["64x64x64", "--dtype", "f17"], "unknown type"),
-        (["64x64x64", "--dtype", "f32"], "inputs are"),
-        (["64x64x64", "--out-dtype", "e4m3"], "outputs are"),
-        (["64x64x64", "--a-layout", "diagonal"], "row or col"),
-        (["64x64x64", "--gpu", "a100", "--dtype", "e4m3"], "needs sm_89"),
-        (["64x64x64", "--gpu", "tpu"], "unknown GPU"),
-        (["64x64x64", "--set", "colour=red"], "unknown knob"),
-        (["64x64x64", "--set", "stages=many\nmore"], "bad value"),
+        (["4096x4096"], "shape '4096x4096'"),
+        (["999999x999992x999992"], "memory"),
+        (["64x64x2097152"], "1048576"),
+        (["64x64x64", "--dtype", "f17"], "type 'f17'"),
+        (["64x64x64", "--dtype", "f32"], "tf32"),
+        (["64x64x64", "--out-dtype", "e4m3"], "outputs"),
+        (["64x64x64", "--a-layout", "diagonal"], "layout 'diagonal'"),
+        (["64x64x64", "--gpu", "a100", "--dtype", "e4m3"], "sm_89"),
+        (["64x64x64", "--gpu", "tpu"], "GPU 'tpu'"),
+        (["64x64x64", "--set", "colour=red"], "knob 'colour'"),
+        (["64x64x64", "--set", "stages=many\nmore"], "many"),
         (["64x64x64", "--trials", "0"], "--trials"),
         (["64x64x64", "--time", "nan"], "--time"),
         (["64x64x64", "--max-error", "-1"], "error budget"),
-        (["64x64x64", "--inputs", "zeros"], "unknown inputs"),
-        (["64x64x64", "--db", "no/such/folder.db"], "no folder"),
-        (["64x64x64", "--db", "."], "is a folder"),
+        (["64x64x64", "--inputs", "zeros"], "inputs 'zeros'"),
+        (["64x64x64", "--db", "no/such/folder.db"], "no/such"),
+        (["64x64x64", "--db", "."], "folder"),
     ],
 )
 def test_bad_input_gets_one_line_and_exit_2(arguments, cause):

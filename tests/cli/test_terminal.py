@@ -51,6 +51,7 @@ def completions(line):
         ("instructions --arch sm_9", "sm_90a"),
         ("search --for ", "triton cutlass"),
         ("search --inputs ", "normal uniform"),
+        ("search --activation re", "relu"),
         ("search --a-layout ", "row col"),
         ("export --format t", "triton"),
         ("schema ", "best launch"),
@@ -143,6 +144,7 @@ def on_a_terminal(env, *arguments):
     return shown.decode()
 
 
+@pytest.mark.sweep
 def test_colour_is_for_terminals_and_no_color_turns_it_off(env):
     add_search(Path("a.db"), climb(20, 0.01))
     colour = re.compile(r"\x1b\[[0-9;]*3[0-8][0-9;]*m")
@@ -153,6 +155,7 @@ def test_colour_is_for_terminals_and_no_color_turns_it_off(env):
     assert "\x1b" not in spawn(env, "report", "--db", "a.db").stdout
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("command", ["--help", "report --db a.db", "report --db a.db --json"])
 def test_a_reader_that_has_gone_gets_no_complaint(command, env):
     add_search(Path("a.db"), climb(20, 0.01))
@@ -175,6 +178,7 @@ def test_help_fits_80_columns(command, monkeypatch):
     assert misfits(text) == []
 
 
+@pytest.mark.sweep
 def test_output_fits_80_columns_with_no_padding(monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     for status, command in (

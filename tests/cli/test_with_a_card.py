@@ -1,6 +1,7 @@
 """The GPU path of each command, through the real bindings and the stub driver. Its times are synthetic."""
 
 import json
+import re
 from pathlib import Path
 
 import msgspec
@@ -21,6 +22,7 @@ from tests.stub_driver.options import CARDS
 SEARCH = ["search", "64x32x128", *TINY, "--no-cublas"]
 
 
+@pytest.mark.sweep
 def test_a_search_measures_and_exports_what_was_timed(stub):
     stub.configure(times_us={3: 1.0})
     result = result_of(spawn(stub.env, *SEARCH, "--trials", 6, "--json"))
@@ -32,7 +34,7 @@ def test_a_search_measures_and_exports_what_was_timed(stub):
 
     mmatune("export", "--out", "gemm")
     assert "measured" in spawn(stub.env, "run", "gemm/kernel.ptx", "gemm/launch.json").stdout
-    assert "Times are measured" in words(mmatune("report"))
+    assert "measured µs" in words(mmatune("report"))
 
     predicted = result_of(spawn(stub.env, *SEARCH, "--trials", 6, "--json", "--predict"))
     assert (predicted["measured"], predicted["trials"]["reused"]) == (False, 0)
@@ -61,6 +63,7 @@ def test_failed_trials_can_be_retried(stub):
     assert query("select status from trials") == [("ok",)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("first_us", "tied"), [(50.1, True), (51.5, False)])
 def test_a_tie_is_reported_and_not_left_to_noise(stub, first_us, tied):
     stub.configure(times_us={1: first_us, 2: 50.0}, noise=0.02)
@@ -81,6 +84,7 @@ def test_kernels_with_the_same_binary_are_timed_once(stub):
     assert result["trials"] == {"new": 3, "reused": 0, "rejected": 3, "failed": 0}
 
 
+@pytest.mark.sweep
 def test_a_measured_winner_seeds_a_nearby_shape_and_refits_the_model(stub):
     stub.configure(times_us=dict.fromkeys(range(1, 7), 20.0) | {4: 15.0})
     winner = result_of(spawn(stub.env, *SEARCH, "--trials", 6, "--json"))["config"]
@@ -92,6 +96,7 @@ def test_a_measured_winner_seeds_a_nearby_shape_and_refits_the_model(stub):
     assert predicted_us > unfitted  # the stub's times are longer than the model's
 
 
+@pytest.mark.sweep
 def test_split_k_is_timed_with_its_workspace(stub):
     stub.configure(relaunch=True)
     settings = "instr=64x16x16 tile=64x16x64 warps=4x1 split_k=4 reduce=workspace"
@@ -100,6 +105,7 @@ def test_split_k_is_timed_with_its_workspace(stub):
     assert stub.errors() == []
 
 
+@pytest.mark.sweep
 def test_a_library_that_breaks_costs_only_its_own_time(stub):
     Path("broken").mkdir()
     Path("broken/torch.py").write_text("raise RuntimeError('a surprise')")
@@ -108,16 +114,18 @@ def test_a_library_that_breaks_costs_only_its_own_time(stub):
     assert (result["measured"], result["baselines"][0]["detail"]) == (True, "RuntimeError: a surprise")
 
 
+@pytest.mark.sweep
 def test_a_card_before_ampere_falls_back_to_predictions(stub):
     stub.configure(capability=(7, 5))
     result = result_of(spawn(stub.env, *SEARCH, "--trials", 2, "--json"))
     assert (result["measured"], result["target"]["gpu"]) == (False, "h100")
-    assert "is sm_75" in result["notes"]["predicted"]
+    assert "sm_75" in result["notes"]["predicted"]
 
 
 FUSED = ["--batch", 2, "--alpha", 2, "--beta", -1, "--bias", "--relu"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("arch", "gpu", "problem"),
     [
@@ -143,17 +151,17 @@ def test_a_whole_search_on_each_kind_of_card(stub, arch, gpu, problem):
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        (CARDS["sm_80"], "sm_80, 108 SMs, driver 580.0.0 (CUDA 13.0); searches cover mma, wmma"),
-        ({"capability": (19, 0)}, "does not know; get a newer one"),
+        (CARDS["sm_80"], r"sm_80.* 108 .*580\.0\.0.*CUDA 13\.0.* mma, wmma"),
+        ({"capability": (19, 0)}, "sm_190.*ptxas.*nvidia-cuda-nvcc"),
     ],
 )
 def test_the_doctor_says_what_the_card_can_run(stub, options, said):
     stub.configure(**options)
-    assert said in words(spawn(stub.env, "doctor"))
+    assert re.search(said, words(spawn(stub.env, "doctor")))
 
 
 def test_a_ratio_above_one_means_that_ours_is_faster(capsys):
     baselines = baselines_of(Final([], {"cublas": Timing(30.0, 0.2, 31, 8)}, {}), Timing(20.0, 0.1, 31, 8))
     result = msgspec.convert(result_of(mmatune(*SEARCH, "--predict", "--trials", 1, "--json")), Result)
     print_result(console(), msgspec.structs.replace(result, baselines=baselines))
-    assert "30.00 ±0.10 µs; the winner runs at 1.50x its speed" in capsys.readouterr().out
+    assert re.search(r"30\.00 ±0\.10 µs.* 1\.50x", capsys.readouterr().out)

@@ -4,6 +4,8 @@ import signal
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from mmatune.codegen.ptx.ptxas import cache_folder
 from mmatune.tune import finals
 from mmatune.tune.evaluators import NoCard
@@ -50,6 +52,7 @@ def test_a_killed_search_is_reported_and_resumes_without_redoing_a_trial():
     assert (resumed["new"], resumed["reused"], rows()) == (0, 3, all_three)
 
 
+@pytest.mark.sweep
 def test_four_searches_start_on_one_new_database_and_one_is_killed():
     def exporting(shape):
         done = counts(shape)
@@ -66,6 +69,7 @@ def test_four_searches_start_on_one_new_database_and_one_is_killed():
     mmatune("emulate", "out/kernel.ptx", "out/launch.json", "--strict")
 
 
+@pytest.mark.sweep
 def test_a_bad_disk_is_one_line_and_exit_2_and_no_verdict(tmp_path, monkeypatch):
     def line(*more):
         *_, last = search("64x16x64", *more, status=2).stderr.splitlines()

@@ -109,7 +109,9 @@ def budget_in(folder):
     return json.loads(Path(folder, "best.json").read_text())["results"][0]["max_error"]
 
 
-@pytest.mark.parametrize("stop", [killed, interrupted, failed])
+@pytest.mark.parametrize(
+    "stop", [killed, *(pytest.param(each, marks=pytest.mark.sweep) for each in (interrupted, failed))]
+)
 def test_export_offers_the_command_that_resumes_and_the_id_of_the_other(stop):
     search(LIGHT, *LOOSE)
     stop(LIGHT, *STRICT, "--trials", 6)
@@ -139,6 +141,7 @@ def test_a_report_shows_the_unfinished_search_and_not_the_earlier_winner():
     assert "Winner" in mmatune("report", "--search", 1).stdout
 
 
+@pytest.mark.sweep
 def test_the_last_search_is_the_one_that_was_run_last():
     search(LIGHT, *LOOSE)
     interrupted(LIGHT, *STRICT)
@@ -157,6 +160,7 @@ def test_an_unfinished_search_of_another_shape_is_no_obstacle():
     assert withheld()[1][-2:] == ["--search", "1"]
 
 
+@pytest.mark.sweep
 def test_a_finished_search_that_was_taken_further_gives_its_old_winner_only_by_its_id():
     search(LIGHT, *LOOSE)
     interrupted(LIGHT, *LOOSE, "--trials", 4)
@@ -198,6 +202,7 @@ def test_a_shape_that_a_stricter_workload_never_began():
     assert [budget_in(folder) for folder in Path("out").glob("*-bf16")] == [0.001, 0.001]
 
 
+@pytest.mark.sweep
 def test_a_shape_that_a_stricter_command_of_several_never_began():
     search(HEAVY, LIGHT, *LOOSE)
     killed(HEAVY, LIGHT, *STRICT, "--trials", 6)
@@ -210,6 +215,7 @@ def test_a_shape_that_a_stricter_command_of_several_never_began():
     assert budget_of() == budget_of("--db", LIGHT) == 0.001
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("command", [lambda *more: search(HEAVY, *more), workload], ids=["shape", "workload"])
 def test_a_stricter_search_that_is_killed_while_it_sets_up(command):
     def doomed():
@@ -235,6 +241,7 @@ def test_a_workload_that_was_stopped_before_its_first_search():
     mmatune("report", "--html", "page.html")
 
 
+@pytest.mark.sweep
 def test_a_later_search_of_that_shape_is_exported():
     workload_stopped_at(LIGHT, *STRICT)
     search(LIGHT, *LOOSE)
@@ -242,6 +249,7 @@ def test_a_later_search_of_that_shape_is_exported():
     withheld("--all", status=1)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("more", [("--trials", 5), ("--time", 0.01)])
 def test_a_workload_with_a_new_budget_has_yet_to_replace_its_winners(more):
     workload(*LOOSE)
@@ -253,6 +261,7 @@ def test_a_workload_with_a_new_budget_has_yet_to_replace_its_winners(more):
     mmatune("export", "--all", "--out", "out")
 
 
+@pytest.mark.sweep
 def test_a_shape_of_a_workload_that_ended_with_no_answer():
     workload(*LOOSE)
     workload_stopped_at(HEAVY, *STRICT, error=NoAnswerError("no config passed"), status=1)
@@ -281,6 +290,7 @@ def test_a_search_from_python_is_resumed_by_its_settings():
     assert (budget_of(), execute(DB, "select count(*) from searches")) == (1 / 300, [(1,)])
 
 
+@pytest.mark.sweep
 def test_the_command_runs_from_another_folder_on_the_database_that_was_read(monkeypatch):
     interrupted(LIGHT, *STRICT, "--db=first.db")
     Path("it's\x1b[2J  here").mkdir()

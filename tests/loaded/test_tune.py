@@ -5,7 +5,6 @@ import json
 import re
 import subprocess
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 import ml_dtypes
@@ -13,10 +12,8 @@ import numpy as np
 import pytest
 
 import mmatune
-from mmatune import api as public
-from mmatune.cli import options
-from mmatune.cli.problems import ProblemOptions
 from mmatune.config import DEFAULTS, format_pins
+from mmatune.problem import parse_problem
 from mmatune.serve.bundle import read_bundle
 from tests import cli
 from tests.stub_driver import ROOT
@@ -79,6 +76,7 @@ print(json.dumps([tuned.result.measured, kernel.result == tuned.result]))
 """
 
 
+@pytest.mark.sweep
 def test_a_plain_script_tunes_on_the_stub_then_loads_and_calls(stub):
     Path("script.py").write_text(SCRIPT)
     done = subprocess.run([sys.executable, "script.py", PINS], env=stub.env, capture_output=True, text=True)
@@ -89,28 +87,35 @@ def test_a_plain_script_tunes_on_the_stub_then_loads_and_calls(stub):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"shape": (1, 2)}, "bad shape"),
-        ({"shape": 4096}, "bad shape"),
-        ({"shape": "1x2"}, "bad shape"),
-        ({"shape": (1, 2, 3.0)}, "K is 3.0; it must be a whole number"),
-        ({"shape": (0, 2, 3)}, "M is 0"),
-        ({"dtype": np.complex64}, "unknown type 'complex64'"),
-        ({"dtype": None}, "dtype is None"),
+        ({"shape": (1, 2)}, r"^shape is \(1, 2\).*MxNxK"),
+        ({"shape": 4096}, "^shape is 4096.*MxNxK"),
+        ({"shape": "1x2"}, "shape '1x2'"),
+        ({"shape": (1, 2, 3.0)}, r"^shape .*3\.0.*whole"),
+        ({"shape": (0, 2, 3)}, "^M is 0"),
+        ({"dtype": np.complex64}, "type 'complex64'"),
+        ({"dtype": None}, "^dtype is None"),
         ({"dtype": np.float32}, "tf32"),
-        ({"bias": np.ones(16)}, "bias is a ndarray; it must be True or False"),
-        ({"alpha": "2"}, "alpha is '2'; it must be a number"),
-        ({"b_layout": 1}, "b_layout is 1"),
-        ({"stages": 4}, "tune has no argument 'stages'"),
-        ({"pins": {"stage": 4}}, "did you mean stages"),
-        ({"pins": 4}, "pins is 4"),
-        ({"trials": 0}, "trials is 0; it must be a positive"),
-        ({"seconds": float("nan")}, "seconds is nan"),
-        ({"max_error": -1}, "the error budget"),
-        ({"seed": -1}, "seed is -1"),
-        ({"gpu": 0}, "gpu is 0"),
-        ({"gpu": "h1000"}, "unknown GPU"),
-        ({"inputs": (np.ones(2), np.ones(2))}, "must be a path"),
-        ({"db": "nowhere/trials.db"}, "there is no folder"),
+        ({"bias": np.ones((64, 64))}, "^bias is array.{,60}True or False"),
+        ({"bias": 1}, "^bias is 1.*True or False"),
+        ({"alpha": "2"}, "^alpha is '2'.*number"),
+        ({"batch": True}, "^batch is True.*whole"),
+        ({"lda": 64.0}, "^lda is 64.0.*whole"),
+        ({"b_layout": 1}, "^b_layout is 1"),
+        ({"activation": "tanhh"}, "'tanhh'.*relu"),
+        ({"stages": 4}, "argument 'stages'"),
+        ({"pins": {"stage": 4}}, "'stage'.*stages"),
+        ({"pins": 4}, "^pins is 4"),
+        ({"trials": 0}, "^trials is 0.*positive"),
+        ({"seconds": float("nan")}, "^seconds is nan"),
+        ({"seconds": float("inf")}, "^seconds is inf"),
+        ({"max_error": -1}, "error budget"),
+        ({"seed": -1}, "^seed is -1"),
+        ({"seed": 2**63}, f"^seed is {2**63}"),
+        ({"gpu": 0}, "^gpu is 0"),
+        ({"gpu": "h1000"}, "'h1000'"),
+        ({"inputs": (np.ones(2), np.ones(2))}, "^inputs is .*paths"),
+        ({"db": 4}, "^db is 4.*path"),
+        ({"db": "nowhere/trials.db"}, "folder.*nowhere"),
     ],
 )
 def test_bad_arguments_are_named_and_leave_nothing(arguments, message):
@@ -124,11 +129,29 @@ def test_a_question_with_no_answer():
         mmatune.tune("24x16x40", pins=TINY, max_error=0, **QUICK)
 
 
-def test_the_options_and_defaults_are_the_command_lines_and_are_in_the_manual():
-    problem = set(public.ProblemOptions.__annotations__)
-    assert problem == set(public._READERS) == {field.name for field in fields(ProblemOptions)} - {"dtype"}
-    assert (public.DEFAULT_DB, public.DEFAULT_TRIALS) == (options.DEFAULT_DB, options.DEFAULT_TRIALS)
-    names = {*problem, *inspect.signature(mmatune.tune).parameters, *mmatune.__all__} - {"options"}
+def test_numpys_scalars_stand_for_pythons_and_none_for_a_problems_default():
+    numbers = {
+        "alpha": np.float32(0.5),
+        "beta": np.int8(2),
+        "batch": np.uint8(2),
+        "bias": np.True_,
+        "lda": None,
+    }
+    search = QUICK | {
+        "trials": np.int64(1),
+        "seconds": np.float32(60),
+        "seed": np.int32(1),
+        "db": Path("t.db"),
+    }
+    tuned = mmatune.tune(
+        np.array([24, 16, 40]), activation="ReLU", scales=None, pins=TINY, **numbers, **search
+    )
+    assert tuned.result.problem == parse_problem("24x16x40", alpha=0.5, beta=2, batch=2, bias=True, relu=True)
+
+
+def test_every_argument_is_in_the_manual():
+    names = {*inspect.signature(mmatune.tune).parameters, *mmatune.__all__}
+    assert {"shape", "activation", "trials"} < names
     assert not names - set(re.findall(r"`(\w+)", (ROOT / "docs/python.md").read_text()))
 
 
@@ -142,7 +165,13 @@ def test_pytorchs_types_and_sizes():
 @pytest.mark.heavy
 def test_type_checkers_see_the_lazy_names(tmp_path):
     pytest.importorskip("mypy")
-    code = "import mmatune\nreveal_type(mmatune.tune('1x1x1').load())\nmmatune.lode\nmmatune.tune('1x1x1', bais=True)"
+    code = """import mmatune, numpy, pathlib
+reveal_type(mmatune.tune(shape=(1, 1, 1), dtype=numpy.float16, db=pathlib.Path(), activation="relu").load())
+mmatune.lode
+mmatune.tune("1x1x1", bais=True)
+mmatune.tune("1x1x1", batch="2")
+"""
     command = [sys.executable, "-m", "mypy", "--config-file=", "--follow-imports=silent", "-c", code]
     found = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     assert "mmatune.serve.gemm.Gemm" in found and 'no attribute "lode"' in found and '"bais"' in found
+    assert re.findall(r":(\d): error", found) == ["3", "4", "5"]

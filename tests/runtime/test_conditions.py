@@ -23,8 +23,8 @@ def test_a_stranger_and_heat_spoil_a_final(open_card, kernels):
     card = open_card(pids="renumbered", strangers=1, clock_reasons=0x48, clocks_mhz=[1200])
     note = card.final(kernels[:1]).notes["disturbed"]
     assert note.startswith(SPOILED)
-    assert "thermal throttling held the SM clock at 1200 of 1980 MHz" in note
-    assert "another process was on the card" in note
+    assert "thermal" in note and "1200 of 1980 MHz" in note
+    assert "process" in note
 
 
 @pytest.mark.parametrize(

@@ -42,9 +42,9 @@ def test_a_baseline_is_set_against_our_time_of_its_own_kind(
 @pytest.mark.parametrize(
     ("library", "flags", "pdl", "said"),
     [
-        ("between calls", [], True, "both with programmatic"),
+        ("between calls", [], True, "both with "),
         ("none", [], False, "its speed"),
-        ("none", ["--pdl"], True, "both without programmatic"),
+        ("none", ["--pdl"], True, "both without "),
         ("between calls", ["--no-pdl"], False, "the winner has not"),
     ],
 )

@@ -46,6 +46,7 @@ def test_the_default_budget_is_cublas_own_error(dtype, options, gpu, family, pro
     assert (request.space.regions[0].values("promote_k") or [None])[-1] == promote_k
 
 
+@pytest.mark.sweep
 def test_the_default_is_never_above_a_hundredth():
     request = request_for("64x64x131072", "f16", acc="f16", gpu=GPUS["a100"])
     assert request.error_budget == 1e-2

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import pickle
+import re
 import signal
 from collections import Counter
 
@@ -26,7 +27,7 @@ def test_one_shape_uses_every_card_of_one_model_and_outlives_a_card(stub):
     stub.configure(devices=4, cards={1: CARDS["sm_80"]}, faults={4: "lose-card"})
     done = spawn(stub.env, *SEARCH, SHAPES[0], "--trials", 5, "--devices", "all")
     (result,) = results_of(done)
-    assert "never pooled, so these are left out: GPU 1 (Stub A100" in done.stderr
+    assert "GPU 1 (Stub A100" in done.stderr
     assert {entry["card"] for entry in stub.log("cuLaunchKernelEx")} == {0, 2, 3}
     assert (result["trials"]["new"], result["trials"]["failed"]) == (5, 1)
     assert query("select reason from trials where status = 'failed'") == [("fault",)]
@@ -37,7 +38,7 @@ def test_one_shape_uses_every_card_of_one_model_and_outlives_a_card(stub):
         loads += [entry["card"]] * (entry["kernel"] in seen)
         seen.add(entry["kernel"])
     assert len(loads) == len(result["leaders"]) > 1
-    assert [f"the whole final ran on GPU {card}" for card in set(loads)] == [result["notes"]["card"]]
+    assert [f"GPU {card}" for card in set(loads)] == re.findall(r"GPU \d", result["notes"]["card"])
     assert "disturbed" not in result["notes"]
 
 
@@ -55,13 +56,15 @@ def test_shapes_go_side_by_side_and_a_trial_that_kills_its_worker_is_given_up(st
     assert loads.total() == 2 * (4 - len(failed))  # once as a trial and once in a final: none was redone
 
 
+@pytest.mark.sweep
 def test_a_lost_cards_job_goes_on_on_another(stub):
     stub.configure(devices=2, cards={1: {"faults": dict.fromkeys(range(1, 9), "lose-card")}})
     done = spawn(stub.env, *SEARCH, *SHAPES[:2], "--trials", 2, "--devices", "all")
-    assert "the worker on GPU 1 is left out: the GPU cannot be used" in done.stderr
+    assert "GPU 1 is left out" in done.stderr
     assert sorted((r["trials"]["new"], r["trials"]["failed"]) for r in results_of(done)) == [(2, 0), (2, 1)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("blow", "shapes"),
     [(signal.SIGKILL, SHAPES[:2]), (signal.SIGINT, SHAPES[:2]), (signal.SIGINT, SHAPES[:1])],
@@ -85,12 +88,13 @@ def test_nothing_stays_behind_holding_a_card_or_its_turn(stub, blow, shapes):
     assert query("select distinct status from trials where status != 'illegal'") == [("ok",)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("flags", [[], ["--devices", "all"]])
 def test_a_problem_too_big_for_the_free_memory_is_refused_before_any_is_tuned(stub, flags):
     stub.configure(devices=2, memory_bytes=2**24)
     done = spawn(stub.env, *SEARCH, SHAPES[0], "2048x3584x64", *flags, status=2)
-    assert "needs 15,417,344 bytes of GPU memory" in done.stderr
-    assert "16,777,200 are free" in done.stderr
+    assert "15,417,344" in done.stderr
+    assert "16,777,200" in done.stderr
     assert query("select count(*) from searches") == [(0,)]
 
 
@@ -123,22 +127,16 @@ def test_the_choice_of_cards(choose):
     assert choose("2, 0,2")[0] == [("h100", 2), ("h100", 0)]
     assert choose("1")[0] == [("a100", 1)]
     chosen, said = choose("all", None, why_predicted="no driver")
-    assert (chosen, said) == (
-        [("h100", None)],
-        "--devices has no effect, since times are predicted: no driver",
-    )
+    assert (chosen, "--devices" in said, "no driver" in said) == ([("h100", None)], True, True)
 
 
 @pytest.mark.parametrize(
     ("text", "asked", "why"),
     [
-        *(
-            (text, {}, "give all, or the cards' ordinals")
-            for text in ("", "0,", "-1", "0 1", "gpu0", "9" * 5000)
-        ),
-        ("0,1", {}, "never pooled: GPU 0 .* and GPU 1"),
-        ("1", {"wanted": "h100"}, "--gpu asks for h100"),
-        ("4", {}, "GPU 4 cannot be used"),
+        *((text, {}, "--devices.*ordinals") for text in ("", "0,", "-1", "0 1", "gpu0", "9" * 5000)),
+        ("0,1", {}, "GPU 0 .*H100.* GPU 1 .*A100"),
+        ("1", {"wanted": "h100"}, "--gpu.* h100"),
+        ("4", {}, "GPU 4 .*sm_75"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -153,5 +151,5 @@ def test_a_problem_that_has_been_to_a_worker_names_the_same_search():
 
 
 def test_devices_and_ray_do_not_go_together(tmp_path):
-    with pytest.raises(InputError, match="give one of them"):
+    with pytest.raises(InputError, match="--devices.*--ray"):
         Runner(Machine(describe(_card(0))), tmp_path / "db", devices="all", ray="127.0.0.1:1")

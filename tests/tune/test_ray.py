@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -74,8 +75,8 @@ def test_shapes_are_spread_and_a_killed_worker_costs_only_its_trial(cluster):
             os.kill(parent_of(entry["pid"]), signal.SIGKILL)
         output, errors = search.communicate(timeout=300)
     assert search.returncode == 0, errors
-    assert "never pooled, and it has Stub A100" in errors
-    assert "using 2 Ray workers; times are measured on Stub driver" in errors
+    assert re.search("left out.*Stub A100", errors)
+    assert re.search("2 Ray workers.*measured.*Stub driver", errors)
     assert errors.count("was lost") == 2
 
     assert output.startswith("{"), output  # Ray's own word of the deaths is not there
@@ -120,7 +121,7 @@ def test_a_worker_with_other_code_is_refused(cluster):
         file.write("# changed\n")
     env = cluster.env | {"PYTHONPATH": str(Path("other").absolute())}
     done = spawn(env, *SEARCH, SHAPES[0], *cluster.flags, status=2)
-    assert "its mmatune is not this one" in done.stderr
+    assert len(set(re.findall(r"\b[0-9a-f]{12}\b(?= here| there)", done.stderr))) == 2
     assert (query("select count(*) from searches"), cluster.stub.log()) == ([(0,)], [])
 
 
@@ -135,11 +136,9 @@ def test_with_no_gpus_predicted_searches_are_spread_and_data_files_travel():
     ):
         output, errors = search.communicate(timeout=900)
     assert search.returncode == 0, errors
-    assert "using 2 Ray workers; times are predicted: the Ray cluster has no GPU" in errors
+    assert re.search("2 Ray workers.*predicted.*no GPU", errors)
     spread = json.loads(output)["results"]
-    assert [(r["measured"], r["notes"]["predicted"]) for r in spread] == [
-        (False, "the Ray cluster has no GPU")
-    ] * 2
+    assert [(r["measured"], "no GPU" in r["notes"]["predicted"]) for r in spread] == [(False, True)] * 2
     assert "a.npy" in spread[0]["notes"]["error"]
     here = results_of(spawn(os.environ, *arguments, "--predict"))
     assert [(r["config"], r["trials"]["new"]) for r in here] == [(r["config"], 0) for r in spread]
@@ -151,7 +150,7 @@ def test_an_address_that_is_not_rays(monkeypatch):
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{server.getsockname()[1]}"
-        with pytest.raises(ToolError, match=r"no Ray cluster answers .* refused"), connected(address):
+        with pytest.raises(ToolError, match=f"{address}.* refused"), connected(address):
             pass
         server.listen()
 
@@ -161,7 +160,7 @@ def test_an_address_that_is_not_rays(monkeypatch):
                 client.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
 
         threading.Thread(target=answer).start()
-        with pytest.raises(ToolError, match="is not Ray"), connected(address):
+        with pytest.raises(ToolError, match=f"{address}.*6379"), connected(address):
             pass
         with pytest.raises(ToolError, match="timed out"), connected(address):
             pass
@@ -172,7 +171,7 @@ def test_an_address_that_is_not_rays(monkeypatch):
 )
 def test_a_malformed_address(monkeypatch, address):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(InputError, match="give HOST:PORT"), connected(address):
+    with pytest.raises(InputError, match="^--ray.*HOST:PORT"), connected(address):
         pass
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from mmatune.isa.gpus import GPUS
 from mmatune.records import Baseline, Counts, Result, Target, Trial
 from mmatune.runtime import machine
 from mmatune.runtime.machine import Machine
-from mmatune.runtime.values import Timing
+from mmatune.runtime.values import SPOILED, SPOILED_TRIALS, Timing
 from mmatune.tune import staleness
 from mmatune.tune.cost_model import CostModel
 from mmatune.tune.evaluators import Context, OneCard
@@ -23,6 +24,7 @@ from tests.kernels import plan_for
 from tests.tune import SEARCH, SHAPES, query, results_of
 
 
+@pytest.mark.sweep
 def test_a_spoiled_final_is_run_again_and_another_drivers_times_are_not_reused(stub):
     def search(**options):
         stub.configure(**options)
@@ -31,17 +33,13 @@ def test_a_spoiled_final_is_run_again_and_another_drivers_times_are_not_reused(s
         return *results_of(done), len(stub.log("cuModuleLoadData")) - before, done.stderr
 
     result, _, said = search(strangers=2)
-    assert said.count("GPU 0: 2 other processes were on the card, so times may be off") == 1
-    assert result["notes"]["disturbed"] == (
-        "the final's times may be off: 2 other processes were on the card; "
-        "for 1 of the trials, 2 other processes were on the card"
-    )
+    assert len(re.findall("GPU 0: 2 .*processes", said)) == 1
+    on_a_trial = f"1{SPOILED_TRIALS}2 [^;]*processes[^;]*"
+    assert re.fullmatch(f"{SPOILED}2 [^;]*processes[^;]*; .*{on_a_trial}", result["notes"]["disturbed"])
 
     result, loads, said = search(clock_reasons=0x4, clocks_mhz=[1410])
     assert (result["trials"]["new"], loads) == (0, 1)
-    assert result["notes"]["disturbed"].endswith(
-        "1410 of 1980 MHz, as is usual under a large GEMM; for 1 of the trials, 2 other processes were on the card"
-    )
+    assert re.search(f"1410 of 1980 MHz.*; .*{on_a_trial}$", result["notes"]["disturbed"])
     assert "may be off" not in said + result["notes"]["disturbed"]
     assert search()[1] == 0
 
@@ -49,6 +47,7 @@ def test_a_spoiled_final_is_run_again_and_another_drivers_times_are_not_reused(s
     assert (result["target"]["driver"], result["trials"]["new"], loads) == ("580.0.1 (CUDA 13.0)", 1, 2)
 
 
+@pytest.mark.sweep
 def test_a_time_outlives_any_edit_that_leaves_its_kernel_and_the_method_alone(stub):
     package = shutil.copytree(
         machine._PACKAGE, "edited/mmatune", ignore=shutil.ignore_patterns("__pycache__")

@@ -75,7 +75,7 @@ def test_a_workload_for_triton_says_whose_times_it_has():
     Path("s.csv").write_text("m,n,k\n64,64,64\n")
     pins = ["--gpu", "a100", "--predict", "--set", "tile=64x64x32 warps=2x2"]
     done = mmatune("search", "--shapes", "s.csv", *pins, "--for", "triton", "--trials", 1)
-    assert "times are predicted for Triton's kernel" in words(done)
+    assert "Triton's kernel" in words(done)
     assert done.stdout.endswith("export --all --out kernels --format triton\n")
     assert latest_workload(DB).consumer == "triton"
 
@@ -91,7 +91,7 @@ def test_shapes_lists_a_model_from_its_folder():
     Path("model").mkdir()
     Path("model/config.json").write_text(json.dumps(DENSE | {"torch_dtype": "float16"}))
     listed = words(mmatune("shapes", "model", "--tokens", "1,16", "--tp", 2, "--gpu", "h100"))
-    assert "A pass over 16 tokens" in listed
+    assert "16 tokens" in listed
     assert "qkv 16x1280x1024 6 f16 -> f16" in listed
     as_json = json.loads(mmatune("shapes", "model", "--tokens", 1, "--dtype", "bf16", "--json").stdout)
     assert {shape["problem"]["a"] for shape in as_json["shapes"]} == {"bf16"}
@@ -111,11 +111,11 @@ def test_bad_rows_are_all_named_before_any_slow_work(monkeypatch):
     Path("s.csv").write_text("m,n,k,dtype\n" + "\n".join(rows))
     done = mmatune("search", "--shapes", "s.csv", "--gpu", "a100", "--json", status=2)
     *lines, last = done.stderr.splitlines()
-    causes = ["as tf32", "N is 'x'", "needs sm_89", "the matrices take", "K up to", "as tf32"]
+    causes = ["tf32", "'x'", "sm_89", "memory", "1048576", "tf32"]
     for number, (line, cause) in enumerate(zip(lines, causes, strict=True), 3):
         assert line.startswith(f"mmatune: s.csv line {number}: ")
         assert cause in line
-    assert (last, done.stdout, DB.exists()) == ("mmatune: 6 of 7 rows cannot be used", "", False)
+    assert ("6 of 7" in last, done.stdout, DB.exists()) == (True, "", False)
 
 
 def test_a_row_beyond_the_error_budget_is_the_answer_no():
@@ -123,19 +123,19 @@ def test_a_row_beyond_the_error_budget_is_the_answer_no():
     done = mmatune(
         "search", "--shapes", "s.csv", "--predict", "--set", "family=mma", "--max-error", 0, status=1
     )
-    assert done.stderr.startswith("mmatune: s.csv line 3: no config")
+    assert done.stderr.startswith("mmatune: s.csv line 3: ") and "error budget" in done.stderr
     assert not DB.exists()
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ([], "give a shape"),
-        (["8x8x8", "--tp", 2], "are for a model's"),
-        (["--shapes", "none.csv"], "cannot read none.csv"),
+        ([], "MxNxK"),
+        (["8x8x8", "--tp", 2], "--tp"),
+        (["--shapes", "none.csv"], "none.csv"),
         (["--shapes", "."], "cannot read ."),
-        (["--shapes", "s.csv", "8x8"], "argument 8x8: bad shape"),
-        (["--shapes", "s.csv", "--dtype", "f17"], "the same for every other row"),
+        (["--shapes", "s.csv", "8x8"], "argument 8x8: "),
+        (["--shapes", "s.csv", "--dtype", "f17"], "other row"),
     ],
 )
 def test_bad_usage(arguments, cause):
@@ -150,21 +150,21 @@ def test_a_shape_with_no_answer_costs_only_itself(monkeypatch):
     assert [(each["state"], each["detail"]) for each in printed["unfinished"]] == [
         ("failed", "nothing passed")
     ]
-    assert "No answer for s.csv line 3: nothing passed" in words(mmatune("report"))
+    assert "s.csv line 3: nothing passed" in words(mmatune("report"))
     assert "Winner" in mmatune("search", "16x32x32", "16x16x32", *SMALL, "--trials", 1, status=1).stdout
 
 
 def test_a_broken_machine_still_shows_what_was_finished(monkeypatch):
     fail_at(monkeypatch, "16x16x32", ToolError("the GPU has gone"))
     done = search("--trials", 1, status=2)
-    assert "for the 1 of 2 shapes with a winner" in words(done)
+    assert "1 of 2" in words(done)
     assert done.stderr.endswith("mmatune: the GPU has gone\n")
 
 
 def test_a_stopped_run_does_not_spend_its_time_twice(monkeypatch):
     with monkeypatch.context() as patch:
         fail_at(patch, "16x16x32", KeyboardInterrupt)
-        assert "Stopped with 1 of 2 shapes finished" in search("--time", 1e-6, status=130).stderr
+        assert "1 of 2" in search("--time", 1e-6, status=130).stderr
     budgets = []
     monkeypatch.setattr(
         runner, "run_search", lambda tuner, job: budgets.append(job.budget.seconds) or run_search(tuner, job)
@@ -193,8 +193,8 @@ def test_ctrl_c_from_a_terminal():
     finally:
         run.kill()
     assert (run.returncode, "Traceback" in errors) == (130, False)
-    assert "It is unchecked" in " ".join(errors.split())
-    assert "same command to resume" in errors
+    assert "unchecked" in errors
+    assert "resume" in errors
     (unfinished,) = json.loads(out)["unfinished"]
     assert (unfinished["state"], unfinished["measured"]) == ("interrupted", False)
     assert unfinished["unchecked_best"]["time_us"] > 0

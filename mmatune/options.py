@@ -1,0 +1,88 @@
+"""What the command line and `mmatune.tune` share: a problem's options, and the defaults of a search.
+
+`--help` is made from this module, so it imports nothing large.
+"""
+
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+from mmatune.errors import InputError
+
+DEFAULT_DB = Path("results/mmatune.db")
+DEFAULT_TRIALS = 200
+
+if TYPE_CHECKING:
+    TypeName = Any  # `tune` turns a type of PyTorch or numpy into its name
+else:
+    TypeName = str
+
+
+class Help(NamedTuple):
+    """An option with no `metavar` is a flag."""
+
+    text: str
+    metavar: str | None = None
+
+
+def _leading(matrices: str) -> Help:
+    return Help(f"The leading dimension of {matrices}, in elements. [default: no padding]", "N")
+
+
+@dataclass(frozen=True)
+class ProblemOptions:
+    """All of a problem but its shape, as the user wrote it. The default layouts are a linear layer's.
+
+    Each field is an option of every command that takes a problem, and an argument of `tune` and `parse_problem`.
+    """
+
+    dtype: Annotated[
+        TypeName, Help("Input type: f16, bf16, tf32, e4m3, e5m2, s8, u8, s4, u4 or f64.", "TYPE")
+    ] = "bf16"
+    _: KW_ONLY
+    b_dtype: Annotated[
+        TypeName | None, Help("B's type, to mix e4m3 and e5m2, s8 and u8, or s4 and u4.", "TYPE")
+    ] = None
+    acc: Annotated[
+        TypeName | None,
+        Help("Accumulator type: f32, or f16 for f16 and fp8; s32 for integers; f64 for f64.", "TYPE"),
+    ] = None
+    out_dtype: Annotated[
+        TypeName | None,
+        Help(
+            "Output type: f16, bf16 or f32; s32 for integers; f64 or f32 for f64. "
+            "[default: the input's; bf16 for fp8, f32 for tf32, s32 for integers]",
+            "TYPE",
+        ),
+    ] = None
+    a_layout: Annotated[str, Help("A's layout.", "row|col")] = "row"
+    b_layout: Annotated[str, Help("B's layout. A linear layer's weight is col.", "row|col")] = "col"
+    alpha: Annotated[float, Help("D = alpha * A x B + beta * C.", "X")] = 1.0
+    beta: Annotated[float, Help("C is read unless this is 0.", "X")] = 0.0
+    bias: Annotated[bool, Help("Add a vector of N elements to every row.")] = False
+    activation: Annotated[str | None, Help("Last of all, apply this function, such as relu.", "NAME")] = None
+    relu: Annotated[bool, Help("Short for --activation relu.")] = False
+    lda: Annotated[int | None, _leading("A")] = None
+    ldb: Annotated[int | None, _leading("B")] = None
+    ldd: Annotated[int | None, _leading("C and D")] = None
+    batch: Annotated[int, Help("Products whose matrices lie one after another.", "N")] = 1
+    scales: Annotated[
+        str,
+        Help(
+            "Scales for fp8: one for each matrix, for each row of A and column of B, "
+            "or for each 1x128 of A and 128x128 of B.",
+            "tensor|row|block",
+        ),
+    ] = "none"
+
+
+def with_its_folder(db: Path) -> Path:
+    """The default database's folder is made on first use. A mistyped one is not."""
+    if db == DEFAULT_DB:
+        try:
+            db.parent.mkdir(exist_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"cannot make the folder of {db}: {error.strerror}; name another database"
+            ) from None
+    return db
