@@ -13,9 +13,7 @@ from mmatune.runtime.values import SPOILED
 
 _NOTE = "settled_on"
 # What picks, checks and describes a winner. A change here leaves the trials' times good.
-_JUDGING = (
-    "tune/error_sweep.py", "tune/finals.py", "tune/front.py", "tune/ranking.py", "search/model", "verify",
-)  # fmt: skip
+_JUDGING = ("tune/error_sweep", "tune/finals", "tune/front", "tune/ranking", "search/model", "verify")
 _LIBRARIES = ("torch", "nvmath-python", "nvidia-cublas", "triton")
 
 

@@ -117,6 +117,7 @@ def test_export_does_not_fall_back_to_another_problem(monkeypatch):
     assert "64x32x128" in mmatune("export", "--out", "bundle", status=2).stderr
 
 
+@pytest.mark.sweep
 def test_dependent_launch_is_a_flag_that_reaches_the_bundle():
     search(*TINY, "--trials", 2, "--pdl")
     mmatune("export", "--out", "bundle")

@@ -55,6 +55,7 @@ def test_no_kernel_passing_is_the_answer_no(stub):
     assert "2 x wrong" in spawn(stub.env, *SEARCH, "--trials", 2, status=1).stderr
 
 
+@pytest.mark.sweep
 def test_failed_trials_can_be_retried(stub):
     stub.configure(faults={1: "fault"})
     assert "--retry-failed" in spawn(stub.env, *SEARCH, "--trials", 1, status=1).stderr
@@ -73,6 +74,7 @@ def test_a_tie_is_reported_and_not_left_to_noise(stub, first_us, tied):
     assert result["config"] == json.loads((better_predicted if tied else faster)[0])
 
 
+@pytest.mark.sweep
 def test_kernels_with_the_same_binary_are_timed_once(stub):
     # With one group to a body there is nowhere later to wait or to release, so these orders coincide.
     pins = {knob: value for knob, value in DEFAULTS.items() if knob not in ("in_flight", "release")}

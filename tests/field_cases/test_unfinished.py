@@ -182,6 +182,7 @@ def test_a_winner_that_has_failed_a_check_since_is_not_given_even_by_its_id():
     assert json.loads(mmatune("report", "--search", 1, "--json").stdout)["results"] == []
 
 
+@pytest.mark.sweep
 def test_a_shape_that_a_stricter_workload_never_began():
     workload(*LOOSE)
     workload_stopped_at(LIGHT, *STRICT)

@@ -152,7 +152,7 @@ def test_numpys_scalars_stand_for_pythons_and_none_for_a_problems_default():
 def test_every_argument_is_in_the_manual():
     names = {*inspect.signature(mmatune.tune).parameters, *mmatune.__all__}
     assert {"shape", "activation", "trials"} < names
-    assert not names - set(re.findall(r"`(\w+)", (ROOT / "docs/python.md").read_text()))
+    assert not names - set(re.findall(r"`(\w+)", (ROOT / "docs/using-kernels.md").read_text()))
 
 
 @pytest.mark.heavy

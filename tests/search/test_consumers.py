@@ -101,7 +101,7 @@ def test_the_error_budget_has_only_tritons_promotions_to_use():
     config = next(hopper.space.walk())
     assert hopper.consumer == "triton"
     assert 32 <= config.promote_k <= config.tile[2]
-    with pytest.raises(NoAnswerError, match="Triton.*budget of 0.001"):
+    with pytest.raises(NoAnswerError, match=r"Triton.*budget of 0\.001"):
         request("triton", "256x256x2048", "e4m3", "l40s", max_error=1e-3).feasible()
 
 

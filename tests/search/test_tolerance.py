@@ -60,5 +60,5 @@ def test_a_split_is_found_where_promotion_is_pinned_off():
     request = request_for(settings, unsplit / 1.5)
     assert 1 not in values(request.space, "split_k")
     assert request.error(next(request.space.walk())) <= request.max_error
-    with pytest.raises(NoAnswerError, match="promote_k=never split_k=4$"):
+    with pytest.raises(NoAnswerError, match=r"promote_k=never split_k=4$"):
         request_for(settings, unsplit / 100).feasible()

@@ -151,5 +151,5 @@ def test_a_problem_that_has_been_to_a_worker_names_the_same_search():
 
 
 def test_devices_and_ray_do_not_go_together(tmp_path):
-    with pytest.raises(InputError, match="--devices.*--ray"):
+    with pytest.raises(InputError, match=r"--devices.*--ray"):
         Runner(Machine(describe(_card(0))), tmp_path / "db", devices="all", ray="127.0.0.1:1")

@@ -171,7 +171,7 @@ def test_an_address_that_is_not_rays(monkeypatch):
 )
 def test_a_malformed_address(monkeypatch, address):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(InputError, match="^--ray.*HOST:PORT"), connected(address):
+    with pytest.raises(InputError, match=r"^--ray.*HOST:PORT"), connected(address):
         pass
 
 

@@ -107,7 +107,8 @@ def test_a_result_is_current_only_while_nothing_that_it_rests_on_changes(monkeyp
 
 def test_every_source_that_a_digest_lists_exists():
     listed = (*staleness._JUDGING, *machine._SHAPING, *machine._PREDICTING)
-    assert [place for place in listed if not (machine._PACKAGE / place).exists()] == []
+    missing = [place for place in listed if not any(file.is_file() for file in machine._sources(place))]
+    assert missing == []
 
 
 def status_after(**earlier):

@@ -31,6 +31,7 @@ from mmatune.tune.request import SearchRequest
 from mmatune.tune.tuner import Tuner
 from mmatune.verify.accuracy import INPUTS
 from mmatune.verify.emulator_check import small_launch
+from mmatune.verify.rules import families
 
 _FIRST = (("4096x4096x4096", "bf16"), ("4096x4096x4096", "e4m3"))
 _RIGHT_CASES = 128
@@ -103,7 +104,8 @@ class Steps:
         if self._gpu.arch == "sm_90a":
             drawn = (replace(plan, problem=small_launch(plan).problem) for plan in random_plans(self._gpu))
         else:
-            drawn = (plan for plan in varied_plans(self._gpu, seed=1) if plan.config.family == "mma")
+            best = families(parse_problem("1x1x1"), self._gpu.arch)[0]
+            drawn = (plan for plan in varied_plans(self._gpu, seed=1) if plan.config.family == best)
         plans = list(islice(drawn, _RIGHT_CASES))
         for index, plan in enumerate(plans):
             yield Item(plan.problem, "one cluster", plan, partial(self._compared, plan, 1))
