@@ -32,9 +32,8 @@ def basis(gpu: Gpu, data: object) -> str:
     """For people: what an error was worked out on."""
     newer = arch_version(gpu.arch) > arch_version(known_arch(gpu.arch))
     borrowed = newer and known_arch(gpu.arch) == "sm_89"
-    return (
-        f"modelled on {data}" + f", with Ada's arithmetic, since that of {gpu.arch} is not known" * borrowed
-    )
+    remark = f", with Ada's arithmetic, since that of {gpu.arch} is not known" if borrowed else ""
+    return f"modelled on {data}{remark}"
 
 
 def relative_error(summation: Summation, k: int, inputs: str | None = None) -> float:

@@ -11,7 +11,7 @@ from mmatune.errors import InputError
 from mmatune.isa.types import F16, F64, FP8, TF32, TYPES, U4, U8, DType, Floats
 from mmatune.problem import Problem
 from mmatune.problem.tensors import Dimension, TensorSpec
-from mmatune.verify.tolerance import epilogue, scaled_sum
+from mmatune.verify.tolerance import epilogue, scaled_sum, with_role
 
 Array = NDArray[Any]
 
@@ -55,13 +55,12 @@ def draw(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType, distrib
 def random_inputs(problem: Problem, seed: int, distribution: str = "normal") -> tuple[Array, Array]:
     """A (MxK) and B (KxN) in their storage types, each a view of memory in the problem's layout."""
     rng = np.random.default_rng(seed)
-    a, b = (draw(rng, problem.tensor(t).stored_shape, problem.tensor(t).dtype, distribution) for t in "ab")
-    return (a if problem.a_layout == "row" else a.T), (b if problem.b_layout == "row" else b.T)
-
-
-def stored(problem: Problem, tensor: str, array: Array) -> Array:
-    """A logical matrix as it lies in memory."""
-    return np.ascontiguousarray(array.T if problem.tensor(tensor).transposed else array)
+    drawn = [
+        (spec, draw(rng, spec.stored_shape, spec.dtype, distribution))
+        for spec in with_role(problem, "factor")
+    ]
+    a, b = (values.T if spec.transposed else values for spec, values in drawn)
+    return a, b
 
 
 class Computed(Protocol):
@@ -73,24 +72,27 @@ class Computed(Protocol):
 class Reference:
     """The float64 result for `a` (RxK) and `b` (KxC), and how far a right kernel may be from it.
 
-    `others` has the problem's other inputs for these rows and columns, as `of` picks them. `overflow` says why
-    there is nothing to compare, if some of the result is not finite: any kernel can match an infinity.
+    `others` has the problem's other inputs for these rows and columns, with axes for K's blocks, M and N. `overflow`
+    says why there is nothing to compare, if some of the result is not finite: any kernel can match an infinity.
     """
 
     def __init__(
         self, a: Array, b: Array, problem: Problem, others: Mapping[str, Array] | None = None
     ) -> None:
         terms = {name: values.astype(np.float64) for name, values in (others or {}).items()}
-        if missing := [name for name in problem.inputs[2:] if name not in terms]:
+        if missing := [spec.name for spec in with_role(problem, "term", "scale") if spec.name not in terms]:
             raise InputError(f"the result depends on {', '.join(missing)} as well as on A and B")
         out = TYPES[problem.out]
         with np.errstate(invalid="ignore", over="ignore"):
             x, y = a.astype(np.float64), b.astype(np.float64)
             total = epilogue(scaled_sum(x, y, problem, terms), problem, terms)
             self.exact: Floats = total.exact
-            ends = total.exact - total.slack, total.exact + total.slack
+            ends, usual = (total.exact - total.slack, total.exact + total.slack), total.usual
             if activation := problem.epilogue.activation:
                 self.exact, ends = activation.reference(total.exact), activation.bounds(*ends)
+                # It may be steeper than 1, and has an error of its own.
+                low, high = activation.bounds(total.exact - usual, total.exact + usual)
+                usual = np.maximum(usual, np.maximum(high - self.exact, self.exact - low))
             self.overflow = _overflow(self.exact, out, {"A": x, "B": y, **terms})
             self._sums_in_f16 = problem.acc == "f16"
             # Rounding is monotonic, so the output lies between the rounded ends of the interval.
@@ -101,7 +103,7 @@ class Reference:
             in_range = np.isfinite(self.low).all() and np.isfinite(self.high).all()
             if (problem.a in FP8 or problem.acc == "f16") and self.exact.size >= _MANY and in_range:
                 cast = out.round(self.exact) - self.exact
-                self._most_in_all = float(1.5 * np.linalg.norm(cast) + np.linalg.norm(total.usual))
+                self._most_in_all = float(1.5 * np.linalg.norm(cast) + np.linalg.norm(usual))
 
     @classmethod
     def of(
@@ -128,14 +130,13 @@ class Reference:
             first, second = map(indices, spec.dimensions)
             if not isinstance(operand, np.ndarray):
                 return operand.pick(copy, first, second)
-            if first is not None and second is not None:
+            if first is not None and second is not None:  # without a copy of whole rows
                 return np.asarray(operand[copy][np.ix_(first, second)])
             part = operand[copy] if first is None else operand[copy][first]
             return np.asarray(part if second is None else part[:, second])
 
-        a, b, *rest = map(problem.tensor, problem.inputs)
-        # Scales have a row for each block of K, however they are stored.
-        others = {spec.name: pick(spec).T if spec.k_major else pick(spec) for spec in rest}
+        a, b = with_role(problem, "factor")
+        others = {spec.name: _along_kmn(spec, pick(spec)) for spec in with_role(problem, "term", "scale")}
         return cls(pick(a), pick(b), problem, others)
 
     def wrong(self, got: Array) -> NDArray[np.bool_]:
@@ -160,13 +161,20 @@ class Reference:
         worst = np.argmax(np.where(wrong, np.nan_to_num(difference, nan=np.inf), -1))
         row, column = np.unravel_index(worst, got.shape)
         overflowed = self._sums_in_f16 and bool(np.isinf(values).any())
-        cause = f"; a sum in f16 overflows past {F16.largest:g}" * overflowed
+        cause = f"; a sum in f16 overflows past {F16.largest:g}" if overflowed else ""
         return Comparison(
             False,
             rel_error,
             f"{np.count_nonzero(wrong)} of {got.size} elements are wrong; [{row}, {column}] is "
             f"{values[row, column]:.8g} where float64 gives {self.exact[row, column]:.8g}{cause}",
         )
+
+
+def _along_kmn(spec: TensorSpec, matrix: Array) -> Array:
+    """With an axis for each of K, M and N, so that it broadcasts over the result."""
+    first, second = (dimension.letter for dimension in spec.dimensions)
+    extents: dict[str, int] = {first: matrix.shape[0], second: matrix.shape[1]}
+    return (matrix if first < second else matrix.T).reshape([extents.get(letter, 1) for letter in "KMN"])
 
 
 def _overflow(exact: Floats, out: DType, inputs: Mapping[str, Floats]) -> str | None:

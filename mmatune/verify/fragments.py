@@ -177,5 +177,5 @@ def _text(op: Problem, vectors: dict[str, Extents]) -> str:
         f"vector<{_joined(vectors[name])}x{_ELEMENTS[dtype]}>"
         for name, dtype in zip("ABC", (op.a, op.b, op.acc), strict=True)
     )
-    attributes = f"mmaShape = [{op.m}, {op.n}, {op.k}]" + ", tf32Enabled" * (op.a == "tf32")
+    attributes = f"mmaShape = [{op.m}, {op.n}, {op.k}]" + (", tf32Enabled" if op.a == "tf32" else "")
     return f"%d = nvgpu.mma.sync (%a, %b, %c) {{{attributes}}} : ({a}, {b}, {c}) -> {c}"

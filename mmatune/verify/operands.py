@@ -1,7 +1,7 @@
 """Every input of a problem as an array, and the bytes that it has in memory.
 
-An array is logical, whatever the layout, and its first axis is the batch: A is (B, M, K), B is (B, K, N),
-the addend and the output are (B, M, N), the bias is (1, 1, N), and scales are (B, *stored shape).
+An array is logical, whatever the layout, and its first axis is the batch: it has its `TensorSpec`'s
+`logical_shape`, so that A is (B, M, K) and a bias is (1, 1, N).
 """
 
 import math
@@ -11,15 +11,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mmatune.errors import InputError
-from mmatune.isa.types import FOUR_BIT, TF32, TYPES, DType
-from mmatune.problem import Problem
+from mmatune.isa.types import TF32, TYPES, DType
+from mmatune.problem import Problem, TensorSpec
 from mmatune.verify.compare import Array, draw
+from mmatune.verify.tolerance import with_role
 
 Operands = dict[str, Array]
 
 _CHUNK = 2**20  # elements drawn at a time
-# A scale is from 2^exponent to four times that. Neither kind is near 1 or the other, and nor is their product.
-_SCALE_EXPONENTS = {"scale_a": -4, "scale_b": 0}
 _TYPICAL_SCALING = 0.25
 _HEADROOM = 64  # typical products that the output must hold: the largest scales and a rare sum may meet
 
@@ -27,24 +26,29 @@ _HEADROOM = 64  # typical products that the output must hold: the largest scales
 def random_operands(problem: Problem, seed: int, distribution: str = "normal") -> Operands:
     """With a batch of one, A and B are those of `random_inputs`."""
     rng, operands = np.random.default_rng(seed), {}
-    for tensor in problem.inputs:
-        shape = problem.tensor(tensor).copies, *problem.tensor(tensor).stored_shape
-        values = random_values(rng, problem, tensor, math.prod(shape), distribution).reshape(shape)
-        operands[tensor] = values.swapaxes(1, 2) if problem.tensor(tensor).transposed else values
+    for spec in map(problem.tensor, problem.inputs):
+        shape = spec.copies, *spec.stored_shape
+        values = random_values(rng, problem, spec, math.prod(shape), distribution).reshape(shape)
+        operands[spec.name] = _swapped(spec, values)
     return operands
 
 
+def scale_exponent(problem: Problem, spec: TensorSpec) -> int:
+    """A scale is from 2^this to four times that. A's is not near 1 or B's, and nor is their product."""
+    return -4 if spec == with_role(problem, "scale")[0] else 0
+
+
 def random_values(
-    rng: np.random.Generator, problem: Problem, tensor: str, count: int, distribution: str = "normal"
+    rng: np.random.Generator, problem: Problem, spec: TensorSpec, count: int, distribution: str = "normal"
 ) -> Array:
-    """Elements for an input. The addend and the bias count for as much as the product, so neither hides."""
-    dtype = (spec := problem.tensor(tensor)).dtype
+    """Elements for an input. A term counts for as much as the product, so that neither hides the other."""
+    dtype = spec.dtype
     if spec.role == "factor":
         return _within_range(rng, problem, draw(rng, (count,), dtype, distribution), dtype, distribution)
     if spec.role == "scale":
         # Each has a slice of the range to itself, so that even two or three differ.
         places = (rng.permutation(count) + rng.uniform(0.25, 0.75, count)) / count
-        exponents = _SCALE_EXPONENTS[tensor] + 2 * places
+        exponents = scale_exponent(problem, spec) + 2 * places
         return dtype.encode(2 ** (np.rint(exponents) if distribution == "integers" else exponents))
     whole = distribution == "integers" or not dtype.is_float
     factor = abs(spec.weight)
@@ -79,9 +83,12 @@ def _within_range(
 def _typical_product(problem: Problem, distribution: str) -> float:
     """About the root mean square of an element of alpha * A x B, with its scales."""
     rng = np.random.default_rng(0)
-    a, b = (draw(rng, (4096,), TYPES[t], distribution).astype(np.float64) for t in (problem.a, problem.b))
+    a, b = (
+        draw(rng, (4096,), spec.dtype, distribution).astype(np.float64)
+        for spec in with_role(problem, "factor")
+    )
     size = math.hypot(math.sqrt(problem.k * np.mean(a * a) * np.mean(b * b)), problem.k * a.mean() * b.mean())
-    return size * (abs(problem.alpha) or 1) * (1 if problem.scales == "none" else _TYPICAL_SCALING)
+    return size * (abs(problem.alpha) or 1) * (_TYPICAL_SCALING if with_role(problem, "scale") else 1)
 
 
 def require_input(problem: Problem, tensor: str) -> None:
@@ -94,12 +101,12 @@ def as_operands(problem: Problem, given: Mapping[str, ArrayLike]) -> Operands:
     operands = {}
     for tensor, values in given.items():
         require_input(problem, tensor)
-        name = tensor.upper() if tensor in ("a", "b") else tensor
-        array, shape = np.asarray(values), problem.tensor(tensor).logical_shape
+        spec, array = problem.tensor(tensor), np.asarray(values)
+        name, shape = tensor.upper() if spec.role == "factor" else tensor, spec.logical_shape
         if array.squeeze().shape != tuple(extent for extent in shape if extent != 1):
             needed = shape[1:] if shape[0] == 1 else shape
             raise InputError(f"{name} has the shape {array.shape}, where the problem needs {needed}")
-        operands[tensor] = _converted(name, array, problem.tensor(tensor).dtype).reshape(shape)
+        operands[tensor] = _converted(name, array, spec.dtype).reshape(shape)
     return operands
 
 
@@ -126,36 +133,33 @@ def padding_byte(dtype: DType) -> int:
     return 0xFF if dtype.is_float else 0x77
 
 
-def to_memory(problem: Problem, tensor: str, array: Array) -> Array:
-    """The `problem.tensor(tensor).nbytes` bytes of a logical array. Padding spoils any result that uses it.
+def _swapped(spec: TensorSpec, array: Array) -> Array:
+    """From logical axes to stored ones, or back."""
+    return array.swapaxes(1, 2) if spec.transposed else array
 
-    They are a view of the array if it already lies that way.
-    """
-    dtype = problem.tensor(tensor).dtype
-    values = np.asarray(array, dtype.storage).reshape(problem.tensor(tensor).logical_shape)
-    rows = np.ascontiguousarray(values.swapaxes(1, 2) if problem.tensor(tensor).transposed else values)
-    raw = rows.view(np.uint8)
-    if padding := problem.tensor(tensor).leading * dtype.size - raw.shape[2]:
-        raw = np.pad(raw, ((0, 0), (0, 0), (0, padding)), constant_values=padding_byte(dtype))
-    return (pack_nibbles(raw) if dtype.name in FOUR_BIT else raw).reshape(-1)
+
+def to_memory(problem: Problem, tensor: str, array: Array) -> Array:
+    """The bytes of a logical array: a view, if it already lies that way. Padding spoils any result that uses it."""
+    spec = problem.tensor(tensor)
+    values = np.asarray(array, spec.dtype.storage).reshape(spec.logical_shape)
+    raw = np.ascontiguousarray(_swapped(spec, values)).view(np.uint8)
+    if padding := spec.leading * spec.dtype.size - raw.shape[2]:
+        raw = np.pad(raw, ((0, 0), (0, 0), (0, padding)), constant_values=padding_byte(spec.dtype))
+    return (pack_nibbles(raw) if spec.dtype.bits == 4 else raw).reshape(-1)
 
 
 def from_memory(problem: Problem, tensor: str, raw: bytes | bytearray | memoryview | Array) -> Array:
     """The logical array in a tensor's bytes: a view of them, unless its elements have four bits."""
-    dtype, (outer, inner) = problem.tensor(tensor).dtype, problem.tensor(tensor).stored_shape
+    spec = problem.tensor(tensor)
     data = raw.reshape(-1).view(np.uint8) if isinstance(raw, np.ndarray) else np.frombuffer(raw, np.uint8)
-    if data.size != problem.tensor(tensor).nbytes:
-        raise InputError(f"{tensor} takes {problem.tensor(tensor).nbytes} bytes, not {data.size}")
-    if dtype.name in FOUR_BIT:
-        data = unpack_nibbles(data)
-    rows = data.view(dtype.storage).reshape(problem.tensor(tensor).copies, outer, -1)[:, :, :inner]
-    return rows.swapaxes(1, 2) if problem.tensor(tensor).transposed else rows
+    if data.size != spec.nbytes:
+        raise InputError(f"{tensor} takes {spec.nbytes} bytes, not {data.size}")
+    if spec.dtype.bits == 4:
+        data = np.stack([data & 0xF, data >> 4], axis=-1)
+    rows = data.view(spec.dtype.storage).reshape(spec.copies, spec.outer.size, -1)
+    return _swapped(spec, rows[:, :, : spec.inner.size])
 
 
 def pack_nibbles(raw: Array) -> Array:
     """The low halves of two bytes to a byte, the first one lowest."""
     return np.asarray(raw[..., ::2] & 0xF | raw[..., 1::2] << 4)
-
-
-def unpack_nibbles(raw: Array) -> Array:
-    return np.stack([raw & 0xF, raw >> 4], axis=-1).reshape(*raw.shape[:-1], -1)

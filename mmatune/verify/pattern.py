@@ -6,12 +6,11 @@ divides a power of two, so an offset that wraps lands on other values. K is neve
 
 from msgspec.structs import replace
 
-from mmatune.isa.types import FOUR_BIT
-from mmatune.problem import SCALE_BLOCK, Problem
+from mmatune.problem import Problem
 
 # Of rows and columns. The first exceed every tile, so that no tile holds the same row twice.
 _PERIODS = ((257, 263), (131, 137), (67, 71), (37, 41), (17, 19))
-_PRODUCTS, _SCALE_BLOCKS = 3, 3
+_PRODUCTS, _BLOCKS = 3, 3  # the period of the batch, and of rows or columns that share scales in blocks
 _MOST_ELEMENTS = 2**23  # of A and B together
 
 
@@ -20,10 +19,11 @@ def pattern_of(problem: Problem) -> Problem:
     batch = min(problem.batch, _PRODUCTS)
     fitting = (each for each in _PERIODS if batch * sum(each) * problem.k <= _MOST_ELEMENTS)
     m, n = next(fitting, _PERIODS[-1])
-    if problem.a in FOUR_BIT:  # a period is whole bytes
+    specs = problem.tensors.values()
+    if any(spec.dtype.bits == 4 for spec in specs):  # a period is whole bytes
         m, n = 2 * m, 2 * n
-    if problem.scales == "block":
-        n = _SCALE_BLOCKS * SCALE_BLOCK
+    blocks = {d.letter: _BLOCKS * d.block for spec in specs for d in spec.dimensions if d.block > 1}
+    m, n = min(blocks.get("M", m), problem.m), min(blocks.get("N", n), problem.n)
     return replace(
-        problem, m=min(m, problem.m), n=min(n, problem.n), batch=batch, lda=None, ldb=None, ldd=None
+        problem, m=m, n=n, batch=batch, **{s.leading_field: None for s in specs if s.leading_field}
     )

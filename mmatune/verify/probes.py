@@ -16,7 +16,7 @@ from mmatune.errors import InputError
 from mmatune.isa.types import TYPES, U4, U8, DType
 from mmatune.problem import Problem
 from mmatune.verify.compare import Array, Reference
-from mmatune.verify.operands import Operands, random_operands
+from mmatune.verify.operands import Operands, random_operands, scale_exponent
 from mmatune.verify.tolerance import exact_below
 
 ON_A_PROBE = "on small integers, whose sums are exact, "
@@ -28,7 +28,6 @@ _CLASSES = 16  # of rows and of columns, so that every block of 16x16 sees every
 _SIGMAS = 5.6  # within which a sum of random signs has to stay exact
 _HEADROOM = 32  # typical results that the output must hold
 _SAMPLE, _SAMPLED_STEPS = 8, 4
-_SCALES = {"scale_a": (0.125, 0.25), "scale_b": (1.0, 2.0)}
 
 
 def normal_shows_a_step(problem: Problem) -> bool:
@@ -115,7 +114,7 @@ def _thinning(problem: Problem) -> tuple[int, int, int, int]:
 
 
 def _probe(problem: Problem, rng: np.random.Generator, round_: int) -> Operands:
-    """The addend and the bias are zero, so that they take none of the output's bits."""
+    """Terms are zero, so that they take none of the output's bits."""
     within, down, across, rounds = _thinning(problem)
     ks, rows, columns = np.arange(problem.k), np.arange(problem.m)[:, None], np.arange(problem.n)
     steps = ks // _step(problem)
@@ -127,15 +126,14 @@ def _probe(problem: Problem, rng: np.random.Generator, round_: int) -> Operands:
         kept["b"] = (steps // down % across)[:, None] == columns % across
 
     operands = {}
-    for tensor in problem.inputs:
-        dtype, shape = problem.tensor(tensor).dtype, problem.tensor(tensor).logical_shape
-        if tensor in ("a", "b"):
-            unit = _unit(problem)
-            choices = (1.0, 2.0) if _is_unsigned(dtype) else (-unit, unit)
-        else:
-            choices = _SCALES.get(tensor, (0.0, 0.0))
-        picks = rng.integers(1, 3, shape, np.uint8) * kept.get(tensor, True)
-        operands[tensor] = dtype.encode((0.0, *choices))[picks]
+    for spec in map(problem.tensor, problem.inputs):
+        choices = 0.0, 0.0
+        if spec.role == "factor":
+            choices = (1.0, 2.0) if _is_unsigned(spec.dtype) else (-_unit(problem), _unit(problem))
+        elif spec.role == "scale":
+            choices = 2.0 ** (scale_exponent(problem, spec) + 1), 2.0 ** (scale_exponent(problem, spec) + 2)
+        picks = np.where(kept.get(spec.name, True), rng.integers(1, 3, spec.logical_shape, np.uint8), 0)
+        operands[spec.name] = spec.dtype.encode((0.0, *choices))[picks]
     return operands
 
 

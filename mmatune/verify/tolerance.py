@@ -1,14 +1,14 @@
 """How far from float64 a right kernel may be, in whatever order it sums."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from mmatune.arithmetic import ceil_div
-from mmatune.isa.types import F16, F64, S32, TYPES, Floats
-from mmatune.problem import SCALE_BLOCK, Problem
+from mmatune.isa.types import F16, F32, F64, S32, TYPES, Floats
+from mmatune.problem import Problem, TensorSpec
 
 _EPILOGUE_ROUNDINGS = 8  # of alpha, beta, an integer sum, three products and two sums
 _FEW = 6  # roundings, which may all go one way
@@ -47,38 +47,49 @@ def _quantum(values: Floats) -> float:
     return float(quantum) if np.array_equal(units := values / quantum, np.rint(units)) else 0.0
 
 
+def with_role(problem: Problem, *roles: str) -> list[TensorSpec]:
+    return [spec for spec in problem.tensors.values() if spec.role in roles]
+
+
 def scaled_sum(a: Floats, b: Floats, problem: Problem, terms: Mapping[str, Floats]) -> Bounded:
-    """A (RxK) times B (KxC) with its scales, which have a row for each block of K, or one for all."""
-    if problem.scales == "block":
-        return _block_sum(a, b, problem, terms["scale_a"], terms["scale_b"])
+    """A (RxK) times B (KxC), times every scale. `terms` have axes for K's blocks, M and N."""
+    specs = with_role(problem, "scale")
+    scales = [terms[spec.name] for spec in specs]
+    if blocks := {each.block for spec in specs for each in spec.dimensions if each.letter == "K"}:
+        [block] = blocks
+        return _block_sum(a, b, problem, scales, block)
     total, _ = _sum(a, b, problem)
-    return total if problem.scales == "none" else total.times(terms["scale_a"].T * terms["scale_b"])
+    return total.times(_scaling(scales, 0)) if scales else total
+
+
+def _scaling(scales: Sequence[Floats], block: int) -> Floats:
+    return np.asarray(math.prod(scale[block % len(scale)] for scale in scales))
 
 
 def epilogue(total: Bounded, problem: Problem, terms: Mapping[str, Floats]) -> Bounded:
-    """alpha * total + beta * addend + bias, in the problem's work type."""
-    added = [(spec.weight, terms[name]) for name, spec in problem.tensors.items() if spec.role == "term"]
+    """alpha * total, plus each term times its weight, in the problem's work type."""
+    added = [(spec.weight, terms[spec.name][0]) for spec in with_role(problem, "term")]
     if problem.acc == problem.out == "s32":
         # 64-bit arithmetic wraps too, and keeps the low half right.
         wide = sum(int(w) * v.astype(np.int64) for w, v in [(problem.alpha, total.exact), *added])
         return Bounded(np.asarray(wide).astype(np.int32).astype(np.float64), total.slack, total.usual)
-    if problem.alpha == 1 and problem.inputs == ("a", "b") and problem.acc != "s32":
+    if problem.alpha == 1 and not terms and problem.acc != "s32":
         return total
     scaled = total.times(problem.alpha)
     exact = scaled.exact + sum(weight * values for weight, values in added)
     mass = np.abs(scaled.exact) + scaled.slack + sum(np.abs(weight * values) for weight, values in added)
-    work = F64 if problem.epilogue.work_type == "f64" else TYPES["f32"]
+    work = F64 if problem.epilogue.work_type == "f64" else F32
     error = _EPILOGUE_ROUNDINGS * 2.0 ** (-work.fraction_bits - 1) * (mass + 2.0 ** (work.min_exponent + 1))
     return Bounded(exact, scaled.slack, scaled.usual).widened(np.asarray(error))
 
 
-def _block_sum(a: Floats, b: Floats, problem: Problem, scale_a: Floats, scale_b: Floats) -> Bounded:
+def _block_sum(a: Floats, b: Floats, problem: Problem, scales: Sequence[Floats], length: int) -> Bounded:
     """The blocks' errors add like a random walk, but for the share of them that has one sign."""
     exact, mass, squares, drift, usual = np.zeros((5, len(a), b.shape[1]))
-    for block, start in enumerate(range(0, len(b), SCALE_BLOCK)):
-        ks = slice(start, start + SCALE_BLOCK)
+    for block, start in enumerate(range(0, len(b), length)):
+        ks = slice(start, start + length)
         partial, one_sign = _sum(a[:, ks], b[ks], problem)
-        part = partial.times(np.outer(scale_a[block], scale_b[block]))
+        part = partial.times(_scaling(scales, block))
         exact += part.exact
         mass += np.abs(part.exact)
         squares += part.slack**2
@@ -86,7 +97,7 @@ def _block_sum(a: Floats, b: Floats, problem: Problem, scale_a: Floats, scale_b:
         usual += part.usual**2
     additions = ceil_div(len(b), 32)  # one to an instruction, at the most
     if not squares.any():  # each block is exact, and so is their total if it has few enough bits
-        quantum = math.prod(map(_quantum, (scale_a, scale_b, a, b)))
+        quantum = math.prod(map(_quantum, (*scales, a, b)))
         mass[mass < 2**22 * quantum] = 0
     total = Bounded(exact, np.sqrt(squares) + drift, np.sqrt(usual) + drift / 2)
     return total.widened(2.0**-24 * (additions + 2) * mass)

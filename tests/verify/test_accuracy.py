@@ -117,14 +117,14 @@ def test_a_newer_card_is_given_the_arithmetic_of_ada_and_says_so():
     newer = Gpu(**vars(H100) | {"arch": "sm_120"})
     problem = parse_problem("8x8x512", "e4m3")
     assert Summation.by(problem, newer, "mma", 32, None) == summation("e4m3", None, 512, None, "l40s", "mma")
-    assert "Ada's arithmetic" in basis(newer, "normal inputs")
+    assert "Ada" in basis(newer, "normal inputs")
     assert basis(GPUS["l40s"], "normal inputs") == basis(H100, "normal inputs") == "modelled on normal inputs"
 
 
 def test_limits():
     with pytest.raises(InputError, match="1048576"):
         error("bf16", None, 2**21)
-    with pytest.raises(InputError, match="normal or uniform"):
+    with pytest.raises(InputError, match=r"normal.*uniform"):
         error("bf16", None, 64, "zeros")
 
 

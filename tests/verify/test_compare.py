@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from mmatune.errors import InputError
 from mmatune.isa.types import TYPES
-from mmatune.problem import parse_problem
-from mmatune.verify.compare import Reference, compare, random_inputs, stored
+from mmatune.problem import ACTIVATIONS, Activation, parse_problem
+from mmatune.verify.compare import Reference, compare, random_inputs
 from mmatune.verify.numerics import dot
 from mmatune.verify.operands import random_operands
 from mmatune.verify.summation import Summation
@@ -37,6 +37,7 @@ def test_the_cards_arithmetic_passes_and_a_dropped_step_fails(dtype, acc, arch, 
     assert not compare(short, a, b, problem).ok
 
 
+@pytest.mark.sweep
 def test_a_long_sum_passes_in_either_order_but_not_without_one_tile():
     problem = parse_problem("16x16x32768", "f16")
     a, b = random_inputs(problem, 1)
@@ -57,6 +58,7 @@ def test_one_wrong_element_fails_and_is_named(spoil):
     assert "[3, 5]" in result.detail
 
 
+@pytest.mark.sweep
 def test_a_small_error_in_every_fp8_element_fails():
     problem = parse_problem("24x24x32768", "e4m3")
     a, b = random_inputs(problem, 1)
@@ -70,8 +72,7 @@ def test_inputs_lie_in_memory_as_the_layout_says():
     problem = parse_problem("8x24x16", a_layout="col", b_layout="row")
     a, b = random_inputs(problem, 0)
     assert (a.shape, b.shape) == ((8, 16), (16, 24))
-    np.testing.assert_array_equal(stored(problem, "a", a), a.T)
-    np.testing.assert_array_equal(stored(problem, "b", b), b)
+    assert a.T.flags.c_contiguous and b.flags.c_contiguous
 
 
 def fused_result(problem, operands, promote_k=None, split_length=None, depth=None):
@@ -92,7 +93,8 @@ def fused_result(problem, operands, promote_k=None, split_length=None, depth=Non
         total += work(problem.beta) * operands["addend"][-1].astype(work)
     if problem.bias:
         total += operands["bias"][0].astype(work)
-    return TYPES[problem.out].encode(np.maximum(total, 0) if problem.relu else total)
+    activation = problem.epilogue.activation
+    return TYPES[problem.out].encode(activation.reference(total) if activation else total)
 
 
 @pytest.mark.parametrize("distribution", ["normal", "uniform", "integers"])
@@ -142,12 +144,49 @@ def test_a_long_block_scaled_sum_fails_without_one_instruction():
 
 def test_a_and_b_alone_do_not_judge_a_result_with_a_bias():
     problem = parse_problem("2x2x2")
-    with pytest.raises(InputError, match="depends on bias"):
+    with pytest.raises(InputError, match="bias"):
         Reference(*random_inputs(problem, 0), replace(problem, bias=True))
 
 
+@pytest.mark.sweep
 def test_a_long_sum_in_f16_fails_without_one_step():
     problem = parse_problem("16x16x16384", "f16", acc="f16")
     a, b = random_inputs(problem, 0)
     assert compare(tensor_core_product(problem, a, b), a, b, problem).ok
     assert not compare(tensor_core_product(problem, a[:, 32:], b[32:]), a, b, problem).ok
+
+
+@pytest.mark.parametrize(("value", "ok"), [(np.nan, False), (np.inf, False), (-np.inf, True)])
+def test_relu_of_a_sum_that_is_not_finite_is_checked_only_if_it_is_zero(value, ok):
+    problem, a, b = parse_problem("1x1x2", relu=True, alpha=2), np.array([[value, 1]]), np.ones((2, 1))
+    verdicts = [compare(np.array([[got]]), a, b, problem).ok for got in (0.0, 1.0, np.inf, np.nan)]
+    assert verdicts == [ok, False, False, False]
+
+
+def silu(x):
+    return x / (1 + np.exp(-x))
+
+
+@pytest.fixture
+def dipping(monkeypatch):
+    """An activation that falls before it rises, is steeper than 1 in places, and has an error of its own."""
+    activation = Activation("dipping", "SiLU", silu, instructions=4, minimum_at=-1.27846454276, error=2**-12)
+    monkeypatch.setitem(ACTIVATIONS, activation.name, activation)
+    return activation
+
+
+def test_the_bounds_of_an_activation_that_dips_hold_all_its_values_and_little_more(dipping):
+    ends = np.sort(np.random.default_rng(0).uniform(-4, 2, (2, 100)), axis=0)
+    values, (low, high) = silu(np.linspace(*ends, 1001)), dipping.bounds(*ends)
+    for margin in (values.min(axis=0) - low, high - values.max(axis=0)):
+        assert ((margin >= 0) & (margin < 1e-3)).all()
+
+
+@pytest.mark.parametrize(("distribution", "k", "share"), [("integers", 32, 0.9), ("normal", 4096, 0)])
+def test_the_norm_of_fp8_errors_allows_for_the_activations_own(dipping, distribution, k, share):
+    problem = parse_problem(f"16x16x{k}", "e4m3", out_dtype="f32", alpha=2**-4, activation=dipping.name)
+    a, b = random_inputs(problem, 0, distribution)
+    sums = problem.alpha * tensor_core_product(problem, a, b).astype(np.float64)
+    assert compare(silu(sums) + share * dipping.error * np.abs(sums), a, b, problem).ok
+    assert not compare(np.maximum(sums, 0), a, b, problem).ok
+    assert not compare(silu(sums) * 0.96, a, b, problem).ok

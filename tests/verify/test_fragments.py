@@ -112,7 +112,7 @@ SIGNS = {
 def expected_message(verdict):
     first = verdict.mlir_broken[0]
     words = [word.rstrip(";").replace("x", " x ") for word in first.detail.split()]
-    return SIGNS[first.rule].format(*words) + "|2 dimensional" * (first.rule == "tiles")
+    return SIGNS[first.rule].format(*words) + ("|2 dimensional" if first.rule == "tiles" else "")
 
 
 @pytest.mark.heavy

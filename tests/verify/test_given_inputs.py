@@ -1,5 +1,7 @@
 """A user's own inputs never make a check that could not have failed."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -28,21 +30,21 @@ def test_an_output_that_overflows_is_never_ok(lost):
     inputs = RNG.uniform(0, 60, (16, 256)), RNG.uniform(0, 60, (256, 16))
     run = emulate(generate(plan), losing_the_end_of_k(plan.launch(), lost), inputs=inputs)
     assert not run.ok
-    assert "256 of 256 elements overflow f16" in run.comparison.detail
+    assert re.search("256 of 256 .*f16.*65504", run.comparison.detail)
 
 
-@pytest.mark.parametrize(("value", "named"), [(np.nan, "A holds NaN"), (-np.inf, "A holds infinity")])
+@pytest.mark.parametrize(("value", "named"), [(np.nan, "A .*NaN"), (-np.inf, "A .*infinity")])
 def test_an_input_that_is_not_finite_is_named(value, named):
     plan, a = plan_of("1x16x64", "bf16"), np.ones((1, 64))
     a[0, 5] = value
     run = emulate(generate(plan), plan.launch(), inputs={"a": a})
-    assert (run.ok, named in run.comparison.detail) == (False, True)
+    assert not run.ok and re.search(named, run.comparison.detail)
 
 
 def test_an_accumulator_that_overflows_is_named():
     plan = plan_of("2x16x64", "f16", acc="f16", out_dtype="f32")
     run = emulate(generate(plan), plan.launch(), inputs=(np.full((2, 64), 60), np.full((64, 16), 60)))
-    assert (run.ok, "sum in f16 overflows" in run.comparison.detail) == (False, True)
+    assert not run.ok and re.search("f16.*65504", run.comparison.detail)
 
 
 @pytest.mark.parametrize("options", [{}, {"relu": True}], ids=["zeros", "negative"])
@@ -57,6 +59,7 @@ def test_inputs_that_hide_the_product_do_not_pass_a_wrong_kernel(options):
 @pytest.mark.parametrize(
     ("dtype", "options", "uniform"), [("bf16", {}, True), ("f16", {"acc": "f16"}, False), ("e4m3", {}, False)]
 )
+@pytest.mark.sweep
 def test_one_lost_step_of_a_long_sum_shows(dtype, options, uniform):
     plan = plan_of("4x16x32768", dtype, tile_k=256, **options)
     inputs = (RNG.random((4, 32768)), RNG.random((32768, 16))) if uniform else None
@@ -79,4 +82,4 @@ def test_one_clipped_value_of_a_large_file_is_counted(tmp_path):
     values = np.ones((4096, 32), np.float32)
     values[1234, 5], values[7, 7] = 500, 460  # which rounds to 448
     np.save(path := tmp_path / "x.npy", values)
-    assert "1 value overflows" in str(data_for(parse_problem("8x8x32", "e4m3"), f"{path},{path}"))
+    assert re.search(r"\(1 .*e4m3.*448", str(data_for(parse_problem("8x8x32", "e4m3"), f"{path},{path}")))

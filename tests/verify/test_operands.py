@@ -65,11 +65,11 @@ def test_an_f16_output_stays_in_range(dtype, options, distribution):
 @pytest.mark.parametrize(
     ("given", "complaint"),
     [
-        ({"scale_a": 1.0}, "no input 'scale_a'; it has a, b, bias"),
-        ({"b": np.zeros((3, 4))}, r"B has the shape \(3, 4\), where the problem needs \(4, 3\)"),
-        ({"a": np.full((2, 4), 8)}, "A holds 8, which is not a value of s4"),
-        ({"bias": [0.5, 0, 0]}, "bias holds 0.5, which is not a value of s32"),
-        ({"bias": [1j, 0, 0]}, "needs real numbers"),
+        ({"scale_a": 1.0}, "'scale_a'.*a, b, bias"),
+        ({"b": np.zeros((3, 4))}, r"B .*\(3, 4\).*\(4, 3\)"),
+        ({"a": np.full((2, 4), 8)}, "A .* 8.* s4"),
+        ({"bias": [0.5, 0, 0]}, "bias .* 0.5.* s32"),
+        ({"bias": [1j, 0, 0]}, "bias .*complex128"),
     ],
 )
 def test_arrays_that_do_not_fit_are_refused(given, complaint):

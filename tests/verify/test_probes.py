@@ -67,7 +67,11 @@ def assert_every_mistake_shows(problem, starts):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     "shape",
-    ["16x8x32769", "1x2x1000", pytest.param("8x8x1048576", marks=pytest.mark.heavy)],
+    [
+        pytest.param("16x8x32769", marks=pytest.mark.sweep),
+        "1x2x1000",
+        pytest.param("8x8x1048576", marks=pytest.mark.heavy),
+    ],
 )
 def test_every_mistake_in_one_step_shows(kind, shape):
     dtype, options = KINDS[kind]
@@ -99,7 +103,7 @@ def test_normal_inputs_are_trusted_only_where_they_show_a_step():
 
 
 def test_a_product_that_the_output_cannot_show_is_refused_unless_alpha_is_zero():
-    with pytest.raises(InputError, match="alpha 1e-30"):
+    with pytest.raises(InputError, match=r"1e-30.*f16"):
         probes(parse_problem("8x8x64", "f16", alpha=1e-30), 0)
     assert len(list(probes(parse_problem("8x8x64", "f16", alpha=0), 0))) == 1
 

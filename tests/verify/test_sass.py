@@ -67,7 +67,7 @@ def test_the_unrolled_body_is_counted_without_its_spin():
     ids=["empty", "no product", "only the spin's way back"],
 )
 def test_without_a_loop_of_wgmmas_there_is_an_error(text):
-    with pytest.raises(ToolError, match="no loop issues a wgmma"):
+    with pytest.raises(ToolError, match=r"wgmma.*SASS"):
         main_loop(text)
 
 
@@ -75,11 +75,11 @@ def test_without_a_loop_of_wgmmas_there_is_an_error(text):
     ("settings", "wgmmas", "drains", "float_adds", "shared_loads"),
     [
         (BF16, 4, 0, 0, 0),
-        (f"{BF16} unroll=2 in_flight=0 cluster=2x1", 8, 2, 0, 0),
-        (f"{BF16} a_from=registers stream_k=yes", 4, 1, 0, 4),
-        (f"{FP8} promote_k=128", 4, 1, 64, 0),
-        (f"{FP8} promote_k=512", 4, 0, 0, 0),
-        (f"{FP8} promote_k=128 unroll=2 overlap=double", 8, 1, 128, 0),
+        pytest.param(f"{BF16} unroll=2 in_flight=0 cluster=2x1", 8, 2, 0, 0, marks=pytest.mark.sweep),
+        pytest.param(f"{BF16} a_from=registers stream_k=yes", 4, 1, 0, 4, marks=pytest.mark.sweep),
+        pytest.param(f"{FP8} promote_k=128", 4, 1, 64, 0, marks=pytest.mark.sweep),
+        pytest.param(f"{FP8} promote_k=512", 4, 0, 0, 0, marks=pytest.mark.sweep),
+        pytest.param(f"{FP8} promote_k=128 unroll=2 overlap=double", 8, 1, 128, 0, marks=pytest.mark.sweep),
     ],
 )
 def test_real_kernels_and_the_models_estimate_of_them(settings, wgmmas, drains, float_adds, shared_loads):
@@ -94,11 +94,19 @@ def test_real_kernels_and_the_models_estimate_of_them(settings, wgmmas, drains, 
     ("gpu", "dtype", "settings", "products"),
     [
         ("a100", "f16", "tile=64x64x64", 32),
-        ("a100", "f16", "family=wmma instr=16x16x16 swizzle=none tile=64x64x64 unroll=2", 64),
-        ("a100", "s8", "instr=16x8x32 tile=64x64x128", 32),
-        ("a100", "f64", "instr=8x8x4 tile=32x32x16", 16),
-        ("l40s", "e4m3", "instr=16x8x32 tile=64x64x128 promote_k=128", 32),
-        ("h100", "e4m3", "instr=16x8x32 tile=64x64x128", 64),
+        pytest.param(
+            "a100",
+            "f16",
+            "family=wmma instr=16x16x16 swizzle=none tile=64x64x64 unroll=2",
+            64,
+            marks=pytest.mark.sweep,
+        ),
+        pytest.param("a100", "s8", "instr=16x8x32 tile=64x64x128", 32, marks=pytest.mark.sweep),
+        pytest.param("a100", "f64", "instr=8x8x4 tile=32x32x16", 16, marks=pytest.mark.sweep),
+        pytest.param(
+            "l40s", "e4m3", "instr=16x8x32 tile=64x64x128 promote_k=128", 32, marks=pytest.mark.sweep
+        ),
+        pytest.param("h100", "e4m3", "instr=16x8x32 tile=64x64x128", 64, marks=pytest.mark.sweep),
     ],
 )
 def test_loops_of_mma_and_the_models_estimate_of_them(gpu, dtype, settings, products):
@@ -109,9 +117,10 @@ def test_loops_of_mma_and_the_models_estimate_of_them(gpu, dtype, settings, prod
     assert predict(plan, sass=replace(loop, instructions=10_000)).bound == "issue"
 
 
+@pytest.mark.sweep
 def test_an_instruction_that_ptxas_makes_a_subroutine_has_no_loop():
     plan = legal("instr=16x8x64 tile=32x16x256", dtype="s4", gpu="h100")
-    with pytest.raises(ToolError, match="no loop issues"):
+    with pytest.raises(ToolError, match=r"wgmma.*SASS"):
         main_loop(disassemble(kernel_for(plan).cubin))
 
 

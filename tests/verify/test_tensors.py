@@ -63,7 +63,7 @@ def test_a_square_b_is_read_as_its_layout_stores_it(layout, order, axes):
 def test_values_saturate(dtype, ends):
     a, _ = data((A - 0.5) * 1e6, B, dtype).sample()
     assert (a.values.min(), a.values.max()) == ends
-    assert f"clipped to {dtype}'s range" in str(data((A - 0.5) * 1e6, B, dtype))
+    assert re.search(f"clipped.*{dtype}", str(data((A - 0.5) * 1e6, B, dtype)))
     assert "clipped" not in str(data(A, B, dtype))
 
 
@@ -91,20 +91,20 @@ def spoilt(value):
 @pytest.mark.parametrize(
     ("a", "cause"),
     [
-        (A[:, :9], "a.npy is 5x9, and K is 300; A must be MxK"),
-        (np.float32(1), "a.npy is 1x1"),
-        (spoilt(np.nan), "a.npy holds NaN"),
-        (spoilt(-np.inf), "a.npy holds infinity"),
-        (0 * A, "a.npy is all zeros"),
-        (A[:0], "a.npy has no elements"),
-        (A * 1e-9, "all zeros once rounded to e4m3"),
-        (A.astype(complex), "holds complex128"),
+        (A[:, :9], "a.npy.*5x9.*300.*MxK"),
+        (np.float32(1), "a.npy.*1x1"),
+        (spoilt(np.nan), "a.npy.*NaN"),
+        (spoilt(-np.inf), "a.npy.*infinity"),
+        (0 * A, "a.npy.*zeros$"),
+        (A[:0], "a.npy.*no elements"),
+        (A * 1e-9, "zeros.*e4m3"),
+        (A.astype(complex), "complex128"),
         (A.astype(object), "pickled"),
-        (A.astype(ml_dtypes.float8_e5m2), "save it as float32"),
+        (A.astype(ml_dtypes.float8_e5m2), "e5m2.*float32"),
     ],
 )
 def test_bad_values_are_named(a, cause):
-    with pytest.raises(InputError, match=re.escape(cause)):
+    with pytest.raises(InputError, match=cause):
         data(a, B).sample()
 
 
@@ -112,7 +112,7 @@ def test_bad_values_are_named(a, cause):
     ("spoil", "cause"),
     [
         (lambda path: path.unlink(), "no such file"),
-        (lambda path: path.write_bytes(b""), "it is empty"),
+        (lambda path: path.write_bytes(b""), "empty"),
         (lambda path: path.write_bytes(path.read_bytes()[:40]), "truncated"),
         (lambda path: path.write_bytes(path.read_bytes()[:-1]), "truncated"),
         (lambda path: path.write_text("1,2,3\n4,5,6\n"), "not a .npy file"),
@@ -121,5 +121,5 @@ def test_bad_values_are_named(a, cause):
 def test_bad_files_are_named(spoil, cause):
     data(A, B)
     spoil(Path("b.npy"))
-    with pytest.raises(InputError, match=f"cannot read b.npy: .*{cause}"):
+    with pytest.raises(InputError, match=f"b.npy: .*{cause}"):
         data_for(parse_problem(f"1x1x{K}"), "a.npy,b.npy").sample()

@@ -139,7 +139,7 @@ def run_clusters(device: Device, positions: Sequence[Dim3], capacity: Capacity, 
             continue
         elif queue and not crowded_at:
             # A card is likely to start the lowest CTAs first, and may hold more than it is sure to.
-            crowded_at, room, backwards = waiting[0].line, capacity.most + backwards * room, False
+            crowded_at, room, backwards = waiting[0].line, capacity.most + (room if backwards else 0), False
         else:
             raise deadlock([runner for each in waiting for runner in each.runners], waiting[0].tests.words())
     if crowded_at:

@@ -16,6 +16,7 @@ from mmatune.launch import Launch, Param, TensorMap, parse_launch
 from mmatune.problem import parse_problem
 from mmatune.verify.emulator import Schedule, emulate
 from tests.shared_data import SHARED, needs_shared
+from tests.verify.sweeps import swept
 
 TRITON = sorted((SHARED / "foreign-ptx" / "kernels").glob("*.ptx"))
 TOUCH_REGISTERS = {"sm90_e5m2_imprecise", "sm90_f16_acc16_sw64", "sm90_f16_a_regs"}
@@ -28,7 +29,9 @@ def triton(name):
 
 
 @needs_shared
-@pytest.mark.parametrize("name", [path.stem for path in TRITON])
+@pytest.mark.parametrize(
+    "name", swept([path.stem for path in TRITON], "sm80_f16", "sm90_f16_a_regs", "sm90_tma_f16")
+)
 def test_triton_kernels_pass_with_only_their_known_liberties(name):
     run = emulate(*triton(name))
     assert run.ok, (run.faults, run.comparison)
@@ -149,8 +152,18 @@ def split_k(entry, removed=None, flag="-O3", strict=True):
     return emulate(without(ptx, removed) if removed else ptx, launch, strict=strict)
 
 
-@pytest.mark.parametrize("flag", ["-O3", "-G"])
-@pytest.mark.parametrize("entry", ["in_turn", "patient", "last_one_out", "in_cluster"])
+BUILDS = ["-O3", pytest.param("-G", marks=pytest.mark.sweep)]
+
+
+@pytest.mark.parametrize("flag", BUILDS)
+@pytest.mark.parametrize(
+    "entry",
+    swept(
+        ["in_turn", "patient", "busy_and_patient", "by_vote", "last_one_out", "in_cluster"],
+        "busy_and_patient",
+        "in_cluster",
+    ),
+)
 def test_ctas_that_work_together(entry, flag):
     run = split_k(entry, flag=flag)
     assert run.ok, (run.faults, run.comparison)
@@ -164,7 +177,13 @@ def test_ctas_that_work_together_need_their_fences(entry, removed):
     assert [fault.kind for fault in split_k(entry, removed).faults] == ["race"]
 
 
-@pytest.mark.parametrize("flag", ["-O3", "-G"])
+@pytest.mark.sweep
+@pytest.mark.parametrize("flag", BUILDS)
+def test_a_cta_that_works_while_it_waits_may_not_give_up(flag):
+    assert [fault.kind for fault in split_k("busy_and_impatient", flag=flag, strict=False).faults] == ["race"]
+
+
+@pytest.mark.parametrize("flag", BUILDS)
 def test_ctas_that_trust_their_timing_fail(flag):
     impatient, presuming = (
         split_k(name, flag=flag, strict=False) for name in ("impatient", "highest_is_last")

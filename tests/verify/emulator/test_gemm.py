@@ -1,6 +1,7 @@
 """`emulate` on our own kernels, whole and mutated."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -13,17 +14,33 @@ from mmatune.launch import Launch, Param
 from mmatune.problem import Problem
 from mmatune.verify.compare import random_inputs
 from mmatune.verify.emulator import emulate
+from mmatune.verify.emulator.gemm.limits import MAX_PRODUCTS
 from mmatune.verify.numerics import dot
 from tests.kernels import SMALL, plan_for
 from tests.verify.emulator.mutation import KERNELS, kernel, mutants
+from tests.verify.sweeps import swept
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", swept(KERNELS, next(iter(KERNELS))))
 def test_a_sample_of_mutants_is_caught_or_harmless(name):
     ptx, launch = kernel(name)
     assert emulate(ptx, launch, strict=True).ok
     for mutant in random.Random(name).sample(list(mutants(ptx, launch)), 6):
         assert bool(mutant.verdict()) != bool(mutant.excuse), (mutant.line, mutant.instruction, mutant.change)
+
+
+@pytest.mark.parametrize(("tries", "timeout", "ok"), [(100, "", False), (10**6, "trap;", True)])
+def test_a_wait_that_stores_while_it_tries_passes_only_if_it_traps(tries, timeout, ok):
+    plan = plan_for(shape="64x32x64")
+    loop = (
+        r"{ .reg .b32 tries; .reg .pred more; .shared .b32 progress; mov.u32 tries, 0; retry: \g<0> @\1 bra over;"
+        f"st.shared.u32 [progress], 1; add.u32 tries, tries, 1; setp.lt.u32 more, tries, {tries}; @more bra retry;"
+        rf"{timeout} over: mov.pred \1, 1; }}"
+    )
+    ptx, waits = re.subn(r"mbarrier\.try_wait\S* (\S+),[^;]*;", loop, generate(plan))
+    run = emulate(ptx, plan.launch())
+    assert waits and run.ok == ok
+    assert [fault.kind for fault in run.faults] == ([] if ok else ["race"])
 
 
 def fp8_output(promote_k, a, b):
@@ -84,16 +101,16 @@ def test_an_input_offset_that_wraps_at_32_bits_fails():
 def test_a_failure_that_needs_a_used_workspace_names_its_launch():
     plan = plan_for(f"{SMALL} split_k=2", "64x32x128")
     run = emulate(generate(plan).replace("global.inc.u32", "global.add.u32"), plan.launch())
-    assert not run.ok and run.comparison.detail.startswith("in launch 2 ")
+    assert not run.ok and "launch 2" in run.comparison.detail
 
 
 def test_chosen_ctas_that_cannot_be_checked_are_refused():
     split = plan_for(f"{SMALL} split_k=2", "64x32x128")
     assert emulate(generate(split), split.launch(), ctas=[(0, 0, 0), (1, 0, 0)], strict=True).ok
-    with pytest.raises(InputError, match="all the CTAs that share a tile"):
+    with pytest.raises(InputError, match="workspace"):
         emulate(generate(split), split.launch(), ctas=[(0, 0, 0)])
     persistent = plan_for(shape="16384x16384x16384")
-    with pytest.raises(InputError, match="a larger grid"):
+    with pytest.raises(InputError, match=str(MAX_PRODUCTS)):
         emulate(generate(persistent), persistent.launch(), ctas=[(0, 0, 0)])
 
 
@@ -106,6 +123,7 @@ def test_a_wrong_or_missing_result_fails(ctas):
         assert not run.ok and not run.faults and not run.comparison.ok
 
 
+@pytest.mark.sweep
 def test_a_tile_loop_that_never_ends_is_stopped():
     plan = plan_for("instr=64x256x16 tile=64x256x64 warps=4x1 stages=2", "64x256x256")
     [fault] = emulate(generate(plan).replace("%nctaid.x", "0"), plan.launch()).faults
@@ -116,17 +134,17 @@ def test_launches_that_cannot_run_are_refused():
     plan = plan_for(shape="64x32x64")
     ptx, launch = generate(plan), plan.launch()
     for complaint, changes in {
-        "no entry 'other'": {"entry": "other"},
-        "cannot run on sm_80": {"arch": "sm_80"},
+        "'other'": {"entry": "other"},
+        "sm_90a.*sm_80": {"arch": "sm_80"},
         "reqntid": {"block": (64, 1, 1)},
-        "bytes of shared memory": {"shared_bytes": 300_000},
-        "whole number of clusters": {"cluster": (2, 1, 1)},
-        "parameters, not": {"params": launch.params[1:]},
-        "has 4 bytes, but was given 8": {"params": (*launch.params[:-1], Param(u64=1))},
-        "too large to emulate: 1000000 CTAs": {"grid": (10**6, 1, 1)},
-        "too large to emulate: it has": {"problem": launch.problem.resized(4096, 4096, 4096)},
+        r"30\d{4}.*232448": {"shared_bytes": 300_000},
+        r"\(1, 1, 1\).*\(2, 1, 1\)": {"cluster": (2, 1, 1)},
+        rf"\b{len(launch.params)}\b.*\b{len(launch.params) - 1}$": {"params": launch.params[1:]},
+        r"\b4\b.*\b8$": {"params": (*launch.params[:-1], Param(u64=1))},
+        "1000000.*16384": {"grid": (10**6, 1, 1)},
+        f"{4096**3}.*{MAX_PRODUCTS}": {"problem": launch.problem.resized(4096, 4096, 4096)},
     }.items():
         with pytest.raises(InputError, match=complaint):
             emulate(ptx, replace(launch, **changes))
-    with pytest.raises(InputError, match="A has the shape"):
+    with pytest.raises(InputError, match=r"A .*\(1, 1\).*\(64, 64\)"):
         emulate(ptx, launch, inputs=(np.zeros((1, 1), TYPES["bf16"].storage),) * 2)

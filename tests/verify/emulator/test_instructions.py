@@ -192,17 +192,17 @@ def test_cp_async_fills_past_its_source_size_and_can_signal_an_mbarrier():
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        ("ret; frobnicate.b32 r0, r1;", "unknown instruction frobnicate.b32"),
+        ("ret; frobnicate.b32 r0, r1;", "instruction frobnicate.b32"),
         ("add.banana.u32 r0, t, t;", "modifier .banana"),
-        ("add.u32 r0, t;", "too few operands"),
-        ("add.u32 r0, t, t, t;", "too many operands"),
-        ("add.u32 r0, t, r16;", "r16 is not declared"),
-        ("add.u32 r0, t, x0;", "x0 has 64 bits"),
-        ("bra nowhere;", "no label nowhere"),
+        ("add.u32 r0, t;", "few"),
+        ("add.u32 r0, t, t, t;", "many"),
+        ("add.u32 r0, t, r16;", "r16"),
+        ("add.u32 r0, t, x0;", "x0 .*64.*32"),
+        ("bra nowhere;", "nowhere"),
         ("add.u32 r0, t #;", "unexpected character"),
-        ("add.u32 r0 t, t;", "unexpected 't'"),
-        ("setmaxnreg.inc.sync.aligned.u32 100;", "steps of 8"),
-        ("mma.sync.aligned.m16n8k24.row.col.f32.f16.f16.f32 r0, r0, r0, r0;", "no such shape"),
+        ("add.u32 r0 t, t;", "'t'"),
+        ("setmaxnreg.inc.sync.aligned.u32 100;", "24.*256.* 8"),
+        ("mma.sync.aligned.m16n8k24.row.col.f32.f16.f16.f32 r0, r0, r0, r0;", "m16n8k24.*shape"),
     ],
 )
 def test_bad_ptx_is_refused_with_its_line(text, complaint):

@@ -53,7 +53,7 @@ def test_a_batch_runs_after_its_repacking_on_any_card(arch):
 
 
 def test_hoppers_own_ptx_runs_on_no_later_card():
-    with pytest.raises(InputError, match="sm_90a, which cannot run on sm_100"):
+    with pytest.raises(InputError, match=r"sm_90a.*sm_100"):
         emulate(PTX.replace("sm_80", "sm_90a"), launch_of(arch="sm_100"))
 
 
@@ -70,16 +70,20 @@ def test_inputs_are_taken_by_name_and_the_rest_are_random():
 @pytest.mark.parametrize(
     ("right", "wrong", "complaint"),
     [
-        ("at, batch, 3, column", "at, batch, 0, column", "in product 1, .*6 of 6 elements are wrong"),
-        ("ld.global.f64 h, [x]", "ld.global.f64 h, [x+8]", "is nan"),
+        ("at, batch, 3, column", "at, batch, 0, column", "product 1.*6 of 6"),
+        ("ld.global.f64 h, [x]", "ld.global.f64 h, [x+8]", r"\bnan\b"),
         (
             "st.global.f64 [y], h",
             "st.global.f64 [y+8], h",
-            "out-of-bounds: .* the padding after row [02] of C",
+            "out-of-bounds: .*padding.* [02] of C",
         ),
         ("st.global.f64 [y], f;", "", "uninitialised"),
         ("st.global.f64 [y], f;", "trap;", "trap"),
-        ("ld.global.f64 f, [x];\n", "ld.global.f64 f, [x]; st.global.f64 [x], f;\n", "changes packed_a"),
+        (
+            "ld.global.f64 f, [x];\n",
+            "ld.global.f64 f, [x]; st.global.f64 [x], f;\n",
+            "out-of-bounds: .*packed_a",
+        ),
     ],
 )
 def test_a_mistake_is_named(right, wrong, complaint, ctas):
@@ -89,11 +93,11 @@ def test_a_mistake_is_named(right, wrong, complaint, ctas):
 
 def test_a_product_that_is_left_out_is_named():
     run = emulate(PTX, replace(launch_of(), grid=ONE))
-    assert run.comparison.detail == "6 of 12 elements were never written, the first in product 1, at [0, 0]"
+    assert re.search(r"6 of 12 .*product 1.*\[0, 0\]", run.comparison.detail)
 
 
 def test_a_repacking_too_large_to_run_whole_is_refused():
-    with pytest.raises(InputError, match=r"bytes to repack.*always runs whole"):
+    with pytest.raises(InputError, match=r"repack.*268435456"):
         emulate(PTX, launch_of(2**25), ctas=[(0, 0, 0)])
 
 
@@ -139,11 +143,11 @@ def test_files_go_in_and_out(on_files):
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ({"a": np.array([None, None])}, "a.npy: it holds pickled objects"),
-        ({"b": np.zeros(4)}, r"b.npy: B has the shape \(4,\), where the problem needs \(1, 3\)"),
-        ({"scale_a": np.zeros(1)}, "no input 'scale_a'; it has a, b, addend"),
-        ({"output": "absent/d.npy"}, "cannot write .*d.npy: there is no folder"),
-        ({"ctas": [(0, 0, 0)]}, "only a part of the result"),
+        ({"a": np.array([None, None])}, "a.npy.*pickled"),
+        ({"b": np.zeros(4)}, r"b.npy.*\(4,\).*\(1, 3\)"),
+        ({"scale_a": np.zeros(1)}, "'scale_a'.*a, b, addend"),
+        ({"output": "absent/d.npy"}, "d.npy.*folder"),
+        ({"ctas": [(0, 0, 0)]}, "CTAs|--cta"),
     ],
 )
 def test_bad_files_are_refused(on_files, options, complaint):

@@ -11,23 +11,23 @@ from tests.verify.emulator.test_layouts import pack
 # Where element i of a lane is, given its group g = lane / 4 and t = lane % 4. By bits and K: A's row and k,
 # then B's k. B's column is always g.
 PLACES = {
-    (4, 32): (lambda g, t, i: (g + 8 * (i >= 8), 8 * t + (i & 7)), lambda t, i: 8 * t + (i & 7)),
+    (4, 32): (lambda g, t, i: (g + np.where(i >= 8, 8, 0), 8 * t + (i & 7)), lambda t, i: 8 * t + (i & 7)),
     (4, 64): (
-        lambda g, t, i: (g + 8 * (i % 16 >= 8), 8 * t + (i & 7) + 32 * (i >= 16)),
-        lambda t, i: 8 * t + (i & 7) + 32 * (i >= 8),
+        lambda g, t, i: (g + np.where(i % 16 >= 8, 8, 0), 8 * t + (i & 7) + np.where(i >= 16, 32, 0)),
+        lambda t, i: 8 * t + (i & 7) + np.where(i >= 8, 32, 0),
     ),
-    (8, 16): (lambda g, t, i: (g + 8 * (i >= 4), 4 * t + (i & 3)), lambda t, i: 4 * t + i),
+    (8, 16): (lambda g, t, i: (g + np.where(i >= 4, 8, 0), 4 * t + (i & 3)), lambda t, i: 4 * t + i),
     (8, 32): (
-        lambda g, t, i: (g + 8 * (i % 8 >= 4), 4 * t + (i & 3) + 16 * (i >= 8)),
-        lambda t, i: 4 * t + (i & 3) + 16 * (i >= 4),
+        lambda g, t, i: (g + np.where(i % 8 >= 4, 8, 0), 4 * t + (i & 3) + np.where(i >= 8, 16, 0)),
+        lambda t, i: 4 * t + (i & 3) + np.where(i >= 4, 16, 0),
     ),
-    (16, 8): (lambda g, t, i: (g + 8 * (i >= 2), 2 * t + (i & 1)), lambda t, i: 2 * t + i),
+    (16, 8): (lambda g, t, i: (g + np.where(i >= 2, 8, 0), 2 * t + (i & 1)), lambda t, i: 2 * t + i),
     (16, 16): (
-        lambda g, t, i: (g + 8 * (i % 4 >= 2), 2 * t + (i & 1) + 8 * (i >= 4)),
-        lambda t, i: 2 * t + (i & 1) + 8 * (i >= 2),
+        lambda g, t, i: (g + np.where(i % 4 >= 2, 8, 0), 2 * t + (i & 1) + np.where(i >= 4, 8, 0)),
+        lambda t, i: 2 * t + (i & 1) + np.where(i >= 2, 8, 0),
     ),
     (32, 4): (lambda g, t, i: (g + 8 * i, t), lambda t, i: t + 0 * i),
-    (32, 8): (lambda g, t, i: (g + 8 * (i % 2), t + 4 * (i >= 2)), lambda t, i: t + 4 * i),
+    (32, 8): (lambda g, t, i: (g + 8 * (i % 2), t + np.where(i >= 2, 4, 0)), lambda t, i: t + 4 * i),
     (32, 16): (lambda g, t, i: (g + 8 * (i % 2), 2 * (i - i % 2) + t), lambda t, i: t + 4 * i),
 }
 WARP_WIDE = [row for row in instructions("sm_90a") if row.family == "mma" and (row.a, row.k) != ("f16", 4)]
@@ -52,7 +52,7 @@ def lanes(threads, matrix):
 
 def deal_sums(matrix, dtype, threads):
     g, t, i = lanes(threads, matrix)
-    return pack(matrix[g + 8 * (i % 4 >= 2), 2 * t + (i & 1) + i // 4 * 8], dtype)
+    return pack(matrix[g + np.where(i % 4 >= 2, 8, 0), 2 * t + (i & 1) + i // 4 * 8], dtype)
 
 
 def on_registers(held, text, size=4, shared=b""):

@@ -6,10 +6,11 @@ from mmatune.codegen import generate
 from mmatune.launch import Launch, Param
 from mmatune.problem import parse_problem
 from mmatune.verify.emulator import Schedule, emulate
-from mmatune.verify.emulator.gemm import emulation as gemm
+from mmatune.verify.emulator.gemm import emulation
 from mmatune.verify.emulator_check import small_launch
 from tests.kernels import SMALL, plan_for
 from tests.verify.emulator.snippets import execute, marked_line
+from tests.verify.sweeps import swept
 
 # A dot product of three terms. `part` is the one that `term` has, and `sums` is room for all.
 DOT = """.version 8.0 .target sm_90a .address_size 64
@@ -51,19 +52,19 @@ def dot(body, part, grid, block, cluster=1, **options):
     return emulate(DOT.replace("PART", part).replace("BODY", body), launch, **options)
 
 
-@pytest.mark.parametrize("sharers", SHARERS)
+@pytest.mark.parametrize("sharers", swept(SHARERS, "CTAs", "lanes"))
 def test_the_last_to_arrive_is_known_by_its_ticket(sharers):
     assert dot(f"{COUNT_IN} setp.ne.u32 p, ticket, 2; @p ret; {ADD_UP}", *SHARERS[sharers], strict=True).ok
 
 
-@pytest.mark.parametrize("sharers", SHARERS)
+@pytest.mark.parametrize("sharers", swept(SHARERS, "CTAs", "lanes"))
 @pytest.mark.parametrize("last", range(3))
 def test_nobody_in_particular_is_the_last_to_arrive(sharers, last):
     run = dot(f"{COUNT_IN} setp.ne.u32 p, part, {last}; @p ret; {ADD_UP}", *SHARERS[sharers])
     assert not run.ok and [fault.kind for fault in run.faults] == ["race"]
 
 
-@pytest.mark.parametrize("sharers", SHARERS)
+@pytest.mark.parametrize("sharers", swept(SHARERS, "CTAs", "lanes"))
 def test_tickets_are_not_handed_out_in_order(sharers):
     body = (
         "atom.global.inc.u32 ticket, [counter], 2; ld.param.u64 x, [a]; mad.wide.u32 x, ticket, 8, x;"
@@ -123,16 +124,18 @@ def test_any_lane_may_be_elected_to_do_a_job():
     [("cluster=2x1", [Schedule.FORWARD]), ("split_k=2", [Schedule.FORWARD, Schedule.REVERSE])],
 )
 def test_our_kernels_need_no_further_launch(settings, expected, monkeypatch):
-    plan, schedules, run = plan_for(f"{SMALL} {settings}"), [], gemm.run
-    monkeypatch.setattr(gemm, "run", lambda *args, **kw: schedules.append(kw["schedule"]) or run(*args, **kw))
+    plan, schedules, run = plan_for(f"{SMALL} {settings}"), [], emulation.run
+    monkeypatch.setattr(
+        emulation, "run", lambda *args, **kw: schedules.append(kw["schedule"]) or run(*args, **kw)
+    )
     assert emulate(generate(plan), small_launch(plan), strict=True).ok
     assert schedules == expected
 
 
-def chain(predecessor, head):
+def chain(offset, head):
     """Each CTA waits for a flag that another sets."""
     return f"""@!first ret; mov.u32 r1, %ctaid.x; mad.wide.u32 x0, r1, 4, data; {head} @p0 bra go;
-        again: ld.acquire.gpu.global.u32 r0, [x0+{predecessor}]; // here
+        again: ld.acquire.gpu.global.u32 r0, [x0+{offset}]; // here
         setp.eq.u32 p0, r0, 0; @p0 bra again; go: st.release.gpu.global.u32 [x0], 1;"""
 
 
@@ -146,17 +149,20 @@ def findings_of(body, **options):
     return [[(each.kind, each.line) for each in found] for found in (findings.faults, findings.warnings)]
 
 
+@pytest.mark.sweep
 def test_ctas_that_wait_for_later_ones_must_fit_the_card():
     assert findings_of(ON_THE_NEXT, ctas=132, **ONE_AN_SM) == [[], []]
     assert findings_of(ON_THE_NEXT, ctas=133, **ONE_AN_SM) == [[("deadlock", marked_line(ON_THE_NEXT))], []]
 
 
+@pytest.mark.sweep
 def test_ctas_that_wait_for_earlier_ones_rely_on_the_order_of_starting():
     options = ONE_AN_SM | {"schedule": Schedule.REVERSE}
     assert findings_of(ON_THE_LAST, ctas=132, **options) == [[], []]
     assert findings_of(ON_THE_LAST, ctas=300, **options) == [[], [("residency", marked_line(ON_THE_LAST))]]
 
 
+@pytest.mark.sweep
 def test_registers_may_keep_ctas_from_being_resident():
     options = {"threads": 256, "ctas": 133}
     assert findings_of(ON_THE_NEXT, **options) == [[], [("residency", marked_line(ON_THE_NEXT))]]
@@ -173,6 +179,7 @@ def test_a_cta_whose_leader_polls_for_it_lets_the_others_start(threads):
     assert findings.ok and raw[0] == 3 and findings.instructions < 2000
 
 
+@pytest.mark.sweep
 def test_a_barrier_across_a_full_card_takes_a_few_polls_for_each_cta():
     body = """@!first ret; red.release.gpu.global.add.u32 [data], 1;
         again: ld.acquire.gpu.global.u32 r0, [data]; setp.lt.u32 p0, r0, 132; @p0 bra again;"""

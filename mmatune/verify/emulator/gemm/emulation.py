@@ -33,14 +33,7 @@ from mmatune.verify.probes import ON_A_PROBE, normal_shows_a_step, probes
 
 Input = Array | ComputedOperand | RepeatedOperand
 
-_NAMES = {
-    "a": "A",
-    "b": "B",
-    "c": "C",
-    "workspace": "the workspace",
-    "addend": "the addend",
-    "bias": "the bias",
-}
+_NAMES = {"a": "A", "b": "B", "c": "C"} | {name: f"the {name}" for name in ("workspace", "addend", "bias")}
 
 
 def emulate(
@@ -105,7 +98,7 @@ class _Stream:
         self.module, self.launch, self.ctas = module, launch, ctas
         self.strict, self.count_conflicts = strict, count_conflicts
         self.memory, problem = GlobalMemory(), launch.problem
-        sizes = {tensor: problem.tensor(tensor).nbytes for tensor in problem.tensors} | launch.scratch
+        sizes = {name: spec.nbytes for name, spec in problem.tensors.items()} | launch.scratch
         self.addresses = {
             name: self.memory.allocate(nbytes, _NAMES.get(name, name), read_only=name in problem.inputs)
             for name, nbytes in sizes.items()
@@ -113,8 +106,8 @@ class _Stream:
         self.buffers = {name: self.memory.allocation(address) for name, address in self.addresses.items()}
         if launch.workspace_bytes:
             self.memory.write(self.addresses["workspace"], np.zeros(launch.workspace_bytes, np.uint8))
-        if problem.tensor("c").row_bytes < problem.tensor("c").stride_bytes:
-            self.buffers["c"].padded_rows = problem.tensor("c").row_bytes, problem.tensor("c").stride_bytes
+        if (c := problem.tensor("c")).row_bytes < c.stride_bytes:
+            self.buffers["c"].padded_rows = c.row_bytes, c.stride_bytes
         entry = find_entry(module, launch.entry)
         self.params = encode_params(entry, launch.params, problem, self.addresses)
         program = link(module, entry, choose_arch(module, launch.arch))

@@ -95,7 +95,7 @@ def atomic(d: Decoder) -> Step:
     name, combine = reducer(d, dtype, flush=dtype == "f32" and not space.startswith("shared"))
     destinations = d.destination_vector(dtype, count) if d.name == "atom" else None
     address = d.address(space)
-    sources = [source for _ in range(1 + (name == "cas")) for source in d.source_vector(dtype, count)]
+    sources = [source for _ in range(2 if name == "cas" else 1) for source in d.source_vector(dtype, count)]
     d.cache_policy()
     signals = dtype not in FLOATS or order.semantics != "relaxed"  # a plain sum of floats is data, not a flag
     if destinations and signals:

@@ -89,7 +89,7 @@ def _box(tensor: TensorMap, corner: list[int]) -> _Transfer:
     if np.prod(np.ceil(np.divide(tensor.box, tensor.element_strides))) * size > 2**18:
         raise KernelFaultError("out-of-bounds", f"the box {tensor.box} is larger than shared memory")
     inner = corner[0] * size + np.arange(0, tensor.box[0] * size, CHUNK)
-    far, valid = tensor.address + inner, np.clip(tensor.dims[0] * size - inner, 0, CHUNK) * (inner >= 0)
+    far, valid = tensor.address + inner, np.where(inner < 0, 0, tensor.dims[0] * size - inner).clip(0, CHUNK)
     for axis in range(1, len(corner)):
         at = corner[axis] + np.arange(0, tensor.box[axis], tensor.element_strides[axis])[:, None]
         far = (at * tensor.stride_bytes[axis - 1] + far).reshape(-1)
@@ -251,7 +251,13 @@ def _combiners(d: Decoder) -> dict[str | None, Reducer]:
     if "tensor" not in d.name:
         return {None: reducer(d, d.choice(*ATOMIC_TYPES))[1]}
     operation, found = d.choice(*_REDUCTIONS), dict[str | None, Reducer]()
-    for dtype in ("u32", "s32", "u64", "s64", *(("f16", "bf16", "f32") * (operation in _REDUCTIONS[:3]))):
+    for dtype in (
+        "u32",
+        "s32",
+        "u64",
+        "s64",
+        *(("f16", "bf16", "f32") if operation in _REDUCTIONS[:3] else ()),
+    ):
         d.modifiers.append(operation)
         found[dtype] = reducer(d, dtype)[1]
     return found

@@ -101,7 +101,7 @@ def multiply(d: Decoder) -> Step:
 
 @computes("mul24", "mad24")
 def multiply24(d: Decoder) -> Step:
-    dtype, shift = d.choice("u32", "s32"), 16 * (d.choice("lo", "hi") == "hi")
+    dtype, shift = d.choice("u32", "s32"), 16 if d.choice("lo", "hi") == "hi" else 0
 
     def compute(a: Array, b: Array, c: Array | int = 0) -> Array:
         product = np.multiply(a << 8 >> 8, b << 8 >> 8, dtype=np.int64)
@@ -120,7 +120,7 @@ def sum_of_difference(d: Decoder) -> Step:
 @computes("dp4a", "dp2a")
 def dot_product(d: Decoder) -> Step:
     count = int(d.name[2])
-    first = 2 * (count == 2 and d.choice("lo", "hi") == "hi")
+    first = 2 if count == 2 and d.choice("lo", "hi") == "hi" else 0
     a_kind, b_kind = (d.choice("u32", "s32")[0].replace("s", "i") for _ in "ab")
 
     def compute(a: Array, b: Array, c: Array) -> Array:

@@ -135,7 +135,7 @@ def arrive(d: Decoder) -> Step:
             arrivals, nbytes = (len(lanes.index), amount) if expects else (amount, 0)
             state.write(warpgroup, lanes, np.full(WIDTH, phase << _PHASE_SHIFT | barrier.pending, np.uint64))
             barrier.join_phase(warpgroup.clocks, lanes, "arrival")
-            barrier.expected -= arrivals * drops
+            barrier.expected -= arrivals if drops else 0
             clock = warpgroup.clocks.release(lanes, relaxed=relaxed)
             if barrier not in warpgroup.cta.mbarriers.values():
                 barrier.set_aside(clock)
@@ -181,7 +181,7 @@ def arrive_after_copies(d: Decoder) -> Step:
             barrier.join_phase(clocks, lanes, "arrival")
             clock = clocks.release(lanes, relaxed=True)
             clock[clocks.agent(Plane.COPIED, lanes.index)] = warpgroup.device.timeline.now
-            barrier.update(clock, None, len(lanes.index) * counts)
+            barrier.update(clock, None, len(lanes.index) if counts else 0)
         warpgroup.device.changes += 1
 
     return step

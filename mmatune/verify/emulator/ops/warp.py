@@ -154,7 +154,7 @@ def match(d: Decoder) -> Step:
 
     def alike(team: Lanes, values: Array) -> Array:
         same = values[team.index, None] == values[team.index]
-        return np.asarray((same << team.index % WARP).sum(axis=1) * (same.all() or not everyone))
+        return np.where(same.all() or not everyone, (same << team.index % WARP).sum(axis=1), 0)
 
     def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
         result, junk = _by_team(warpgroup, members.meet(warpgroup, lanes), source, destination.stored, alike)

@@ -203,7 +203,7 @@ class Clocks:
         if (foreign := (cluster != self.agents.cluster) & (ticks > 0)).any():
             known &= ~foreign
             is_store = agents // self.agents.threads == Plane.STORED
-            agents = agents + is_store * (Plane.STORED_DEVICE - Plane.STORED) * self.agents.threads
+            agents = agents + np.where(is_store, Plane.STORED_DEVICE - Plane.STORED, 0) * self.agents.threads
             for entry in self.agents.imports:
                 counts = entry.acquired or (past_l1 and (entry.trusted or lenient))
                 if counts and (informed := self.informed(lanes, entry)).any():

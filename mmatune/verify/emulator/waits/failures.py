@@ -116,4 +116,4 @@ def _earlier(oldest: Sequence[int]) -> Iterator[Ages]:
         yield tuple(min(age, most) for most in oldest)
     if len(late := [part for part, most in enumerate(oldest) if most]) > 1:
         for chosen in (late[0], late[-1]):
-            yield tuple(most * (part == chosen) for part, most in enumerate(oldest))
+            yield tuple(most if part == chosen else 0 for part, most in enumerate(oldest))

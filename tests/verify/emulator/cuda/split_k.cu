@@ -45,6 +45,37 @@ extern "C" __global__ void impatient(const float *a, const float *b, float *c, i
   add_in_turn(a, b, c, k, [](int place) { comes_in_time(place); });
 }
 
+// Waits that report their progress, so that no try can be skipped.
+__device__ int progress[4];
+__device__ bool comes_while_reporting(int place) {
+  for (int tries = 0; tries < 500; ++tries) {
+    if (*static_cast<volatile int *>(&turn) == place) return true;
+    *static_cast<volatile int *>(progress + place) = tries;
+  }
+  return false;
+}
+
+extern "C" __global__ void busy_and_patient(const float *a, const float *b, float *c, int n, int k) {
+  add_in_turn(a, b, c, k, [](int place) {
+    if (!comes_while_reporting(place)) __trap();
+  });
+}
+
+// Wrong, as `impatient` is.
+extern "C" __global__ void busy_and_impatient(const float *a, const float *b, float *c, int n, int k) {
+  add_in_turn(a, b, c, k, [](int place) { comes_while_reporting(place); });
+}
+
+// One thread looks, and the whole CTA votes, as with CUTLASS's semaphore.
+extern "C" __global__ void by_vote(const float *a, const float *b, float *c, int n, int k) {
+  int place = gridDim.z - 1 - blockIdx.z, seen = -1;
+  for (long long start = clock64(); __syncthreads_and(seen != place);) {
+    if (threadIdx.x == 0) seen = *static_cast<volatile int *>(&turn);
+    if (clock64() - start > 2000000000) __trap();
+  }
+  add_in_turn(a, b, c, k, [](int) {});
+}
+
 __device__ float totals[128];
 __device__ unsigned finished;
 extern "C" __global__ void last_one_out(const float *a, const float *b, float *c, int n, int k) {
