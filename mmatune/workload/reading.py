@@ -8,7 +8,7 @@ import msgspec
 
 from mmatune.errors import InputError
 from mmatune.isa.types import FP8
-from mmatune.problem import Problem, parse_problem, parse_type
+from mmatune.problem import RELU, Problem, parse_problem, parse_type
 from mmatune.records import Use, Workload, WorkloadShape
 from mmatune.workload.cutlass import read_cutlass
 from mmatune.workload.files import parse_json, read_text
@@ -57,6 +57,9 @@ def _problem(row: Row, defaults: Options) -> Problem:
     options = {**defaults, **row.options}
     if "dtype" in row.options and "scales" not in row.options and parse_type(options["dtype"]) not in FP8:
         options["scales"] = "none"
+    is_relu = str(options.get("activation")).strip().lower() == RELU.name
+    if "relu" in row.options and (is_relu or row.options["relu"]):  # a relu cell replaces --activation
+        options["activation"] = None
     return parse_problem(row.shape, **options)
 
 

@@ -1,11 +1,8 @@
 """The cuBLASLt baseline, through nvmath's real bindings and the stub library."""
 
 import importlib.util
-import os
 import pickle
 import re
-import subprocess
-import sys
 
 import pytest
 
@@ -151,37 +148,3 @@ def test_bindings_without_the_library(final_beside, stub, monkeypatch):
         pytest.skip("cuBLASLt is installed")
     failure = final_beside(1.0).baselines["cublaslt"]
     assert failure.kind == "unavailable" and "cannot be loaded" in failure.detail
-
-
-READ_BACK = """
-import contextlib
-import numpy as np
-from nvmath.bindings import cublasLt as lt
-from mmatune.problem import parse_problem
-from mmatune.runtime.baselines.cublaslt import describe
-
-with contextlib.ExitStack() as cleanup:
-    problem = parse_problem("24x32x512", "e4m3", scales="block", bias=True, relu=True)
-    operation, _, _ = describe(lt, problem, cleanup)
-    for dtype in "tf32", "f64", "s8":
-        describe(lt, parse_problem("24x32x80", dtype, batch=2, ldd=48), cleanup)
-    for name in "TRANSA", "TRANSB", "FAST_ACCUM", "EPILOGUE", "A_SCALE_MODE", "B_SCALE_MODE":
-        attribute = lt.MatmulDescAttribute[name]
-        value, size = np.full(1, 9, lt.get_matmul_desc_attribute_dtype(attribute)), np.zeros(1, np.uint64)
-        lt.matmul_desc_get_attribute(operation, attribute, value.ctypes.data, value.nbytes, size.ctypes.data)
-        print(value[0])
-"""
-
-
-@pytest.mark.gpu
-def test_the_real_library_accepts_our_descriptors(lt):
-    """It needs no card, but the library is too large to install for it, and a card's machine has it."""
-    env = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}  # that may be the stub
-
-    def python(code):
-        return subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
-
-    if python(LOAD).returncode:
-        pytest.skip("cuBLASLt is not installed")
-    done = python(READ_BACK)
-    assert done.stdout.split() == ["1", "0", "0", "6", "5", "4"], done.stderr

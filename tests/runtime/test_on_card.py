@@ -1,5 +1,6 @@
 """What only a real card can show about the runtime."""
 
+import os
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from mmatune.verify.compare import random_inputs
 from tests.kernels import kernel_for, plan_for
 from tests.runtime.broken import HANG, IDLE, STRAY_STORE, with_body
 from tests.runtime.split_k import WAIT_FOR_THE_LAST_LAUNCH, split_k
+from tests.runtime.test_cublaslt import LOAD
 from tests.runtime.whole_check import PROBLEMS
 from tests.stub_driver import ROOT
 
@@ -89,3 +91,36 @@ def test_cublas_is_timed_beside_us_and_neither_beats_dram(card, dtype, out):
         assert isinstance(timing, Timing), timing
         assert timing.overlapped is not None  # the driver showed its graph's edges
         assert timing.time_us >= 1e6 * plan.problem.tensor("b").nbytes / card.device.dram_bytes_per_s
+
+
+READ_BACK = """
+import contextlib
+import numpy as np
+from nvmath.bindings import cublasLt as lt
+from mmatune.problem import parse_problem
+from mmatune.runtime.baselines.cublaslt import describe
+
+with contextlib.ExitStack() as cleanup:
+    problem = parse_problem("24x32x512", "e4m3", scales="block", bias=True, relu=True)
+    operation, _, _ = describe(lt, problem, cleanup)
+    for dtype in "tf32", "f64", "s8":
+        describe(lt, parse_problem("24x32x80", dtype, batch=2, ldd=48), cleanup)
+    for name in "TRANSA", "TRANSB", "FAST_ACCUM", "EPILOGUE", "A_SCALE_MODE", "B_SCALE_MODE":
+        attribute = lt.MatmulDescAttribute[name]
+        value, size = np.full(1, 9, lt.get_matmul_desc_attribute_dtype(attribute)), np.zeros(1, np.uint64)
+        lt.matmul_desc_get_attribute(operation, attribute, value.ctypes.data, value.nbytes, size.ctypes.data)
+        print(value[0])
+"""
+
+
+def test_the_real_cublaslt_accepts_our_descriptors():
+    pytest.importorskip("nvmath")
+    env = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}  # that may be the stub
+
+    def python(code):
+        return subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+
+    if python(LOAD).returncode:
+        pytest.skip("cuBLASLt is not installed")
+    done = python(READ_BACK)
+    assert done.stdout.split() == ["1", "0", "0", "6", "5", "4"], done.stderr

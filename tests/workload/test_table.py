@@ -1,9 +1,12 @@
 import re
+from pathlib import Path
 
 import pytest
 
 from mmatune.errors import InputError
 from mmatune.problem import RELU
+from mmatune.workload.huggingface import Serving
+from mmatune.workload.reading import read_workload
 from tests.workload import problems, read, reading
 
 QKV = "16x1280x4096 bf16 -> bf16"
@@ -59,6 +62,12 @@ def test_an_activation_column_replaces_the_default_unless_it_is_empty():
     assert has_relu() == [True, False, False, False]
     assert has_relu(relu=True) == [True, False, True, False]
     assert problems("m,n,k,activation,relu\n1,2,3,relu,yes") == problems("m,n,k,relu\n1,2,3,yes")
+
+
+def test_a_relu_column_replaces_a_default_activation():
+    Path("f").write_text("m,n,k,relu\n1,2,3,no\n1,2,4,yes\n1,2,5,\n")
+    workload, _ = read_workload([Path("f")], (), {"activation": "ReLU"}, Serving((), None, False))
+    assert [shape.problem.epilogue.activation for shape in workload.shapes] == [None, RELU, RELU]
 
 
 @pytest.mark.parametrize(
