@@ -2,7 +2,8 @@
 
 `emulate` takes a GEMM and its launch description. `parse`, `GlobalMemory`, `encode_tensor_map` and
 `run` take any kernel. Layouts, swizzles and descriptors are derived here from the PTX ISA, and none
-of that code is shared with the generator, so that one misreading cannot cancel out.
+of that code is shared with the generator, so that one misreading cannot cancel out. Outside `gemm/`,
+nothing imports more of mmatune than its errors, arithmetic, types and numerics.
 """
 
 from mmatune.verify.emulator.findings import Finding, Findings, Schedule

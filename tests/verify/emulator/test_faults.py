@@ -132,26 +132,26 @@ CASES = {
         "mov.u32 r0, %ctaid.x; mad.wide.u32 x0, r0, 4, data; @!first ret; st.global.u32 [x0+4], 7;"
         "atom.<<acq_rel|||release>>.gpu.global.add.u32 r1, [data], 1; setp.eq.u32 p0, r1, 0; @p0 ret;\n"
         "ld.global.cg.u32 r0, [data+4]; // here", {"ctas": 2}),
-    "a load before the predecessor has ended": (
+    "a load before the previous grid has ended": (
         "grid-dependency", f"<<{DEPEND}>>\n ld.global.u32 r0, [mine]; // here\n {DEPEND}", PDL),
     "a store that only lets the next grid start": (
         "grid-dependency", "griddepcontrol.<<wait|||launch_dependents>>;\n st.u32 [mine], t; // here", PDL),
-    "an atomic before the predecessor has ended": (
+    "an atomic before the previous grid has ended": (
         "grid-dependency", f"<<{DEPEND}>>\n red.global.add.u32 [data], 1; // here", PDL),
-    "a cp.async before the predecessor has ended": (
+    "a cp.async before the previous grid has ended": (
         "grid-dependency", f"<<{DEPEND}>>\n cp.async.ca.shared.global [slot], [mine], 4; // here", PDL),
-    "a TMA load by a thread that has not waited for the predecessor": (
+    "a TMA load by a thread that has not waited for the previous grid": (
         "grid-dependency", f"{INIT} {EXPECT} @<<first|||!first>> {DEPEND}\n {LOAD} // here\n {wait(0)}", PDL),
-    "a TMA store before the predecessor has ended": (
+    "a TMA store before the previous grid has ended": (
         "grid-dependency", f"<<{DEPEND}>> {READY}\n {STORE} // here\n {DRAIN}", PDL),
-    "another warpgroup's wait for the predecessor with no barrier after": (
+    "another warpgroup's wait for the previous grid with no barrier after": (
         "grid-dependency", f"@low {DEPEND} <<bar.sync 0;>>\n st.global.u32 [mine], t; // here", TWO | PDL),
-    "another CTA's wait for the predecessor with no barrier after": (
+    "another CTA's wait for the previous grid with no barrier after": (
         "grid-dependency",
         f"setp.eq.u32 p0, rank, 0; @p0 {DEPEND} <<{CLUSTER}>>\n ld.global.u32 r0, [mine]; // here", PAIR | PDL),
-    "a non-coherent load of what the predecessor may write": (
+    "a non-coherent load of what the previous grid may write": (
         "non-coherent", f"{DEPEND}\n ld.global<<|||.nc>>.u32 r0, [mine]; // here", PDL),
-    "a uniform load of what the predecessor may write": (
+    "a uniform load of what the previous grid may write": (
         "non-coherent", f"{DEPEND}\n <<ld|||ldu>>.global.u32 r0, [data]; // here", PDL),
     "a non-coherent load of a variable that is no table": (
         "non-coherent", ".global .b32 v<< = 5>>;\n ld.global.nc.u32 r0, [v]; // here", PDL),

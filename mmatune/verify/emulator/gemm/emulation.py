@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -154,45 +155,37 @@ class _Stream:
         for buffer in packed:
             buffer.forget()
             buffer.read_only = False
-        entry = find_entry(self.module, repack.entry)
-        findings = run(
-            self.module,
-            repack.entry,
-            grid=repack.grid,
-            block=repack.block,
-            shared_bytes=repack.shared_bytes,
-            params=encode_params(entry, repack.params, self.launch.problem, self.addresses),
-            memory=self.memory,
-            strict=self.strict,
-            arch=self.launch.arch,
-            count_bank_conflicts=self.count_conflicts,
-            schedule=self.exploration.next,
-            budget=repack_budget(repack),
+        params = encode_params(
+            find_entry(self.module, repack.entry), repack.params, self.launch.problem, self.addresses
         )
+        findings = self._run(repack, params, budget=repack_budget(repack))
         for buffer in packed:
             buffer.read_only = True
         return findings
 
     def _multiply(self) -> Findings:
         launch = self.launch
+        # A repacking starts as any other launch, so all that came before it has ended.
+        overlapped = ("packed_a", "packed_b") if launch.repack else None
+        return self._run(
+            launch, self.params, cluster=launch.cluster, ctas=self.ctas, budget=self.budget,
+            programmatic=launch.programmatic, overlapped=overlapped,
+        )  # fmt: skip
+
+    def _run(self, kernel: Launch | Repack, params: Sequence[bytes], **options: Any) -> Findings:
         return run(
             self.module,
-            launch.entry,
-            grid=launch.grid,
-            block=launch.block,
-            cluster=launch.cluster,
-            shared_bytes=launch.shared_bytes,
-            params=self.params,
+            kernel.entry,
+            grid=kernel.grid,
+            block=kernel.block,
+            shared_bytes=kernel.shared_bytes,
+            params=params,
             memory=self.memory,
             strict=self.strict,
-            arch=launch.arch,
-            ctas=self.ctas,
+            arch=self.launch.arch,
             count_bank_conflicts=self.count_conflicts,
-            programmatic=launch.programmatic,
-            # A repacking starts as any other launch, so all that came before it has ended.
-            overlapped=("packed_a", "packed_b") if launch.repack else None,
             schedule=self.exploration.next,
-            budget=self.budget,
+            **options,
         )
 
 

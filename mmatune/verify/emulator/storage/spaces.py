@@ -80,7 +80,7 @@ def _parts(
 def load(warpgroup: Warpgroup, access: Access, space: str, addresses: Array, width: int) -> Loaded:
     data, junk = np.zeros((2, len(addresses), width), np.uint8)
     for chosen, region, offsets in _parts(warpgroup, space, addresses):
-        _check_predecessor(warpgroup, access, region, writes=False)
+        _check_previous_grid(warpgroup, access, region, writes=False)
         _count_bank_conflicts(warpgroup, access, region, offsets, width)
         if chosen is None:
             return region.read(access, offsets, width)
@@ -93,7 +93,7 @@ def store(
     warpgroup: Warpgroup, access: Access, space: str, addresses: Array, data: Array, junk: Array | None
 ) -> None:
     for chosen, region, offsets in _parts(warpgroup, space, addresses):
-        _check_predecessor(warpgroup, access, region, writes=True)
+        _check_previous_grid(warpgroup, access, region, writes=True)
         _count_bank_conflicts(warpgroup, access, region, offsets, data.shape[1])
         if chosen is None:
             changed = region.write(access, offsets, data, junk)
@@ -103,7 +103,7 @@ def store(
         warpgroup.device.changes += changed
 
 
-def _check_predecessor(warpgroup: Warpgroup, access: Access, region: Region, *, writes: bool) -> None:
+def _check_previous_grid(warpgroup: Warpgroup, access: Access, region: Region, *, writes: bool) -> None:
     previous_grid = warpgroup.cluster.previous_grid
     if previous_grid and isinstance(region, GlobalBuffer) and (writes or not region.allocation.is_table):
         previous_grid.check(access, region.allocation.name)
