@@ -158,7 +158,7 @@ def test_the_digest_has_all_that_the_generator_imports():
     sources = [file for place in machine._SHAPING for file in machine._sources(place)]
     imported = {name for file in sources for name in re.findall(r"from mmatune\.(\w+)", file.read_text())}
     assert "plan" in imported
-    assert imported - set(machine._SHAPING) <= {"errors", "files", "records"}  # these shape no kernel
+    assert imported - set(machine._SHAPING) <= {"errors", "files", "options", "records"}  # they shape nothing
 
 
 def test_every_place_in_the_digest_exists():
