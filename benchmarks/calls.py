@@ -73,10 +73,8 @@ def measure(folder: Path) -> int:
     }
     stream, worst = new_stream(), 0.0
     for label, plan in plans.items():
-        kernel, names = (
-            mmatune.load(bundle_for(plan, folder)),
-            {"out": "c"} | {n: n for n in plan.problem.inputs},
-        )
+        kernel = mmatune.load(bundle_for(plan, folder))
+        names = {"out": "c"} | {name: name for name in plan.problem.inputs}
         sets = [
             {name: ready(put(plan.problem, tensor)) for name, tensor in names.items()} | {"stream": stream}
             for _ in range(SETS)

@@ -34,15 +34,15 @@ class Kind:
         return cls(name, lambda path: bool(re.match(pattern, first_bytes(path), re.DOTALL)))
 
     @classmethod
-    def json(cls, name: str, /, *keys: str, **values: object) -> "Kind":
-        """JSON objects that have all these keys, and these values."""
+    def json(cls, name: str, *keys: str) -> "Kind":
+        """JSON objects that have all these keys."""
 
         def recognises(path: Path) -> bool:
             try:
                 found = json.loads(first_bytes(path))
             except (ValueError, RecursionError):
                 return False
-            return isinstance(found, dict) and found.keys() >= {*keys} and found.items() >= values.items()
+            return isinstance(found, dict) and found.keys() >= {*keys}
 
         return cls(name, recognises)
 
@@ -61,11 +61,11 @@ class Output:
     inputs: Collection[Path] = ()
 
     def __post_init__(self) -> None:
-        with self._reporting():
+        with _reporting(self.path):
             self._check()
 
     def write(self, data: bytes) -> None:
-        with self._reporting():
+        with _reporting(self.path):
             self._check()
             write_atomically(self.path, data)
 
@@ -79,12 +79,14 @@ class Output:
         if not os.access(folder, os.W_OK | os.X_OK):
             raise InputError(f"cannot write {path}: the folder {folder} is read-only")
 
-    @contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise InputError(f"cannot write {self.path}: {error.strerror}") from None
+
+@contextmanager
+def _reporting(target: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = "it is a file, not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(f"cannot write {target}: {reason}") from None
 
 
 def _require_replaceable(files: Mapping[Path, bytes | None], kind: Kind | None) -> None:
@@ -145,41 +147,31 @@ def write_together(folder: Path, files: Mapping[str, bytes], kind: Kind | None =
     A name may go through subfolders. Other files in the folder stay. With a `kind`, a file that is there
     already is replaced only if it is empty, is of that kind, or has the very bytes that replace it.
     """
-    made: list[Path] = []
-    try:
+    with _reporting(f"to {folder}"):
         made = [each for each in (folder, *folder.parents) if not each.exists()]
-        folder.mkdir(parents=True, exist_ok=True)
-        with _locked(folder, fcntl.LOCK_EX):
-            _settle(folder)
-            _require_room(folder, files, kind)
-            try:
-                for name, data in files.items():
-                    _write_to_disk(folder / _DRAFT / name, data)
-                if files:
-                    (folder / _DRAFT).rename(folder / _PENDING)
-            finally:
-                _settle(folder)
-    except OSError as error:
-        for each in made:
-            with suppress(OSError):
-                each.rmdir()
-        raise _unwritable(folder, error) from None
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with _locked(folder, fcntl.LOCK_EX):
+                _require_room(folder, files, kind)
+                try:
+                    for name, data in files.items():
+                        _write_to_disk(folder / _DRAFT / name, data)
+                    if files:
+                        (folder / _DRAFT).rename(folder / _PENDING)
+                finally:
+                    _settle(folder)
+        except OSError:
+            for each in made:
+                with suppress(OSError):
+                    each.rmdir()
+            raise
     return [folder / name for name in files]
 
 
 def require_room(folder: Path, names: Iterable[str], kind: Kind | None) -> None:
     """Refuse ahead of the slow work what `write_together` would refuse after it."""
-    try:
-        with _locked(folder, fcntl.LOCK_EX):
-            _settle(folder)
-            _require_room(folder, dict.fromkeys(names), kind)
-    except OSError as error:
-        raise _unwritable(folder, error) from None
-
-
-def _unwritable(folder: Path, error: OSError) -> InputError:
-    reason = "it is a file, not a folder" if isinstance(error, FileExistsError) else error.strerror
-    return InputError(f"cannot write to {folder}: {reason}")
+    with _reporting(f"to {folder}"), _locked(folder, fcntl.LOCK_EX):
+        _require_room(folder, dict.fromkeys(names), kind)
 
 
 def read_together(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
@@ -210,6 +202,7 @@ def _locked(folder: Path, kind: int) -> Iterator[None]:
 
 def _require_room(folder: Path, files: Mapping[str, bytes | None], kind: Kind | None) -> None:
     """Find before the commit what would stop a file from moving into its place after it."""
+    _settle(folder)
     paths = {folder / name: data for name, data in files.items()}
     for path in paths:
         home = next(each for each in path.parents if os.path.lexists(each))

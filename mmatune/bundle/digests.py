@@ -6,15 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from mmatune.bundle import BEST
-
-
-def digest(name: str, data: bytes) -> str:
-    """best.json cannot hold a digest of all of itself, so its own is of its problem and config."""
-    return hashlib.sha256(_subject(data) if name == BEST else data).hexdigest()
+from mmatune.files import first_bytes
 
 
 def digests(files: Mapping[str, bytes]) -> dict[str, str]:
-    return {name: digest(name, data) for name, data in files.items()}
+    """That of best.json is of its problem and config, so that it still loads if it is reformatted or annotated."""
+    subjects = {name: _subject(data) if name == BEST else data for name, data in files.items()}
+    return {name: hashlib.sha256(data).hexdigest() for name, data in subjects.items()}
 
 
 def _subject(best: bytes) -> bytes:
@@ -29,13 +27,6 @@ def _number(text: str) -> float:
     return int(value) if (value := float(text)).is_integer() else value
 
 
-def is_unchanged(path: Path) -> bool | None:
-    """Whether a file is what the best.json beside it says. None if there is no digest to go by."""
-    best = path.with_name(BEST)
-    try:
-        if not (best.is_file() and path.is_file()):
-            return None
-        recorded = json.loads(best.read_bytes())["sha256"][path.name]
-        return bool(recorded == digest(path.name, path.read_bytes()))
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        return None
+def is_unchanged(path: Path) -> bool:
+    """Whether the best.json beside a file has its digest."""
+    return hashlib.sha256(first_bytes(path)).hexdigest().encode() in first_bytes(path.with_name(BEST))

@@ -1,7 +1,4 @@
-"""A bundle: the result, the PTX, the cubin and the launch, in one folder.
-
-Read one with `files.read_together`, which never mixes the files of two exports.
-"""
+"""Writing a bundle: the result, the PTX, the cubin and the launch, in one folder."""
 
 from pathlib import Path
 
@@ -16,13 +13,8 @@ from mmatune.records import Result, Results, to_json
 
 def bundle_files(result: Result, kernel: Kernel) -> dict[str, bytes]:
     best = Results(1, (result,))
-    files = {
-        PTX: kernel.ptx.encode(),
-        CUBIN: kernel.cubin,
-        LAUNCH: to_json(kernel.launch),
-        BEST: to_json(best),
-    }
-    return files | {BEST: to_json(replace(best, sha256=digests(files)))}
+    files = {PTX: kernel.ptx.encode(), CUBIN: kernel.cubin, LAUNCH: to_json(kernel.launch)}
+    return files | {BEST: to_json(replace(best, sha256=digests(files | {BEST: to_json(best)})))}
 
 
 def write_bundle(folder: Path, result: Result, kernel: Kernel, *, force: bool = False) -> list[Path]:

@@ -56,13 +56,11 @@ def _own_kernel(winner: Winner, export: Export) -> Export:
 
 
 def _bundle(source: Source) -> Export:
-    winner = source.winner
-    return _own_kernel(winner, Export(bundle_files(winner.result, winner.kernel)))
+    return _own_kernel(source.winner, Export(bundle_files(source.winner.result, source.winner.kernel)))
 
 
 def _c(source: Source) -> Export:
-    winner = source.winner
-    return _own_kernel(winner, c.c_files(winner.result, winner.kernel, source.name))
+    return _own_kernel(source.winner, c.c_files(source.winner.result, source.winner.kernel, source.name))
 
 
 _ALL: tuple[Format[Any], ...] = (

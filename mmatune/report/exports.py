@@ -6,7 +6,6 @@ from pathlib import Path
 from rich.console import Console
 
 from mmatune.export.exporter import Exported
-from mmatune.export.files import Export
 from mmatune.export.triton.files import instruction_name
 from mmatune.export.triton.shortlist import Shortlist
 from mmatune.export.triton.summation import promotes
@@ -18,9 +17,11 @@ from mmatune.store.unfinished import UnfinishedError
 
 
 def print_exported(out: Console, done: Exported, format_: str, folder: Path, *, of_workload: bool) -> None:
+    export = done.export
     if format_ == "bundle" and not of_workload:
         print_bundle(out, done.parts[0][0], done.files)
-        print_notes(out, done.export)
+        for note in export.notes:
+            print_whole_words(out, note)
         return
     for result, part in done.parts:
         out.print(f"{result.problem} on {result.target.gpu} ({result.target.arch})", style="bold")
@@ -29,9 +30,11 @@ def print_exported(out: Console, done: Exported, format_: str, folder: Path, *, 
         else:
             out.print(f"From the winner: {result.config}")
         out.print()
-    print_losses(out, done.export)
-    print_notes(out, done.export)
-    print_written(out, folder, done.files)
+    out.print("Dropped or changed:" if export.dropped else "Nothing was dropped or changed.")
+    entries = dict.fromkeys("".join(name.partition("/")[:2]) for name in export.files)  # a folder once
+    written = f"Wrote {', '.join(entries)} to {folder}"
+    for line in (*(f"- {each}" for each in export.dropped), *export.notes, written):
+        print_whole_words(out, line)
     print_unfinished(out, done.outstanding)
 
 
@@ -61,20 +64,3 @@ def print_shortlist(out: Console, shortlist: Shortlist) -> None:
             f"{instruction_name(derived)}, {derived.warps[0]}x{derived.warps[1]}, swizzle {swizzles}{cluster}",
         )
     out.print(rows)
-
-
-def print_losses(out: Console, export: Export) -> None:
-    out.print("Dropped or changed:" if export.dropped else "Nothing was dropped or changed.")
-    for line in export.dropped:
-        print_whole_words(out, f"- {line}")
-
-
-def print_notes(out: Console, export: Export) -> None:
-    for note in export.notes:
-        print_whole_words(out, note)
-
-
-def print_written(out: Console, folder: Path, files: Sequence[Path]) -> None:
-    names = (file.relative_to(folder).parts for file in files)
-    entries = dict.fromkeys(f"{parts[0]}/" if parts[1:] else parts[0] for parts in names)
-    print_whole_words(out, f"Wrote {', '.join(entries)} to {folder}")

@@ -15,6 +15,7 @@ from mmatune.serve.scratch import Scratch
 # A graph may outlive the last reference to its kernel, and the garbage collector may run under a capture,
 # which forbids freeing. So nothing is released but by `close`.
 _OPEN: set["Program"] = set()
+_BAD_CUBIN = ("CUDA_ERROR_INVALID_IMAGE", "CUDA_ERROR_NO_BINARY_FOR_GPU", "CUDA_ERROR_NOT_FOUND")
 
 
 class Program:
@@ -29,11 +30,7 @@ class Program:
                 self._load(kernel, cleanup)
                 self._cleanup = cleanup.pop_all()
         except driver.CudaError as error:
-            if error.name in (
-                "CUDA_ERROR_INVALID_IMAGE",
-                "CUDA_ERROR_NO_BINARY_FOR_GPU",
-                "CUDA_ERROR_NOT_FOUND",
-            ):
+            if error.name in _BAD_CUBIN:
                 raise InputError(f"kernel.cubin is damaged or is another kernel's: {error}") from None
             raise ToolError(f"the kernel cannot be loaded on {device.name}: {error}") from None
         self._lock = threading.Lock()

@@ -6,12 +6,10 @@ from math import log2
 
 from msgspec.structs import replace
 
-from mmatune.config import Config
 from mmatune.errors import InputError
 from mmatune.export.cutlass.draft import VECTOR_BYTES, Draft, alignment_bytes, power_below, splits_k
 from mmatune.isa.instructions import WARP
 from mmatune.isa.types import FP8, TYPES
-from mmatune.problem import Problem
 
 Geometry = tuple[tuple[int, int, int], tuple[int, int]]  # a tile and its warps
 
@@ -21,12 +19,6 @@ _MOST_BATCH = 65535  # the grid's third dimension
 _MOST_SUM_BYTES = 64 * 64 * 4  # of a warp
 _COHORT_N = 4  # the stream-K swizzle takes tiles in cohorts of 8 by 4
 _WARPS = ((2, 2), (2, 4), (4, 2), (1, 4), (4, 1), (1, 2), (2, 1), (1, 1))
-
-
-def shared_bytes(problem: Problem, config: Config, stages: int) -> int:
-    """Of the ring, which the epilogue reuses."""
-    rows, columns, depth = config.tile
-    return stages * (rows + columns) * depth * TYPES[problem.a].bits // 8
 
 
 def nearest(draft: Draft) -> None:
@@ -40,7 +32,8 @@ def nearest(draft: Draft) -> None:
     else:
         draft.set("CUTLASS promotes only fp8 products with an f32 accumulator", promote_k=None)
     draft.set("with fewer, CUTLASS does not use cp.async", stages=max(config.stages, LEAST_STAGES))
-    most = draft.shared_limit // shared_bytes(problem, config, 1)
+    stage_bytes = sum(config.tile[:2]) * config.tile[2] * TYPES[problem.a].bits // 8
+    most = draft.shared_limit // stage_bytes  # the epilogue reuses the ring
     draft.set("no more of this tile fit in shared memory", stages=min(draft.config.stages, most))
     _tile_order(draft)
 

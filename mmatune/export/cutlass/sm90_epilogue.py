@@ -11,15 +11,6 @@ class Node(NamedTuple):
     arguments: str = "{}"
 
 
-class Step(NamedTuple):
-    """A type of the header, and the variable that holds its arguments."""
-
-    name: str
-    variable: str
-    operation: str
-    inputs: list[Node]
-
-
 def _vector(along_n: bool, element: str, pointer: str, batch_stride: str) -> Node:
     kind, stride = ("Row", "cute::_0, cute::_1") if along_n else ("Col", "cute::_1, cute::_0")
     return Node(
@@ -42,8 +33,8 @@ def _scale(problem: Problem, tensor: str, swap: bool) -> Node:
     )
 
 
-def fusion_steps(problem: Problem, swap: bool) -> list[Step]:
-    """Each takes the result of the one before as its last input. The last is named `Fusion`."""
+def fusion_steps(problem: Problem, swap: bool) -> list[tuple[str, str, list[Node]]]:
+    """Each one's type name, operation and inputs, which end with the step before. The last is `Fusion`."""
     steps: list[tuple[str, str, list[Node]]] = []
     if problem.scales in ("tensor", "row"):
         steps += [(f"Scaled{t.upper()}", "multiplies", [_scale(problem, t, swap)]) for t in "ab"]
@@ -59,6 +50,6 @@ def fusion_steps(problem: Problem, swap: bool) -> list[Step]:
     chain, last = [], Node("fusion::Sm90AccFetch")
     for step, operation, inputs in steps:
         name = "Fusion" if step == steps[-1][0] else step
-        chain.append(Step(name, f"{name.lower()}_arguments", operation, [*inputs, last]))
-        last = Node(name, chain[-1].variable)
+        chain.append((name, operation, [*inputs, last]))
+        last = Node(name, f"{name.lower()}_arguments")
     return chain
