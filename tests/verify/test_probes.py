@@ -83,6 +83,7 @@ def test_every_mistake_in_one_step_shows(kind, shape):
 
 @pytest.mark.parametrize("kind", ["bf16", "f16 sums", "fp8", "fp8 in f16", "block scales"])
 @pytest.mark.parametrize(("gpu", "family"), [("h100", "wgmma"), ("l40s", "mma")])
+@pytest.mark.sweep
 def test_the_tensor_cores_sum_a_probe_exactly(kind, gpu, family):
     dtype, options = KINDS[kind]
     problem = parse_problem("4x4x16384", dtype, **options)

@@ -124,6 +124,7 @@ def test_an_instruction_that_ptxas_makes_a_subroutine_has_no_loop():
         main_loop(disassemble(kernel_for(plan).cubin))
 
 
+@pytest.mark.sweep
 def test_a_prediction_follows_the_sass():
     plan = plan_for(BF16, "4096x4096x4096")
     loop = main_loop(disassemble(kernel_for(plan).cubin))

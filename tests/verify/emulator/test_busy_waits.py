@@ -20,6 +20,7 @@ from tests.verify.emulator.test_waits import (
     merged_exit,
     timed,
 )
+from tests.verify.sweeps import swept
 
 NEVER_TRAPS = "setp.eq.u32 p2, t, 999; @p2 trap;"
 WORK = {
@@ -155,7 +156,7 @@ TOGETHER = {
 }
 
 
-@pytest.mark.parametrize("waiting", TOGETHER)
+@pytest.mark.parametrize("waiting", swept(TOGETHER, "one tests, and another warpgroup counts"))
 @pytest.mark.parametrize(
     ("late", "kinds"),
     [

@@ -42,6 +42,7 @@ def test_triton_kernels_pass_with_only_their_known_liberties(name):
 
 
 @needs_shared
+@pytest.mark.sweep
 def test_older_ptx_takes_the_arithmetic_of_the_launchs_card():
     ptx, launch = triton("sm89_e4m3")
     ada, hopper = emulate(ptx, launch), emulate(ptx, replace(launch, arch="sm_90"))
@@ -67,6 +68,7 @@ def test_strict_makes_the_liberties_faults():
         ("sm90_tma_mn_store_ragged", "cp.async.bulk.wait_group", "early-exit"),
     ],
 )
+@pytest.mark.sweep
 def test_triton_kernels_fail_without_their_synchronisation(name, removed, kind):
     ptx, launch = triton(name)
     assert [fault.kind for fault in emulate(without(ptx, removed), launch).faults] == [kind]
@@ -152,18 +154,15 @@ def split_k(entry, removed=None, flag="-O3", strict=True):
     return emulate(without(ptx, removed) if removed else ptx, launch, strict=strict)
 
 
-BUILDS = ["-O3", pytest.param("-G", marks=pytest.mark.sweep)]
+BUILDS = ["-O3", "-G"]
 
 
 @pytest.mark.parametrize("flag", BUILDS)
 @pytest.mark.parametrize(
     "entry",
-    swept(
-        ["in_turn", "patient", "busy_and_patient", "by_vote", "last_one_out", "in_cluster"],
-        "busy_and_patient",
-        "in_cluster",
-    ),
+    ["in_turn", "patient", "busy_and_patient", "by_vote", "last_one_out", "in_cluster"],
 )
+@pytest.mark.sweep
 def test_ctas_that_work_together(entry, flag):
     run = split_k(entry, flag=flag)
     assert run.ok, (run.faults, run.comparison)
@@ -173,6 +172,7 @@ def test_ctas_that_work_together(entry, flag):
     ("entry", "removed"),
     [("in_turn", "membar"), ("last_one_out", "membar"), ("in_cluster", "barrier.cluster")],
 )
+@pytest.mark.sweep
 def test_ctas_that_work_together_need_their_fences(entry, removed):
     assert [fault.kind for fault in split_k(entry, removed).faults] == ["race"]
 
@@ -184,6 +184,7 @@ def test_a_cta_that_works_while_it_waits_may_not_give_up(flag):
 
 
 @pytest.mark.parametrize("flag", BUILDS)
+@pytest.mark.sweep
 def test_ctas_that_trust_their_timing_fail(flag):
     impatient, presuming = (
         split_k(name, flag=flag, strict=False) for name in ("impatient", "highest_is_last")

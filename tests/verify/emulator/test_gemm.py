@@ -74,6 +74,7 @@ def test_the_last_tile_of_an_output_past_2_to_the_31():
 
 
 @pytest.mark.parametrize("layouts", [{}, {"a_layout": "col", "b_layout": "row"}])
+@pytest.mark.sweep
 def test_the_last_tile_of_inputs_past_2_to_the_32(layouts):
     plan = plan_for("instr=64x64x16 tile=64x64x64 warps=4x1 stages=2", f"{2**23 + 64}x64x256", **layouts)
     tiles = 2**17 + 1

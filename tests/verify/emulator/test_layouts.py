@@ -30,6 +30,7 @@ def pack(values, dtype):
 
 
 @pytest.mark.parametrize("name", WARP_ATOMS)
+@pytest.mark.sweep
 def test_mma_on_fragments_dealt_by_the_atom(name):
     atom, rng = getattr(atoms_nv, name), np.random.default_rng(0)
     if (

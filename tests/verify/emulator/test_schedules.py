@@ -123,6 +123,7 @@ def test_any_lane_may_be_elected_to_do_a_job():
     ("settings", "expected"),
     [("cluster=2x1", [Schedule.FORWARD]), ("split_k=2", [Schedule.FORWARD, Schedule.REVERSE])],
 )
+@pytest.mark.sweep
 def test_our_kernels_need_no_further_launch(settings, expected, monkeypatch):
     plan, schedules, run = plan_for(f"{SMALL} {settings}"), [], emulation.run
     monkeypatch.setattr(
