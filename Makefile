@@ -2,6 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 HEAVY := $(VENV)-heavy
+PYTEST := -m pytest -n auto --maxprocesses 4
+
+# The tests' workers already fill the cores, and BLAS threads that spin beside them slow all of them.
+test test-sweeps test-heavy: export OPENBLAS_NUM_THREADS = 1
 
 .PHONY: demo test test-sweeps test-heavy test-all lint golden mutants benchmarks wheels
 
@@ -10,15 +14,15 @@ demo: $(VENV)/.run
 	$(BIN)/mmatune search 4096x4096x7168 --dtype e4m3
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m "not heavy and not sweep"
+	$(BIN)/python $(PYTEST) -m "not heavy and not sweep"
 
 test-sweeps: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m "sweep and not heavy"
+	$(BIN)/python $(PYTEST) -m "sweep and not heavy"
 
 # The tests that need large packages get an environment of their own. Each skips if its package is
 # missing, or with CI=true fails.
 test-heavy: $(HEAVY)/.installed
-	$(HEAVY)/bin/python -m pytest -n auto --maxprocesses 4 -m heavy
+	$(HEAVY)/bin/python $(PYTEST) -m heavy
 
 test-all: test test-sweeps test-heavy
 

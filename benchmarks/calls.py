@@ -56,8 +56,8 @@ def measure(folder: Path) -> int:
     import mmatune
     from mmatune.runtime import driver
     from tests.kernels import plan_for
-    from tests.loaded.bundles import MMA, WGMMA, bundle_for
-    from tests.loaded.producer import new_stream, put
+    from tests.serve.bundles import MMA, WGMMA, bundle_for
+    from tests.serve.producer import new_stream, put
     from tests.stub_driver import api, guest
 
     watch = Stopwatch()

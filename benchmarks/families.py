@@ -18,14 +18,14 @@ from itertools import islice, product
 from math import prod
 from typing import Any
 
-from mmatune.codegen.ptx.toolchain import disassemble
 from mmatune.isa.gpus import GPUS, Gpu
 from mmatune.isa.instructions import Mma, instructions
 from mmatune.isa.types import FP8
 from mmatune.plan import Plan, WarpPlan
 from mmatune.problem import Problem, parse_problem
 from mmatune.search.space import Space
-from mmatune.tune.compiler_pool import build
+from mmatune.toolchain.tools import disassemble
+from mmatune.tuning.compiler_pool import build
 from mmatune.verify.emulator_check import check_in_emulator
 from mmatune.verify.rules.problems import output_types
 from tests.shared_data import SHARED

@@ -25,7 +25,7 @@ from mmatune.problem import parse_problem
 from mmatune.runtime.card import Card
 from mmatune.runtime.values import Timing
 from mmatune.store import Store
-from mmatune.verify.compare import compare, random_inputs
+from mmatune.verify.compare import Reference, random_inputs
 from mmatune.verify.emulator import emulate
 from mmatune.verify.summation import Summation
 from tests.cli import TINY, result_of, spawn
@@ -105,7 +105,7 @@ def tolerance():
     verdicts = []
     for ks, split in (np.s_[:], None), (np.s_[::-1], 4096), (np.s_[64:], None):
         sums = Summation("sm_90a", "mma", "f16", "f16", "f32", None, split).product(x[:, ks], y[:, ks])
-        verdicts.append(compare(TYPES["f16"].encode(sums), a, b, problem).ok)
+        verdicts.append(Reference(a, b, problem).compare(TYPES["f16"].encode(sums)).ok)
     assert verdicts == [True, True, False]
     return "both orders pass, and the short sum fails"
 

@@ -24,8 +24,8 @@ from mmatune.search.model import DEFAULT, Constants, predict, refit
 from mmatune.search.proposer import Proposer
 from mmatune.search.space import Space
 from mmatune.search.tpe import Tpe
-from mmatune.tune.job import Budget
-from mmatune.tune.search import explore
+from mmatune.tuning.job import Budget
+from mmatune.tuning.search import explore
 
 TRIALS, SEEDS, GOAL = 50, 20, 0.02
 _COMPLETE = 0.9  # of a sub-grid; ptxas refuses a few configs, and they have no time

@@ -20,8 +20,8 @@ from mmatune.records import Trial
 from mmatune.report.why import notable
 from mmatune.runtime.machine import find_machine
 from mmatune.store import Store
-from mmatune.tune.request import SearchRequest
-from mmatune.tune.single import emit
+from mmatune.tuning.request import SearchRequest
+from mmatune.tuning.single import emit
 from tests.report.invented import CHOICES, START, add_search, climb, history_of, planted_us, with_knob
 
 TRIALS, SEARCHES = 100_000, 500

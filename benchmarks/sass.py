@@ -9,8 +9,6 @@ import re
 import sys
 
 from mmatune.codegen import generate
-from mmatune.codegen.ptx.ptxas import run_ptxas
-from mmatune.codegen.ptx.toolchain import disassemble, tool_version
 from mmatune.config import Config
 from mmatune.isa.families.wgmma import WGMMA_K_BYTES, WGMMA_M
 from mmatune.isa.gpus import GPUS
@@ -18,6 +16,8 @@ from mmatune.isa.types import TYPES
 from mmatune.plan import Plan
 from mmatune.problem import parse_problem
 from mmatune.runtime.baselines import triton_gemm
+from mmatune.toolchain.ptxas import run_ptxas
+from mmatune.toolchain.tools import disassemble, tool_version
 from mmatune.verify.assembly import read_report
 from mmatune.verify.sass import main_loop
 

@@ -14,9 +14,9 @@ from itertools import islice
 
 from mmatune.bench.cases import random_plans
 from mmatune.codegen import generate
-from mmatune.codegen.ptx.ptxas import run_ptxas
 from mmatune.isa.gpus import GPUS
-from mmatune.tune.compiler_pool import CompilerPool
+from mmatune.toolchain.ptxas import run_ptxas
+from mmatune.tuning.compiler_pool import CompilerPool
 
 SEARCHES = (
     ("4096x4096x4096", "bf16", "h100"),

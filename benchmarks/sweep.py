@@ -13,7 +13,7 @@ from mmatune.config import KNOBS
 from mmatune.isa.gpus import GPUS
 from mmatune.plan import Plan
 from mmatune.records import Rejection
-from mmatune.tune.compiler_pool import build
+from mmatune.tuning.compiler_pool import build
 from mmatune.verify.emulator_check import check_in_emulator
 
 

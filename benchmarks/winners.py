@@ -19,8 +19,8 @@ from mmatune.isa.gpus import GPUS
 from mmatune.problem import Problem, parse_problem
 from mmatune.search.guesses import best_guesses
 from mmatune.search.model import predict
-from mmatune.tune.compiler_pool import build
-from mmatune.tune.request import SearchRequest
+from mmatune.tuning.compiler_pool import build
+from mmatune.tuning.request import SearchRequest
 from mmatune.verify.emulator_check import check_in_emulator
 
 CHECK_GOAL_S = 10

@@ -25,11 +25,11 @@ from mmatune.options import DEFAULT_DB, ProblemOptions, with_its_folder
 from mmatune.problem.parsing import problem_from
 from mmatune.records import Result
 from mmatune.runtime.machine import find_machine
-from mmatune.tune.intents import intending
-from mmatune.tune.job import Budget, Job
-from mmatune.tune.request import SearchRequest
-from mmatune.tune.search import run_search
-from mmatune.tune.tuner import open_tuner
+from mmatune.tuning.intents import intending
+from mmatune.tuning.job import Budget, Job
+from mmatune.tuning.request import SearchRequest
+from mmatune.tuning.search import run_search
+from mmatune.tuning.tuner import open_tuner
 
 if TYPE_CHECKING:
     from mmatune.serve import Gemm

@@ -172,6 +172,13 @@ class Result(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         bool | None,
         Meta(description="whether the winner's launches overlap, by programmatic dependent launch"),
     ] = None
+    disturbed: Annotated[
+        Literal["trials", "final"] | None,
+        Meta(description="the latest stage whose times the card may have spoiled"),
+    ] = None
+    depends_on: Annotated[
+        str | None, Meta(description="a digest of what would make a search choose again")
+    ] = None
 
 
 class Use(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -265,7 +272,9 @@ class Results(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
     ] = ()
     sha256: Annotated[
         dict[str, str],
-        Meta(description="only in a bundle: each file's digest; best.json's is of its problem and config"),
+        Meta(
+            description="in a bundle, each file's digest; best.json's is of its problem and config, self of all"
+        ),
     ] = {}
 
 

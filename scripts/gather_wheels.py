@@ -16,7 +16,7 @@ from mmatune.bench.checklist import commit_of
 LIMIT_BYTES = 40 * 10**6
 PRESENT = ("numpy", "scipy")  # checklist.sh looks for them
 LEFT_OUT = (*PRESENT, "nvidia-cuda-nvcc", "nvidia-cuda-nvdisasm", "import-linter", "mypy", "ruff")
-FOR_THE_TESTS = ("tests", "benchmarks", "examples", "docs")
+FOR_THE_TESTS = ("tests", "benchmarks", "examples", "docs", "scripts")
 ROOT = Path(__file__).resolve().parents[1]
 
 

@@ -3,12 +3,12 @@
 from msgspec.structs import replace
 
 from mmatune.codegen import generate
-from mmatune.codegen.ptx.ptxas import assemble
 from mmatune.config import Config, parse_pins
 from mmatune.isa.gpus import GPUS
 from mmatune.launch import Kernel, Param
 from mmatune.plan import Plan
 from mmatune.problem import parse_problem
+from mmatune.toolchain.ptxas import assemble
 
 SMALL = "instr=64x32x16 tile=64x32x64 warps=4x1 stages=2"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from mmatune.codegen.ptx.toolchain import find_tool
+from mmatune.toolchain.tools import find_tool
 from tests.cli import spawn
 
 ROOT = Path(__file__).resolve().parents[1]

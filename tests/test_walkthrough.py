@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli import mmatune
-from tests.loaded.test_load import run_on_stub
+from tests.serve.test_load import run_on_stub
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "tutorial.md"
 

@@ -6,7 +6,7 @@ from mmatune.config import Pins, format_pins
 from mmatune.isa.gpus import Gpu
 from mmatune.problem import Problem
 from mmatune.records import OVERFLOW, ErrorRow, ErrorTable
-from mmatune.tune.request import SearchRequest
+from mmatune.tuning.request import SearchRequest
 from mmatune.verify.accuracy import INPUTS, Summation, basis, data_for, relative_error
 
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from mmatune.bundle.digests import is_unchanged
 from mmatune.bundle.plans import config_of, contradiction
-from mmatune.codegen.ptx.ptxas import assemble
 from mmatune.errors import InputError, notice
 from mmatune.files import Kind, Output, held_still
 from mmatune.launch import Kernel, Launch, parse_launch
@@ -17,6 +16,7 @@ from mmatune.records import EmulationReport, Remark
 from mmatune.runtime.card import Card
 from mmatune.runtime.machine import find_machine
 from mmatune.runtime.values import Failure, Timing
+from mmatune.toolchain.ptxas import assemble
 from mmatune.verify.compare import Array, Comparison
 from mmatune.verify.emulator import emulate
 from mmatune.verify.operands import Operands, as_operands, clipping, require_input

@@ -18,12 +18,12 @@ from mmatune.runtime.baselines.peers import peers, refusal
 from mmatune.runtime.footprint import touched_bytes
 from mmatune.runtime.machine import Machine
 from mmatune.runtime.values import Failure
-from mmatune.tune.events import Failed
-from mmatune.tune.finals import baselines_of
-from mmatune.tune.job import Budget, Job
-from mmatune.tune.request import SearchRequest
-from mmatune.tune.search import run_search
-from mmatune.tune.tuner import Tuner
+from mmatune.tuning.events import Failed
+from mmatune.tuning.finals import baselines_of
+from mmatune.tuning.job import Budget, Job
+from mmatune.tuning.request import SearchRequest
+from mmatune.tuning.search import run_search
+from mmatune.tuning.tuner import Tuner
 
 SEARCH_S = 30
 TRIALS_S = 22  # the rest of a search is its first guesses, its final and the winner's emulation
@@ -115,6 +115,7 @@ def bench(
         time_us=timing.time_us,
         leaders=(winner,),
         baselines=baselines_of(final, timing),
+        disturbed="final" if final.spoiled else result.disturbed,
         notes=result.notes | final.notes | {"date": f"{datetime.now(UTC):%Y-%m-%d}"},
     )
     return BenchResult(

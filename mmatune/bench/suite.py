@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from mmatune.isa.gpus import Gpu
 from mmatune.problem import Problem, parse_problem
-from mmatune.verify.rules import families
+from mmatune.verify.rules import able_families
 
 TYPES = ("bf16", "e4m3")
 
@@ -78,7 +78,7 @@ def variety() -> list[Problem]:
 
 def within_reach(problems: Iterable[Problem], gpu: Gpu) -> list[Problem]:
     """Those whose types the card has. Ampere has no fp8."""
-    return [problem for problem in problems if families(problem, gpu.arch)]
+    return [problem for problem in problems if able_families(problem, gpu.arch)]
 
 
 def quick_suite() -> list[Problem]:

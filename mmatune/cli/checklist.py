@@ -47,8 +47,8 @@ def checklist(
     from mmatune.report.checklist import outcome_lines
     from mmatune.report.progress import counting
     from mmatune.runtime.machine import find_machine, generator_digest
-    from mmatune.tune.request import SearchRequest
-    from mmatune.tune.tuner import open_tuner
+    from mmatune.tuning.request import SearchRequest
+    from mmatune.tuning.tuner import open_tuner
 
     problems = [parse_problem(shape, dtype) for shape in shapes or ()]
     if tests and not on_card_tests(tests):

@@ -82,7 +82,7 @@ def _archs() -> list[str]:
 
 
 def _formats() -> list[str]:
-    from mmatune.export.exporter import FORMATS
+    from mmatune.export.formats import FORMATS
 
     return list(FORMATS)
 

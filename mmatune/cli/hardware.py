@@ -73,9 +73,9 @@ def bench(
     from mmatune.records import to_json
     from mmatune.report.progress import SearchBar
     from mmatune.runtime.machine import find_machine
-    from mmatune.tune.events import fan_out, print_notices
-    from mmatune.tune.request import SearchRequest
-    from mmatune.tune.tuner import open_tuner
+    from mmatune.tuning.events import fan_out, print_notices
+    from mmatune.tuning.request import SearchRequest
+    from mmatune.tuning.tuner import open_tuner
 
     budget = o.budget(trials, scorecard.TRIALS_S if trials is None and seconds is None else seconds)
     machine = find_machine()

@@ -41,7 +41,7 @@ def verify(
     from mmatune.report.fragments import print_disagreement
     from mmatune.report.verdicts import print_verdict
     from mmatune.runtime.machine import find_machine
-    from mmatune.tune import single
+    from mmatune.tuning import single
 
     pins, card = parse_pins(settings or ()), find_machine(gpu, predict=True).gpu
     vectors = {name: text for name, text in zip("abc", (a, b, c), strict=True) if text is not None}
@@ -93,8 +93,8 @@ def emit(
     from mmatune.report.console import console
     from mmatune.report.results import print_bundle
     from mmatune.runtime.machine import find_machine
-    from mmatune.tune import single
-    from mmatune.tune.request import SearchRequest
+    from mmatune.tuning import single
+    from mmatune.tuning.request import SearchRequest
 
     problem = problem_from(shape, given)
     check_folder(out, FILES, force=force)

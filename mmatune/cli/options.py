@@ -12,7 +12,7 @@ from mmatune.options import DEFAULT_DB as DEFAULT_DB
 from mmatune.options import DEFAULT_TRIALS
 
 if TYPE_CHECKING:
-    from mmatune.tune.job import Budget
+    from mmatune.tuning.job import Budget
 
 NO_CONTEXT: Any = None  # typer fills in a parameter only if its type is exactly Context
 
@@ -61,7 +61,11 @@ Seed = Annotated[
 Db = Annotated[Path, Option(metavar="FILE", help="The SQLite database of trials.")]
 Out = Annotated[Path, Option(metavar="DIR", help="The folder for the bundle.")]
 Force = Annotated[
-    bool, Option("--force", help="Replace a file even if it is not of the kind that this command writes.")
+    bool,
+    Option(
+        "--force",
+        help="Replace a file even if it was edited, or is not of the kind that this command writes.",
+    ),
 ]
 KernelLimit = Annotated[
     float, Option(metavar="SECONDS", help="How long a kernel may run before it counts as hung.")
@@ -122,7 +126,7 @@ def positive(value: float, option: str) -> float:
 
 
 def budget(trials: int | None, seconds: float | None) -> "Budget":
-    from mmatune.tune.job import Budget
+    from mmatune.tuning.job import Budget
 
     for value, option in ((trials, "--trials"), (seconds, "--time")):
         if value is not None:

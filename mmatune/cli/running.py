@@ -17,11 +17,11 @@ from mmatune.report.progress import SearchBar
 from mmatune.report.results import print_next, print_result
 from mmatune.report.workload import print_finished, print_stopped, print_workload
 from mmatune.store.selection import search_of
-from mmatune.tune.events import Event, Failed, Notice, Won
-from mmatune.tune.job import Job
-from mmatune.tune.runner import Runner
-from mmatune.tune.status import RunStatus
-from mmatune.tune.workload_log import WorkloadLog
+from mmatune.tuning.events import Event, Failed, Notice, Won
+from mmatune.tuning.job import Job
+from mmatune.tuning.runner import Runner
+from mmatune.tuning.status import RunStatus
+from mmatune.tuning.workload_log import WorkloadLog
 
 
 class Run:

@@ -67,7 +67,7 @@ def search(
         from mmatune.config import parse_pins
         from mmatune.problem.parsing import problem_from
         from mmatune.runtime.machine import find_machine
-        from mmatune.tune.intents import intending
+        from mmatune.tuning.intents import intending
 
         def declare() -> "tuple[tuple[Workload, Reading] | None, list[Problem], Pins, Machine]":
             """This comes ahead of the slow imports, so that even an early kill leaves its mark."""
@@ -85,11 +85,11 @@ def search(
         declared = interrupts.stoppably(declare)
 
         from mmatune.cli.running import Run
-        from mmatune.tune.job import Job
-        from mmatune.tune.request import SearchRequest
-        from mmatune.tune.runner import Runner
-        from mmatune.tune.validation import validate_error_budgets, validate_rows
-        from mmatune.tune.workload_log import WorkloadLog
+        from mmatune.tuning.job import Job
+        from mmatune.tuning.request import SearchRequest
+        from mmatune.tuning.runner import Runner
+        from mmatune.tuning.validation import validate_error_budgets, validate_rows
+        from mmatune.tuning.workload_log import WorkloadLog
 
         run = Run(interrupts, db, as_json)
 

@@ -34,12 +34,12 @@ def shapes(
     from mmatune.report.console import console
     from mmatune.report.workload import print_shapes
     from mmatune.runtime.machine import find_machine
-    from mmatune.tune.request import SearchRequest
-    from mmatune.tune.vetting import vet
+    from mmatune.tuning.request import SearchRequest
+    from mmatune.tuning.validation import validate_rows
 
     workload, reading = read(files, (), given, tokens, tp, context)
     card = find_machine(gpu, predict=True).gpu
-    vet(workload, reading, lambda problem: SearchRequest(problem, card))
+    validate_rows(workload, reading, lambda problem: SearchRequest(problem, card))
     if as_json:
         o.print_json(workload)
     else:

@@ -1,4 +1,4 @@
-"""From a plan to PTX, and from PTX to a cubin."""
+"""From a plan to PTX."""
 
 from mmatune.codegen.kernel import generate
 

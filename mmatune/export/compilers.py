@@ -15,7 +15,7 @@ from mmatune.verify.accuracy import Summation
 TITLES = {"triton": "Triton", "cutlass": "CUTLASS"}
 
 
-def parse_consumer(text: str) -> str:
+def parse_compiler(text: str) -> str:
     if (name := text.strip().lower()) not in TITLES:
         raise InputError(f"cannot search for {text!r}; use {' or '.join(TITLES)}")
     return name

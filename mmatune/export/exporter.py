@@ -21,8 +21,6 @@ from mmatune.store.unfinished import Outstanding, UnfinishedError
 from mmatune.verify.accuracy import check_budget
 from mmatune.workload.stored import workload_winners
 
-__all__ = ["FORMATS", "Exported", "Exporter"]
-
 LEFT_OUT_FILE = "left-out.txt"
 _STALE = "Any folder of that name is from an earlier export, and is left as it was."
 

@@ -156,7 +156,8 @@ def parse_gpu(name: str) -> Gpu:
 
 def gpu_like(arch: str) -> Gpu:
     """Some card of an architecture, for what does not depend on which."""
-    like = next((gpu for gpu in GPUS.values() if gpu.arch == arch), GPUS["l40s"])
+    relative = GPUS["a100" if arch == "sm_87" else "l40s"]
+    like = next((gpu for gpu in GPUS.values() if gpu.arch == arch), relative)
     return replace(like, arch=arch)
 
 

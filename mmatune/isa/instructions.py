@@ -4,16 +4,11 @@ from collections.abc import Sequence
 from functools import cache
 
 from mmatune.isa.families import FAMILIES, Mma, Shape
-from mmatune.isa.families.wgmma import WARPGROUP_WARPS, WGMMA_K_BYTES, WGMMA_M
 
 __all__ = [
     "ARCHS",
     "FAMILIES",
     "WARP",
-    "WARPGROUP",
-    "WARPGROUP_WARPS",
-    "WGMMA_K_BYTES",
-    "WGMMA_M",
     "Mma",
     "arch_version",
     "instructions",
@@ -25,7 +20,6 @@ __all__ = [
 
 ARCHS = ("sm_80", "sm_89", "sm_90a")
 WARP = 32
-WARPGROUP = WARP * WARPGROUP_WARPS
 _FEW = 8  # shapes, which can be listed one by one
 
 

@@ -147,7 +147,7 @@ class Plan(Grid):
         )
 
     @property
-    def detours(self) -> list[str]:
+    def slow_paths(self) -> list[str]:
         """Each way in which this kernel is off the fastest path, with the reason."""
         found = [f"{each.tensor.upper()} is repacked first: {each.why_repacked}" for each in self.repacked]
         if is_emulated(self.gpu.arch, self.config.family, self.config.instr, self.problem.a):

@@ -67,13 +67,13 @@ class CpAsyncPlan(Plan):
         return Copies(tile, nbytes, rows, gcd(lines // rows, tile.slabs))
 
     @property
-    def detours(self) -> list[str]:
+    def slow_paths(self) -> list[str]:
         narrow = [
             f"{tensor.upper()} is loaded {nbytes} B at a time: its rows are {self.source(tensor).stride_bytes} B apart"
             for tensor in self.tensors
             if (nbytes := self.copies(tensor).nbytes) < 16
         ]
-        return narrow + super().detours
+        return narrow + super().slow_paths
 
     # Shared memory
 

@@ -13,9 +13,9 @@ from mmatune.config import KNOBS
 from mmatune.problem import Problem
 from mmatune.records import Result, Unfinished
 from mmatune.report.console import console, microseconds
-from mmatune.tune.events import Event, Failed, SearchStarted, TrialEnded, TrialsLoaded, Won
-from mmatune.tune.job import Budget
-from mmatune.tune.status import RunStatus
+from mmatune.tuning.events import Event, Failed, SearchStarted, TrialEnded, TrialsLoaded, Won
+from mmatune.tuning.job import Budget
+from mmatune.tuning.status import RunStatus
 
 
 def _bar() -> Progress:

@@ -73,8 +73,8 @@ def summary(result: Result) -> dict[str, str]:
         rows["Limit"] = f"{winner.bound}, by the cost model: {winner.explanation}"
         if winner.tied and "accuracy" not in result.notes:
             rows["Tie"] = "rows marked = are within the noise; the better prediction wins"
-    if detours := _detours(result):
-        rows["Detours"] = "\n".join(f"- {detour}" for detour in detours)
+    if reasons := _slow_paths(result):
+        rows["Slow paths"] = "\n".join(f"- {reason}" for reason in reasons)
     rows |= {note.title(): result.notes[note] for note in _NOTES if note in result.notes}
     rows["Checked"] = f"on the GPU at full size, and {checked}" if result.checked_on == "gpu" else checked
     if result.pdl:
@@ -91,7 +91,7 @@ def refusals_grid(result: Result) -> Grid:
     return Grid(["count", "rejected by", "for example"], rows, left=("for example",))
 
 
-def _detours(result: Result) -> list[str]:
+def _slow_paths(result: Result) -> list[str]:
     return result.notes["detours"].split("; ") if "detours" in result.notes else []
 
 
@@ -134,6 +134,6 @@ def print_bundle(out: Console, result: Result, files: Sequence[Path]) -> None:
         out.print(f"The error is {result.notes['error']}.")
     if "disturbed" in result.notes:
         out.print(f"Disturbed: {result.notes['disturbed']}.")
-    for detour in _detours(result):
-        out.print(f"Off the fast path: {detour}.")
+    for reason in _slow_paths(result):
+        out.print(f"Off the fast path: {reason}.")
     print_whole_words(out, f"Wrote {', '.join(file.name for file in files)} to {files[0].parent}")

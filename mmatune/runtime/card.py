@@ -18,7 +18,7 @@ from mmatune.runtime.child import Child
 from mmatune.runtime.footprint import require_room
 from mmatune.runtime.protocol import Job, Lost, Request, Status, Who
 from mmatune.runtime.values import Condition, Device, Failure, Final, Timing, notes_of
-from mmatune.verify.compare import Comparison, Reference
+from mmatune.verify.compare import Comparison, compare_batch
 from mmatune.verify.operands import Operands, random_operands
 from mmatune.verify.probes import ON_A_PROBE, normal_shows_a_step, probes
 
@@ -117,7 +117,8 @@ class Card:
         finished, notes = answer
         results |= finished
         timings = [results[index] for index in range(len(kernels))]
-        return Final(timings, {name: results[name] for name in baselines}, notes | notes_of(conditions))
+        theirs, spoiled = {name: results[name] for name in baselines}, any(each.spoils for each in conditions)
+        return Final(timings, theirs, notes | notes_of(conditions), spoiled)
 
     def run(self, kernel: Kernel, a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any] | Failure:
         """Launch once on A (MxK) and B (KxN), given in their storage types, and return C (MxN)."""
@@ -161,14 +162,7 @@ class Card:
         output = self.run_on(kernel, operands)
         if isinstance(output, Failure):
             return output
-        worst = 0.0
-        for product, got in enumerate(output):
-            result = Reference.of(problem, operands, product).compare(got, drawn=True)
-            if not result.ok:
-                where = f"in product {product}, " if problem.batch > 1 else ""
-                return Comparison(False, result.rel_error, where + result.detail)
-            worst = max(worst, result.rel_error)
-        return Comparison(True, worst, f"all {output.size} elements match float64")
+        return compare_batch(problem, operands, output, drawn=True)
 
     def _require_features(self, kernel: Kernel) -> None:
         launch, device = kernel.launch, self.device

@@ -6,14 +6,14 @@ import platform
 import msgspec
 
 from mmatune import __version__
-from mmatune.codegen.ptx.ptxas import cache_folder
-from mmatune.codegen.ptx.toolchain import find_tool, tool_version
 from mmatune.errors import ToolError
 from mmatune.isa.families import FAMILIES
 from mmatune.isa.instructions import instructions
 from mmatune.runtime.device import probe_all
 from mmatune.runtime.machine import why_unusable
 from mmatune.runtime.nvml import NvmlError, driver_release
+from mmatune.toolchain.ptxas import cache_folder
+from mmatune.toolchain.tools import find_tool, tool_version
 
 
 class Check(msgspec.Struct, frozen=True):

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from mmatune.codegen.ptx.toolchain import run_tool, tool_version
 from mmatune.errors import ToolError
 from mmatune.isa.gpus import GPUS, Gpu, is_kind_of, parse_gpu, recognise
 from mmatune.isa.instructions import ARCHS, arch_version
 from mmatune.records import Target
 from mmatune.runtime.device import probe_all, why_too_old
 from mmatune.runtime.values import TIMING_METHOD, Device
+from mmatune.toolchain.tools import run_tool, tool_version
 
 _DEFAULT = GPUS["h100"]
 _PACKAGE = Path(__file__).parents[1]

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmatune.arithmetic import ceil_div
-from mmatune.codegen.ptx.ptxas import assemble
 from mmatune.errors import ToolError
 from mmatune.isa.gpus import MAX_CLUSTER, SMEM_RESERVED, Residency
 from mmatune.isa.instructions import arch_version
 from mmatune.launch import Dim3
 from mmatune.runtime import driver
 from mmatune.runtime.values import Device
+from mmatune.toolchain.ptxas import assemble
 
 WIDTHS = (8, 4, 2, 1)  # in bytes
 _THREADS = 256

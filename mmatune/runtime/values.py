@@ -88,24 +88,15 @@ class Condition(msgspec.Struct, frozen=True):
         return self.kind not in ("capped", "unwatched")
 
 
-SPOILED = "the final's times may be off: "
-SPOILED_TRIALS = " of the trials, "
-
-
-def spoils(note: str) -> bool:
-    """Whether a result's `disturbed` note tells of more than the power cap."""
-    return note.startswith(SPOILED) or SPOILED_TRIALS in note
-
-
 def notes_of(conditions: Iterable[Condition]) -> dict[str, str]:
-    """A final's notes on them. `disturbed` starts with `SPOILED` if it is worth running again."""
+    """A final's notes on them."""
     seen = sorted(conditions, key=lambda condition: not condition.spoils)
     notes = {
         "disturbed": "; ".join(each.detail for each in seen if each.kind != "unwatched"),
         "unwatched": "; ".join(each.detail for each in seen if each.kind == "unwatched"),
     }
     if any(each.spoils for each in seen):
-        notes["disturbed"] = SPOILED + notes["disturbed"]
+        notes["disturbed"] = f"the final's times may be off: {notes['disturbed']}"
     return {key: text for key, text in notes.items() if text}
 
 
@@ -115,3 +106,4 @@ class Final(msgspec.Struct, frozen=True, tag=True):
     timings: list[Timing | Failure]
     baselines: dict[str, Timing | Failure]
     notes: dict[str, str]
+    spoiled: bool = False

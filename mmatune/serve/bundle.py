@@ -100,8 +100,8 @@ def _require_its_launch(result: Result, kernel: Kernel) -> None:
 
 def _require_same_code(result: Result, kernel: Kernel) -> None:
     """One version of ptxas always makes the same code of the same text."""
-    from mmatune.codegen.ptx.ptxas import assemble
-    from mmatune.codegen.ptx.toolchain import tool_version
+    from mmatune.toolchain.ptxas import assemble
+    from mmatune.toolchain.tools import tool_version
 
     try:
         if tool_version("ptxas") != result.target.ptxas:

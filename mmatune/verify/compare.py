@@ -190,6 +190,17 @@ def _overflow(exact: Floats, out: DType, inputs: Mapping[str, Floats]) -> str | 
     )
 
 
-def compare(got: Array, a: Array, b: Array, problem: Problem) -> Comparison:
-    """Compare `got` (RxC) with the product of `a` (RxK) and `b` (KxC): any rows and columns will do."""
-    return Reference(a, b, problem).compare(got)
+def compare_batch(
+    problem: Problem, operands: Mapping[str, Array | Computed], output: Array, *, drawn: bool
+) -> Comparison:
+    """The error of a batch is that of its worst product."""
+    results = [
+        Reference.of(problem, operands, batch).compare(got, drawn=drawn) for batch, got in enumerate(output)
+    ]
+    worst = float(np.max([result.rel_error for result in results]))
+    for batch, result in enumerate(results):
+        if not result.ok:
+            return Comparison(
+                False, worst, f"in product {batch}, {result.detail}" if problem.batch > 1 else result.detail
+            )
+    return Comparison(True, worst, f"all {output.size} elements match float64")

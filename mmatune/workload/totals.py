@@ -3,7 +3,6 @@
 from msgspec.structs import replace
 
 from mmatune.records import Result, Total, Workload, WorkloadShape
-from mmatune.runtime.values import spoils
 
 _CUBLAS = ("cublas", "cublaslt")  # fast accumulation is left out, since it may be beyond the error budget
 
@@ -12,7 +11,9 @@ def with_winner(shape: WorkloadShape, search_id: int, result: Result) -> Workloa
     # A time without programmatic launch is no match for the winner's with it.
     alike = [each for each in result.baselines if each.name in _CUBLAS and not each.against_us]
     timed = [each.time_us for each in alike if each.time_us]
-    disturbed = result.notes.get("disturbed", "")
+    note = result.notes.get("disturbed", "")
+    # A result with no `depends_on` is an earlier release's, which said this only in words.
+    is_spoiled = result.disturbed if result.depends_on else "may be off" in note or " of the trials, " in note
     return replace(
         shape,
         failure=None,
@@ -20,7 +21,7 @@ def with_winner(shape: WorkloadShape, search_id: int, result: Result) -> Workloa
         config=result.config,
         time_us=result.time_us,
         cublas_us=min(timed, default=None),
-        disturbed=disturbed if spoils(disturbed) else None,
+        disturbed=note if is_spoiled else None,
         consumer_note=result.notes.get("consumer"),
     )
 

@@ -103,7 +103,8 @@ def manual_rows():
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(("options", "inputs", "figures"), manual_rows()[::4])
+@pytest.mark.sample(every=6)
+@pytest.mark.parametrize(("options", "inputs", "figures"), manual_rows())
 def test_the_figures_of_the_manual_are_current(options, inputs, figures):
     for promote_k, figure in zip((32, 128, 512, "never"), figures, strict=True):
         if figure != "-":

@@ -253,5 +253,5 @@ def test_a_disturbed_final_is_reported():
 def test_each_detour_has_a_line_of_its_own():
     add(FEW, notes={"detours": "A is repacked first: why; B is repacked first: why not"})
     assert re.search(
-        r"Detours +- A is repacked first: why\n +- B is repacked first: why not\n", report().stdout
+        r"Slow paths +- A is repacked first: why\n +- B is repacked first: why not\n", report().stdout
     )

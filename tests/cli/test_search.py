@@ -9,10 +9,10 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from mmatune.codegen.ptx.toolchain import disassemble
 from mmatune.report.console import microseconds
-from mmatune.tune import compiler_pool as compilers
-from mmatune.tune.finals import Finals
+from mmatune.toolchain.tools import disassemble
+from mmatune.tuning import compiler_pool as compilers
+from mmatune.tuning.finals import Finals
 from tests.cli import PLAIN, TINY, mmatune, result_of, words
 
 

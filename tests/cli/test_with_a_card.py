@@ -13,7 +13,7 @@ from mmatune.report.console import console
 from mmatune.report.results import print_result
 from mmatune.runtime.values import Final, Timing
 from mmatune.search.model import predict
-from mmatune.tune.finals import baselines_of
+from mmatune.tuning.finals import baselines_of
 from tests.cli import TINY, mmatune, result_of, spawn, words
 from tests.cli.test_search import query
 from tests.kernels import plan_for

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from mmatune.codegen import generate
-from mmatune.codegen.ptx.toolchain import disassemble
-from mmatune.tune.compiler_pool import build
+from mmatune.toolchain.tools import disassemble
+from mmatune.tuning.compiler_pool import build
 from mmatune.verify.emulator import emulate
 from mmatune.verify.emulator_check import small_launch
 from mmatune.verify.rules import check

@@ -8,10 +8,10 @@ import pytest
 
 from benchmarks.families import CARDS, LAYOUTS, cases, flaw, plans_of
 from mmatune.codegen import generate
-from mmatune.codegen.ptx.toolchain import disassemble
 from mmatune.isa.gpus import GPUS
 from mmatune.isa.instructions import instructions
-from mmatune.tune.compiler_pool import build
+from mmatune.toolchain.tools import disassemble
+from mmatune.tuning.compiler_pool import build
 from mmatune.verify.emulator import emulate
 from mmatune.verify.emulator_check import check_in_emulator, small_launch
 from mmatune.verify.rules import check

@@ -9,9 +9,9 @@ import pytest
 
 from mmatune.bench.cases import random_plans
 from mmatune.codegen import generate
-from mmatune.codegen.ptx.toolchain import disassemble
 from mmatune.isa.gpus import GPUS
-from mmatune.tune.compiler_pool import build
+from mmatune.toolchain.tools import disassemble
+from mmatune.tuning.compiler_pool import build
 from mmatune.verify.compare import random_inputs
 from mmatune.verify.emulator import emulate
 from mmatune.verify.emulator_check import check_in_emulator, small_launch

@@ -9,7 +9,7 @@ from mmatune.bundle import why_outdated
 from mmatune.codegen import generate
 from mmatune.launch import Kernel
 from mmatune.problem import ACTIVATIONS
-from mmatune.tune.compiler_pool import build
+from mmatune.tuning.compiler_pool import build
 from mmatune.verify.emulator import emulate
 from mmatune.verify.emulator_check import check_in_emulator
 from tests.codegen.test_families import run
@@ -60,7 +60,7 @@ def test_padding_is_neither_read_nor_written(settings):
 def test_narrow_copies_spare_a_repacking(k, nbytes):
     wide, narrow = (plan_for(f"{KERNELS['mma']} copy_bytes={each}", f"40x56x{k}") for each in (16, nbytes))
     assert (len(wide.repacked), len(narrow.repacked)) == (2, 0)
-    assert f"{nbytes} B" in narrow.detours[0]
+    assert f"{nbytes} B" in narrow.slow_paths[0]
     run(narrow)
 
 
@@ -76,7 +76,7 @@ def test_a_slow_path_gives_its_reason_and_is_right(shape, options, reason):
     plan = plan_for(
         f"instr=64x32x{32 if options else 16} tile=64x32x128 warps=4x1 stages=2", shape, **options
     )
-    assert all(word in plan.detours[0] for word in reason)
+    assert all(word in plan.slow_paths[0] for word in reason)
     assert check_in_emulator(plan, generate(plan)).ok
 
 
@@ -140,8 +140,8 @@ def test_sums_too_large_for_the_output_are_still_checked():
 
 def test_an_emulated_instruction_is_a_slow_path():
     settings = "family=mma instr=16x8x64 tile=16x8x64 warps=1x1 swizzle=32 stages=2"
-    assert plan_for(settings, dtype="s4", gpu="a100").detours == []
-    assert "emulates" in plan_for(settings, dtype="s4").detours[0]
+    assert plan_for(settings, dtype="s4", gpu="a100").slow_paths == []
+    assert "emulates" in plan_for(settings, dtype="s4").slow_paths[0]
 
 
 @pytest.mark.parametrize(("k", "pdl", "stale"), [(65, False, False), (64, True, True)], ids=["repack", "pdl"])

@@ -1,9 +1,9 @@
 import pytest
 
 from mmatune.codegen import generate
-from mmatune.codegen.ptx import toolchain
-from mmatune.codegen.ptx.ptxas import assemble, cache_folder
 from mmatune.errors import ToolError
+from mmatune.toolchain import tools as toolchain
+from mmatune.toolchain.ptxas import assemble, cache_folder
 from tests.kernels import plan_for
 
 

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from mmatune.arithmetic import ceil_div, round_up
-from mmatune.codegen.ptx.ptxas import assemble
-from mmatune.codegen.ptx.toolchain import disassemble
 from mmatune.codegen.repack.entry import entry_for, repack_entry
 from mmatune.isa.gpus import GPUS
 from mmatune.plan.repack import repack_jobs, repack_launch
 from mmatune.plan.sources import in_place, source
 from mmatune.problem import parse_problem
+from mmatune.toolchain.ptxas import assemble
+from mmatune.toolchain.tools import disassemble
 from mmatune.verify.emulator import GlobalMemory, parse, run
 from tests.kernels import plan_for
 

@@ -5,9 +5,9 @@ import pytest
 from msgspec.structs import asdict
 
 from mmatune.codegen import generate
-from mmatune.codegen.ptx.toolchain import disassemble
 from mmatune.config import DEFAULTS, KNOBS, format_pins, parse_pins
-from mmatune.tune.compiler_pool import build
+from mmatune.toolchain.tools import disassemble
+from mmatune.tuning.compiler_pool import build
 from mmatune.verify.accuracy import Summation
 from mmatune.verify.compare import random_inputs
 from mmatune.verify.emulator import emulate

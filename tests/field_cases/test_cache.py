@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from mmatune.codegen import generate
-from mmatune.codegen.ptx import cache, ptxas
-from mmatune.codegen.ptx.ptxas import assemble, cache_folder, run_ptxas
-from mmatune.codegen.ptx.toolchain import disassemble
 from mmatune.errors import InputError, StorageError, ToolError
+from mmatune.toolchain import cache, ptxas
+from mmatune.toolchain.ptxas import assemble, cache_folder, run_ptxas
+from mmatune.toolchain.tools import disassemble
 from tests.field_cases.mishaps import fill, in_child, obey_permissions, small_disk
 from tests.kernels import plan_for
 

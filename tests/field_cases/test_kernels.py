@@ -122,5 +122,5 @@ def test_a_lost_step_fails_on_inputs_of_one_sign(dtype, acc, instr_k):
 )
 def test_unaligned_strides_take_a_slower_path(settings, shape, options):
     plan = plan_for(settings, shape, **options)
-    assert plan.repacked and plan.detours
+    assert plan.repacked and plan.slow_paths
     passes(plan)

@@ -17,9 +17,9 @@ from mmatune.export import Export, write_export
 from mmatune.export import exporter as exports
 from mmatune.files import Kind, Output
 from mmatune.store import selection as stored
-from mmatune.tune import single
+from mmatune.tuning import single
 from tests.cli import TINY, mmatune
-from tests.loaded.bundles import edit, released_bundle, without_digests
+from tests.serve.bundles import edit, released_bundle, without_digests
 from tests.store.test_released_formats import VERSION_1, VERSION_2
 
 NAMES = {

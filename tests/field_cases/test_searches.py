@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from mmatune.codegen.ptx.ptxas import cache_folder
-from mmatune.tune import finals
-from mmatune.tune.evaluators import NoCard
+from mmatune.toolchain.ptxas import cache_folder
+from mmatune.tuning import finals
+from mmatune.tuning.evaluators import NoCard
 from tests.cli import TINY, mmatune, result_of
 from tests.cli.test_search import query
 from tests.field_cases.mishaps import Child, die, die_at_call, fill, in_child, obey_permissions, small_disk

@@ -18,11 +18,11 @@ from mmatune.config import DEFAULTS, format_pins
 from mmatune.errors import NoAnswerError
 from mmatune.report.unfinished import command
 from mmatune.store import Store
-from mmatune.tune import compiler_pool as compilers
-from mmatune.tune.evaluators import NoCard
-from mmatune.tune.finals import Finals
-from mmatune.tune.request import SearchRequest
-from mmatune.tune.tuner import Tuner
+from mmatune.tuning import compiler_pool as compilers
+from mmatune.tuning.evaluators import NoCard
+from mmatune.tuning.finals import Finals
+from mmatune.tuning.request import SearchRequest
+from mmatune.tuning.tuner import Tuner
 from tests.cli import mmatune, words
 from tests.field_cases.mishaps import die_at_call, in_child
 from tests.store.test_database import execute

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from mmatune.codegen.ptx.ptxas import run_ptxas
-from mmatune.codegen.ptx.toolchain import disassemble
 from mmatune.isa.instructions import ARCHS, FAMILIES, instructions, shapes
+from mmatune.toolchain.ptxas import run_ptxas
+from mmatune.toolchain.tools import disassemble
 from tests.isa.one_instruction import kernel
 from tests.shared_data import SHARED, needs_shared
 

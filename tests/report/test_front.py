@@ -7,7 +7,7 @@ from rich.console import Console
 from mmatune.records import OVERFLOW, Counts, FrontPoint, Result, Target
 from mmatune.report.front import print_front
 from mmatune.report.plot import Mark, plot
-from mmatune.tune.front import pareto
+from mmatune.tuning.front import pareto
 from tests.kernels import plan_for
 
 PLAN = plan_for()

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from mmatune.codegen.ptx.ptxas import assemble
 from mmatune.launch import Kernel, Param
+from mmatune.toolchain.ptxas import assemble
 
 IDLE = ""
 STRAY_STORE = "mov.u64 %address, 256; mov.u32 %word, 1; st.global.u32 [%address], %word;"

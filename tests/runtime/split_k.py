@@ -1,8 +1,8 @@
 """A tiny split-K GEMM that reduces through a workspace, and ways of getting that wrong."""
 
-from mmatune.codegen.ptx.ptxas import assemble
 from mmatune.launch import Kernel, Launch, Param
 from mmatune.problem import parse_problem
+from mmatune.toolchain.ptxas import assemble
 
 M, N, K = 2, 4, 8
 

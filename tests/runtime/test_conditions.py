@@ -7,8 +7,8 @@ import pytest
 
 from mmatune.records import Trial
 from mmatune.runtime import monitor, nvml
-from mmatune.runtime.values import SPOILED, Condition, Device
-from mmatune.tune.conditions import Conditions, disturbances
+from mmatune.runtime.values import Condition, Device
+from mmatune.tuning.conditions import Conditions, disturbances
 
 DEVICE = Device("H100", "sm_90a", 132, 232_448, 2**25, 2**36, 1980, 3e12, "580.0")
 
@@ -22,7 +22,7 @@ def test_workers_of_mmatune_are_no_strangers_whatever_their_pids(open_card, kern
 def test_a_stranger_and_heat_spoil_a_final(open_card, kernels):
     card = open_card(pids="renumbered", strangers=1, clock_reasons=0x48, clocks_mhz=[1200])
     note = card.final(kernels[:1]).notes["disturbed"]
-    assert note.startswith(SPOILED)
+    assert "final" in note
     assert "thermal" in note and "1200 of 1980 MHz" in note
     assert "process" in note
 

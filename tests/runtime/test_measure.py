@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from mmatune.arithmetic import ceil_div
-from mmatune.codegen.ptx.ptxas import assemble
 from mmatune.errors import InputError
 from mmatune.launch import Kernel, parse_launch
 from mmatune.runtime.footprint import NoRoomError
 from mmatune.runtime.values import Timing
+from mmatune.toolchain.ptxas import assemble
 from mmatune.verify.compare import random_inputs
 from tests.kernels import kernel_for, plan_for
 from tests.runtime.broken import HANG, IDLE, STRAY_STORE, with_body

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from mmatune.tune.finals import baselines_of
+from mmatune.tuning.finals import baselines_of
 from tests.cli import TINY, spawn, words
 from tests.runtime.split_k import WAIT_FOR_THE_LAST_LAUNCH, split_k
 

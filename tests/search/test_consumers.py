@@ -15,11 +15,11 @@ from mmatune.search.model import predicted_us
 from mmatune.search.model import triton as model
 from mmatune.search.model.formula import evaluate
 from mmatune.search.proposer import Proposer
-from mmatune.tune.cost_model import CostModel
-from mmatune.tune.evaluators import Context, NoCard
-from mmatune.tune.job import Budget
-from mmatune.tune.request import SearchRequest
-from mmatune.tune.search import explore
+from mmatune.tuning.cost_model import CostModel
+from mmatune.tuning.evaluators import Context, NoCard
+from mmatune.tuning.job import Budget
+from mmatune.tuning.request import SearchRequest
+from mmatune.tuning.search import explore
 
 
 def request(consumer, shape="1024x768x2048", dtype="bf16", gpu="h100", pins=(), max_error=1e-2, **options):

@@ -12,10 +12,10 @@ from mmatune.isa.gpus import GPUS
 from mmatune.problem import parse_problem
 from mmatune.records import Trial
 from mmatune.runtime.values import Timing
-from mmatune.tune.cost_model import CostModel
-from mmatune.tune.error_sweep import more_accurate_configs
-from mmatune.tune.ranking import Finalist, ranked
-from mmatune.tune.request import SearchRequest
+from mmatune.tuning.cost_model import CostModel
+from mmatune.tuning.error_sweep import more_accurate_configs
+from mmatune.tuning.ranking import Finalist, ranked
+from mmatune.tuning.request import SearchRequest
 from mmatune.verify.accuracy import Summation, relative_error
 from tests.cli import mmatune, result_of, words
 from tests.kernels import plan_for

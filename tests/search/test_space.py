@@ -10,7 +10,7 @@ from mmatune.search.guesses import best_guesses, opening
 from mmatune.search.model import predict
 from mmatune.search.nearest import nearest_legal, with_implied
 from mmatune.search.space import Space
-from mmatune.tune.compiler_pool import build
+from mmatune.tuning.compiler_pool import build
 from mmatune.verify.rules import check
 
 PROBLEM, GPU = parse_problem("4096x4096x4096"), GPUS["h100"]

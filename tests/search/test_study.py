@@ -3,8 +3,8 @@
 from mmatune.config import DEFAULTS, format_pins
 from mmatune.records import Trial
 from mmatune.search.proposer import Proposer
-from mmatune.tune.job import Budget
-from mmatune.tune.search import explore
+from mmatune.tuning.job import Budget
+from mmatune.tuning.search import explore
 from tests.search.test_space import space_for
 
 

@@ -9,7 +9,7 @@ from mmatune.errors import NoAnswerError
 from mmatune.isa.gpus import GPUS
 from mmatune.problem import parse_problem
 from mmatune.search.tolerance import tolerate
-from mmatune.tune.request import SearchRequest
+from mmatune.tuning.request import SearchRequest
 from tests.search.test_families import space_for, values
 
 

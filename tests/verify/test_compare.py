@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from mmatune.errors import InputError
 from mmatune.isa.types import TYPES
 from mmatune.problem import ACTIVATIONS, Activation, parse_problem
-from mmatune.verify.compare import Reference, compare, random_inputs
+from mmatune.verify.compare import Reference, random_inputs
 from mmatune.verify.numerics import dot
 from mmatune.verify.operands import random_operands
 from mmatune.verify.summation import Summation
@@ -32,18 +32,18 @@ def tensor_core_product(problem, a, b, arch="sm_90a", family="wgmma"):
 def test_the_cards_arithmetic_passes_and_a_dropped_step_fails(dtype, acc, arch, family, distribution):
     problem = parse_problem("24x24x512", dtype, acc=acc, out_dtype=acc)
     a, b = random_inputs(problem, 0, distribution)
-    assert compare(tensor_core_product(problem, a, b, arch, family), a, b, problem).ok
+    assert Reference(a, b, problem).compare(tensor_core_product(problem, a, b, arch, family)).ok
     short = tensor_core_product(problem, a[:, 64:], b[64:], arch, family)
-    assert not compare(short, a, b, problem).ok
+    assert not Reference(a, b, problem).compare(short).ok
 
 
 @pytest.mark.sweep
 def test_a_long_sum_passes_in_either_order_but_not_without_one_tile():
     problem = parse_problem("16x16x32768", "f16")
     a, b = random_inputs(problem, 1)
-    assert compare(tensor_core_product(problem, a, b), a, b, problem).ok
-    assert compare(tensor_core_product(problem, a[:, ::-1], b[::-1]), a, b, problem).ok
-    assert not compare(tensor_core_product(problem, a[:, 64:], b[64:]), a, b, problem).ok
+    assert Reference(a, b, problem).compare(tensor_core_product(problem, a, b)).ok
+    assert Reference(a, b, problem).compare(tensor_core_product(problem, a[:, ::-1], b[::-1])).ok
+    assert not Reference(a, b, problem).compare(tensor_core_product(problem, a[:, 64:], b[64:])).ok
 
 
 @pytest.mark.parametrize("spoil", [lambda x: x * 1.02, lambda x: np.nan, lambda x: np.inf])
@@ -52,7 +52,7 @@ def test_one_wrong_element_fails_and_is_named(spoil):
     a, b = random_inputs(problem, 2)
     got = tensor_core_product(problem, a, b)
     got[3, 5] = spoil(float(got[3, 5]))
-    result = compare(got, a, b, problem)
+    result = Reference(a, b, problem).compare(got)
     assert not result.ok
     assert "1 of 256" in result.detail
     assert "[3, 5]" in result.detail
@@ -63,9 +63,9 @@ def test_a_small_error_in_every_fp8_element_fails():
     problem = parse_problem("24x24x32768", "e4m3")
     a, b = random_inputs(problem, 1)
     right = tensor_core_product(problem, a, b)
-    assert compare(right, a, b, problem).ok
-    assert not compare(tensor_core_product(problem, a[:, 128:], b[128:]), a, b, problem).ok
-    assert not compare(TYPES["bf16"].encode(right.astype(np.float64) * 0.94), a, b, problem).ok
+    assert Reference(a, b, problem).compare(right).ok
+    assert not Reference(a, b, problem).compare(tensor_core_product(problem, a[:, 128:], b[128:])).ok
+    assert not Reference(a, b, problem).compare(TYPES["bf16"].encode(right.astype(np.float64) * 0.94)).ok
 
 
 def test_inputs_lie_in_memory_as_the_layout_says():
@@ -152,14 +152,14 @@ def test_a_and_b_alone_do_not_judge_a_result_with_a_bias():
 def test_a_long_sum_in_f16_fails_without_one_step():
     problem = parse_problem("16x16x16384", "f16", acc="f16")
     a, b = random_inputs(problem, 0)
-    assert compare(tensor_core_product(problem, a, b), a, b, problem).ok
-    assert not compare(tensor_core_product(problem, a[:, 32:], b[32:]), a, b, problem).ok
+    assert Reference(a, b, problem).compare(tensor_core_product(problem, a, b)).ok
+    assert not Reference(a, b, problem).compare(tensor_core_product(problem, a[:, 32:], b[32:])).ok
 
 
 @pytest.mark.parametrize(("value", "ok"), [(np.nan, False), (np.inf, False), (-np.inf, True)])
 def test_relu_of_a_sum_that_is_not_finite_is_checked_only_if_it_is_zero(value, ok):
     problem, a, b = parse_problem("1x1x2", relu=True, alpha=2), np.array([[value, 1]]), np.ones((2, 1))
-    verdicts = [compare(np.array([[got]]), a, b, problem).ok for got in (0.0, 1.0, np.inf, np.nan)]
+    verdicts = [Reference(a, b, problem).compare(np.array([[got]])).ok for got in (0.0, 1.0, np.inf, np.nan)]
     assert verdicts == [ok, False, False, False]
 
 
@@ -187,6 +187,6 @@ def test_the_norm_of_fp8_errors_allows_for_the_activations_own(dipping, distribu
     problem = parse_problem(f"16x16x{k}", "e4m3", out_dtype="f32", alpha=2**-4, activation=dipping.name)
     a, b = random_inputs(problem, 0, distribution)
     sums = problem.alpha * tensor_core_product(problem, a, b).astype(np.float64)
-    assert compare(silu(sums) + share * dipping.error * np.abs(sums), a, b, problem).ok
-    assert not compare(np.maximum(sums, 0), a, b, problem).ok
-    assert not compare(silu(sums) * 0.96, a, b, problem).ok
+    assert Reference(a, b, problem).compare(silu(sums) + share * dipping.error * np.abs(sums)).ok
+    assert not Reference(a, b, problem).compare(np.maximum(sums, 0)).ok
+    assert not Reference(a, b, problem).compare(silu(sums) * 0.96).ok

@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import asdict
 
 from mmatune.codegen import generate
-from mmatune.codegen.ptx.ptxas import assemble
 from mmatune.config import Config, parse_pins
+from mmatune.toolchain.ptxas import assemble
 from mmatune.verify.assembly import read_report
 from mmatune.verify.rules import RULES, check
 from tests.kernels import plan_for

@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from mmatune.codegen.ptx.toolchain import disassemble
 from mmatune.errors import ToolError
 from mmatune.search.model import predict
 from mmatune.search.model.families.warp import step_instructions
 from mmatune.search.model.families.wgmma_loop import step_counts
+from mmatune.toolchain.tools import disassemble
 from mmatune.verify.sass import MainLoop, main_loop
 from tests.kernels import kernel_for, plan_for
 from tests.search.test_warp_model import legal

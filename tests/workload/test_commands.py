@@ -17,9 +17,9 @@ from mmatune.cli.interrupts import Interrupts
 from mmatune.config import DEFAULTS, format_pins
 from mmatune.errors import NoAnswerError, ToolError
 from mmatune.records import to_json
-from mmatune.tune import runner
-from mmatune.tune.search import run_search
-from mmatune.tune.tuner import Tuner
+from mmatune.tuning import runner
+from mmatune.tuning.search import run_search
+from mmatune.tuning.tuner import Tuner
 from mmatune.verify import accuracy
 from mmatune.workload.stored import latest_workload
 from tests.cli import mmatune, words

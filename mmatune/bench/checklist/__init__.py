@@ -38,7 +38,7 @@ from mmatune.problem import Problem
 from mmatune.records import to_json
 from mmatune.runtime.doctor import examine
 from mmatune.runtime.machine import Machine, generator_digest
-from mmatune.tune.tuner import Tuner
+from mmatune.tuning.tuner import Tuner
 
 # Shares of the time.
 STEPS = {

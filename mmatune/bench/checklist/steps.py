@@ -26,12 +26,12 @@ from mmatune.problem import Problem, parse_problem
 from mmatune.records import to_json
 from mmatune.runtime.baselines.peers import peers, refusal
 from mmatune.runtime.values import Failure
-from mmatune.tune.job import Budget
-from mmatune.tune.request import SearchRequest
-from mmatune.tune.tuner import Tuner
+from mmatune.tuning.job import Budget
+from mmatune.tuning.request import SearchRequest
+from mmatune.tuning.tuner import Tuner
 from mmatune.verify.accuracy import INPUTS
 from mmatune.verify.emulator_check import small_launch
-from mmatune.verify.rules import families
+from mmatune.verify.rules import able_families
 
 _FIRST = (("4096x4096x4096", "bf16"), ("4096x4096x4096", "e4m3"))
 _RIGHT_CASES = 128
@@ -104,7 +104,7 @@ class Steps:
         if self._gpu.arch == "sm_90a":
             drawn = (replace(plan, problem=small_launch(plan).problem) for plan in random_plans(self._gpu))
         else:
-            best = families(parse_problem("1x1x1"), self._gpu.arch)[0]
+            best = able_families(parse_problem("1x1x1"), self._gpu.arch)[0]
             drawn = (plan for plan in varied_plans(self._gpu, seed=1) if plan.config.family == best)
         plans = list(islice(drawn, _RIGHT_CASES))
         for index, plan in enumerate(plans):
@@ -113,7 +113,7 @@ class Steps:
             if index in _SANITIZED_CASES and shutil.which("compute-sanitizer"):
                 yield Item(plan.problem, "compute-sanitizer", plan, sanitized)
 
-    def families(self) -> Iterator[Item]:
+    def able_families(self) -> Iterator[Item]:
         """Every family with each of its types, through the layouts and the epilogues."""
         for plan in islice(varied_plans(self._gpu), _ROUNDS * len(kinds_of_product(self._gpu))):
             yield Item(plan.problem, "whole grid", plan, partial(self._compared, plan, None))

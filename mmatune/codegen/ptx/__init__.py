@@ -1,1 +1,1 @@
-"""PTX itself: the builder, instructions that take some spelling, and ptxas with its cache."""
+"""PTX itself: the builder, and the instructions that take some spelling."""

@@ -13,8 +13,8 @@ from mmatune.config import KNOBS, Config, Pins
 from mmatune.errors import InputError
 from mmatune.export.cutlass.nearest import expressible, nearest, pins
 from mmatune.export.cutlass.sm80 import LEAST_STAGES
+from mmatune.isa.families.wgmma import WGMMA_M
 from mmatune.isa.gpus import Gpu
-from mmatune.isa.instructions import WGMMA_M
 from mmatune.plan import Plan, WarpPlan
 from mmatune.problem import Problem
 from mmatune.search.limits import CompilerLimits

@@ -5,7 +5,8 @@ from math import gcd
 from mmatune.arithmetic import round_up
 from mmatune.config import Config
 from mmatune.export.cutlass.draft import VECTOR_BYTES, Draft, alignment_bytes, power_below
-from mmatune.isa.instructions import WARPGROUP, WGMMA_K_BYTES, WGMMA_M, shapes
+from mmatune.isa.families.wgmma import WARPGROUP, WGMMA_K_BYTES, WGMMA_M
+from mmatune.isa.instructions import shapes
 from mmatune.isa.smem import ATOM_ROWS, MAX_BOX
 from mmatune.isa.types import FP8, TYPES
 from mmatune.problem import SCALE_BLOCK, Problem

@@ -6,7 +6,8 @@ compare all of it with the compiler's own output.
 
 from typing import NamedTuple
 
-from mmatune.isa.instructions import WARP, WARPGROUP_WARPS, WGMMA_K_BYTES, WGMMA_M, arch_version
+from mmatune.isa.families.wgmma import WARPGROUP_WARPS, WGMMA_K_BYTES, WGMMA_M
+from mmatune.isa.instructions import WARP, arch_version
 from mmatune.isa.types import FP8, TYPES
 from mmatune.problem import Problem
 

@@ -9,8 +9,9 @@ from mmatune.config import DEFAULTS, KNOBS, Config, format_pins
 from mmatune.export.accuracy import ErrorBudget
 from mmatune.export.triton.layouts import Derived, TritonConfig, derive, least_block
 from mmatune.export.triton.summation import promotes, promotion_rule, summation
+from mmatune.isa.families.wgmma import WARPGROUP_WARPS, WGMMA_K_BYTES, WGMMA_M
 from mmatune.isa.gpus import MAX_REGISTERS, REGISTERS_PER_SM
-from mmatune.isa.instructions import WARP, WARPGROUP_WARPS, WGMMA_K_BYTES, WGMMA_M
+from mmatune.isa.instructions import WARP
 from mmatune.isa.types import TYPES
 from mmatune.problem import SCALE_BLOCK, Problem
 from mmatune.verify.accuracy import Summation

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from mmatune.isa.families.family import FP8, HALVES, INT8, TF32, Family, Mma, rows
 
 WARPGROUP_WARPS = 4
+WARPGROUP = 128  # threads
 WGMMA_M = 64
 WGMMA_K_BYTES = 32
 

@@ -22,7 +22,6 @@ __all__ = [
     "Rule",
     "able_families",
     "check",
-    "families",
     "joined",
     "named",
     "output_types",
@@ -33,7 +32,6 @@ _OF_FAMILIES = (each for rules in declared_in(f"{__name__}.families", "RULES").v
 RULES: list[Rule] = sorted(
     [*problems.RULES, *common.RULES, *dict.fromkeys(_OF_FAMILIES)], key=lambda each: each.level
 )
-families = able_families
 
 
 def named(*names: str) -> list[Rule]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from mmatune.problem import Problem
-from mmatune.verify.compare import Comparison, Computed, Reference
+from mmatune.verify.compare import Comparison, Computed, Reference, compare_batch
 from mmatune.verify.emulator.storage.memory import PAGE, Allocation, Array
 from mmatune.verify.operands import from_memory
 
@@ -22,25 +22,18 @@ def _within(problem: Problem, batch: int) -> str:
 
 
 def compare_all(c: Allocation, problem: Problem, inputs: Inputs, drawn: bool) -> tuple[Comparison, int]:
-    """The error of a batch is that of its worst product."""
     output = read_output(c, problem)
     defined = c.defined[: c.nbytes].reshape(problem.batch, problem.m, -1, output.itemsize)
     written = defined[:, :, : problem.n].all(axis=3)
     count = int(np.count_nonzero(written))
-    results = [
-        Reference.of(problem, inputs, batch).compare(got, drawn=drawn) for batch, got in enumerate(output)
-    ]
-    worst = float(np.max([result.rel_error for result in results]))
+    whole = compare_batch(problem, inputs, output, drawn=drawn)
     if count < written.size:
         batch, row, column = map(int, np.unravel_index(np.argmin(written), written.shape))
         missing = f"{written.size - count} of {written.size} elements were never written"
         return Comparison(
-            False, worst, f"{missing}, the first {_within(problem, batch)}at [{row}, {column}]"
+            False, whole.rel_error, f"{missing}, the first {_within(problem, batch)}at [{row}, {column}]"
         ), count
-    for batch, result in enumerate(results):
-        if not result.ok:
-            return Comparison(False, worst, _within(problem, batch) + result.detail), count
-    return Comparison(True, worst, f"all {count} elements match float64"), count
+    return whole, count
 
 
 def compare_written(c: Allocation, problem: Problem, inputs: Inputs, drawn: bool) -> tuple[Comparison, int]:

@@ -1,0 +1,1 @@
+"""ptxas and nvdisasm, and the cache of cubins."""

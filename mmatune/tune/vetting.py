@@ -1,3 +1,0 @@
-from mmatune.tune.validation import validate_rows as vet
-
-__all__ = ["vet"]

@@ -1,0 +1,1 @@
+"""Runs searches: the loop, its evaluators and events, the finals, and resuming."""

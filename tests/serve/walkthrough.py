@@ -1,0 +1,22 @@
+"""The walkthrough's Python, in the folder that its commands filled. tests/test_walkthrough.py runs this."""
+
+import os
+
+import torch
+import triton
+
+from tests.serve.torch_calls import context, posing
+from tests.test_walkthrough import blocks
+
+__all__ = ["context", "posing"]
+
+
+def test_the_python_blocks(posing, monkeypatch):
+    monkeypatch.chdir(os.environ["WALKTHROUGH"])
+    monkeypatch.syspath_prepend(os.environ["WALKTHROUGH"])
+    monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor: tensor)
+    names = {}
+    for block in blocks("python"):
+        exec(block, names)
+    assert posing.calls == 1
+    assert len(names["shortlist"]) > 1 and all(isinstance(each, triton.Config) for each in names["shortlist"])
