@@ -113,7 +113,7 @@ class Steps:
             if index in _SANITIZED_CASES and shutil.which("compute-sanitizer"):
                 yield Item(plan.problem, "compute-sanitizer", plan, sanitized)
 
-    def able_families(self) -> Iterator[Item]:
+    def families(self) -> Iterator[Item]:
         """Every family with each of its types, through the layouts and the epilogues."""
         for plan in islice(varied_plans(self._gpu), _ROUNDS * len(kinds_of_product(self._gpu))):
             yield Item(plan.problem, "whole grid", plan, partial(self._compared, plan, None))
