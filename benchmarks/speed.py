@@ -41,8 +41,7 @@ def candidates() -> bool:
             f"{name} a candidate: median {statistics.median(times) * 1e3:.1f} ms, most {max(times) * 1e3:.0f} ms"
         )
     with CompilerPool() as compilers:
-        for plan in plans:
-            compilers.order(plan)
+        compilers.order(*plans)
         elapsed = seconds(lambda: [compilers.collect(plan) for plan in plans])
     print(f"both, on {os.cpu_count()} cores: {len(plans) / elapsed:.1f} candidates a second")
     return all(ours < theirs for ours, theirs in zip(generating, assembling, strict=True))

@@ -40,6 +40,7 @@ else:
 
 _P = ParamSpec("_P")
 _PROBLEM_OPTIONS = [each.name for each in fields(ProblemOptions) if each.kw_only]
+_PositiveNumber = Annotated[float, Meta(gt=0, le=sys.float_info.max, description="a positive number")]
 _IN_WORDS = {bool: "True or False", int: "a whole number", float: "a number", str: "a name"}
 
 
@@ -63,9 +64,7 @@ class _Arguments(ProblemOptions, _Shape):
         str | Mapping[str, object] | None, Meta(description='as in "stages=4 tile=128x256x64", or a dict')
     ] = None
     trials: Annotated[int, Meta(gt=0, description="a positive whole number")] | None = None
-    seconds: Annotated[float, Meta(gt=0, le=sys.float_info.max, description="a positive number")] | None = (
-        None
-    )
+    seconds: _PositiveNumber | None = None
     max_error: float | None = None
     inputs: Annotated[
         str | tuple[PathName, PathName] | None,

@@ -1,4 +1,4 @@
-"""Winners beside their peers, timed unresumed in one interleaved run, and how they score against the goals."""
+"""Winners beside their peers, timed again in one interleaved run, and how they score against the goals."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -118,9 +118,8 @@ def bench(
         disturbed="final" if final.spoiled else result.disturbed,
         notes=result.notes | final.notes | {"date": f"{datetime.now(UTC):%Y-%m-%d}"},
     )
-    return BenchResult(
-        **asdict(result), search_s=search_s, roofline_us=roofline_us(request.problem, request.gpu)
-    )
+    floor_us = roofline_us(request.problem, request.gpu)
+    return BenchResult(**asdict(result), search_s=search_s, roofline_us=floor_us)
 
 
 def bench_each(tuner: Tuner, problems: Sequence[Problem], budget: Budget) -> Iterator[Scorecard]:
@@ -137,11 +136,9 @@ def bench_each(tuner: Tuner, problems: Sequence[Problem], budget: Budget) -> Ite
 
 def why_it_failed(error: Exception) -> str:
     """For the record of one item. Even a bug of ours should not waste the card's time for the others."""
-    return (
-        str(error)
-        if isinstance(error, MmatuneError)
-        else f"a bug in mmatune: {type(error).__name__}: {error}"
-    )
+    if isinstance(error, MmatuneError):
+        return str(error)
+    return f"a bug in mmatune: {type(error).__name__}: {error}"
 
 
 def score(shapes: int, results: Sequence[BenchResult], failures: Sequence[FailedShape] = ()) -> Scorecard:

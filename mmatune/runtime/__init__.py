@@ -1,3 +1,1 @@
 """Runs and times kernels on a GPU."""
-
-__all__: list[str] = []

@@ -5,18 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmatune.arithmetic import ceil_div
 from mmatune.problem import Problem, TensorSpec
 from mmatune.runtime import driver
 from mmatune.runtime.driver import CudaError, Stream
-from mmatune.runtime.footprint import (
-    OUTPUT,
-    NoRoomError,
-    guard_bytes,
-    require_room,
-    slot_bytes,
-    touched_bytes,
-)
+from mmatune.runtime.footprint import OUTPUT, NoRoomError, guard_bytes, require_room, slots_to_evict
 
 # Each slot needs its own tensor maps and a node in the graph, which cost host time for every candidate.
 MAX_SLOTS = 256
@@ -32,11 +24,6 @@ class Slot:
 
     def __getitem__(self, name: str) -> int:
         return self.addresses[name]
-
-
-def slots_to_evict(problem: Problem, l2_bytes: int) -> int:
-    """How many slots put twice the size of L2 between two uses of any one of them."""
-    return 1 + ceil_div(2 * l2_bytes, touched_bytes(problem))
 
 
 def poison_byte(output: TensorSpec) -> int:
@@ -74,7 +61,7 @@ class Buffers:
             if error.name != "CUDA_ERROR_OUT_OF_MEMORY":
                 raise
             self.free()
-            needed = count * slot_bytes(problem) + self.flush_bytes
+            needed = count * (problem.total_bytes + 2 * self._guard) + self.flush_bytes
             raise NoRoomError(f"{problem} needs {needed:,} bytes of GPU memory, and they ran out") from None
 
     def _allocate(self, nbytes: int, guard: int = 0) -> int:

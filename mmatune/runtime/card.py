@@ -117,8 +117,8 @@ class Card:
         finished, notes = answer
         results |= finished
         timings = [results[index] for index in range(len(kernels))]
-        theirs, spoiled = {name: results[name] for name in baselines}, any(each.spoils for each in conditions)
-        return Final(timings, theirs, notes | notes_of(conditions), spoiled)
+        theirs = {name: results[name] for name in baselines}
+        return Final(timings, theirs, notes | notes_of(conditions), any(each.spoils for each in conditions))
 
     def run(self, kernel: Kernel, a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any] | Failure:
         """Launch once on A (MxK) and B (KxN), given in their storage types, and return C (MxN)."""
@@ -158,11 +158,9 @@ class Card:
         return outcome
 
     def _compared(self, kernel: Kernel, operands: Operands) -> Comparison | Failure:
-        problem = kernel.launch.problem
-        output = self.run_on(kernel, operands)
-        if isinstance(output, Failure):
+        if isinstance(output := self.run_on(kernel, operands), Failure):
             return output
-        return compare_batch(problem, operands, output, drawn=True)
+        return compare_batch(kernel.launch.problem, operands, output, drawn=True)
 
     def _require_features(self, kernel: Kernel) -> None:
         launch, device = kernel.launch, self.device
@@ -230,8 +228,8 @@ class _Worker(Child):
             return Lost(status.who, Failure("fault", self.last_words()))
         if status.who is None:
             raise ToolError(f"the GPU worker was silent for {_SETUP_LIMIT_S} s while setting up")
-        if not status.running:
-            return Lost(status.who, Failure("timeout", f"not ready to run after {_SETUP_LIMIT_S} s"))
-        return Lost(
-            status.who, Failure("timeout", f"still running after {time_limit_s:g} s {status.running}")
-        )
+        if status.running:
+            detail = f"still running after {time_limit_s:g} s {status.running}"
+        else:
+            detail = f"not ready to run after {_SETUP_LIMIT_S} s"
+        return Lost(status.who, Failure("timeout", detail))

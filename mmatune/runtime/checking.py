@@ -1,7 +1,6 @@
 """An entry's result is checked before it is timed, and again after. A failed check raises `WrongResultError`."""
 
 from collections.abc import Mapping
-from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from mmatune.runtime.card_lock import locked
 from mmatune.runtime.dataset import Dataset, misplaced
 from mmatune.runtime.harness import Entry, Harness, WrongResultError
 from mmatune.runtime.problem_data import ProblemData
-from mmatune.runtime.runnable import LoadedKernel
 from mmatune.runtime.values import Failure
 from mmatune.verify.operands import to_memory
 from mmatune.verify.probes import ON_A_PROBE
@@ -54,7 +52,7 @@ def run(harness: Harness, kernel: Kernel, operands: Mapping[str, NDArray[Any]]) 
         for name in problem.inputs:
             stream.upload(slot[name], to_memory(problem, name, operands[name]))
         with entry.blamed():
-            entry.runnable = entry.cleanup.enter_context(closing(LoadedKernel(kernel, stream)))
+            entry.load(kernel)
             _launch_once(entry, buffers, slot)
             stream.download(padded, slot[output.name])
             if flaw := _guard_damage(entry, buffers, slot) or misplaced(output, padded):

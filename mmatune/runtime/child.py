@@ -24,6 +24,7 @@ class Child:
 
     def __init__(self, module: str, title: str) -> None:
         self._title = title
+        python_path = os.pathsep.join(str(path or ".") for path in sys.path)
         ours, theirs = socket.socketpair()
         try:
             self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
@@ -33,9 +34,7 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
-                env=os.environ
-                | ONE_THREAD
-                | {"PYTHONPATH": os.pathsep.join(str(path or ".") for path in sys.path)},
+                env=os.environ | ONE_THREAD | {"PYTHONPATH": python_path},
                 start_new_session=True,  # out of reach of the terminal's Ctrl-C
             )
         except OSError as error:

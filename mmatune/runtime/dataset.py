@@ -26,8 +26,8 @@ class Dataset:
     def __init__(
         self, problem: Problem, operands: Operands, stream: driver.Stream, utilities: Utilities
     ) -> None:
-        self._problem, self._pattern = problem, (pattern := pattern_of(problem))
-        self._stream, self._utilities = stream, utilities
+        self._problem, self._stream, self._utilities = problem, stream, utilities
+        self._pattern = pattern = pattern_of(problem)
         references = [Reference.of(pattern, operands, product) for product in range(pattern.batch)]
         self._exact = np.stack([each.exact for each in references])
         ends = np.stack([np.stack([each.low, each.high], axis=-1) for each in references])
@@ -55,9 +55,8 @@ class Dataset:
         output, address = self._problem.tensor(OUTPUT), slot[OUTPUT]
         dtype, (rows, columns) = output.dtype, output.stored_shape
         how = _repetition(output, self._pattern.tensor(OUTPUT), dtype.size, poison_byte(output))
-        count, first = self._utilities.compare(
-            address, self._addresses["bounds"], how, is_float=dtype.is_float
-        )
+        bounds = self._addresses["bounds"]
+        count, first = self._utilities.compare(address, bounds, how, is_float=dtype.is_float)
         if not count:
             return None
         got = np.empty(1, dtype.storage)

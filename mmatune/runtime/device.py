@@ -114,8 +114,7 @@ def _describe_driver(cuda: int) -> str:
 
 def _loaded_library() -> Path | None:
     with contextlib.suppress(OSError):
-        if found := re.search(
-            rb" (/.*/libcuda\.so[.\d]*)$", Path("/proc/self/maps").read_bytes(), re.MULTILINE
-        ):
+        maps = Path("/proc/self/maps").read_bytes()
+        if found := re.search(rb" (/.*/libcuda\.so[.\d]*)$", maps, re.MULTILINE):
             return Path(os.fsdecode(found[1]))
     return None

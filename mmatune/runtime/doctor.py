@@ -12,7 +12,7 @@ from mmatune.isa.instructions import instructions
 from mmatune.runtime.device import probe_all
 from mmatune.runtime.machine import why_unusable
 from mmatune.runtime.nvml import NvmlError, driver_release
-from mmatune.toolchain.ptxas import cache_folder
+from mmatune.toolchain.cache import cache_folder
 from mmatune.toolchain.tools import find_tool, tool_version
 
 
@@ -33,9 +33,9 @@ def examine() -> list[Check]:
         _tool("nvdisasm", required=False),
         gpu,
         *([_nvml()] if gpu.ok else []),
-        _torch(),
-        _package("nvmath", "nvmath-python", "cuBLASLt"),
-        _package("Triton", "triton", "Triton"),
+        _package("PyTorch", "torch", "the cuBLAS baseline needs a CUDA build"),
+        _package("nvmath", "nvmath-python", "the cuBLASLt baseline of `bench` needs it"),
+        _package("Triton", "triton", "the Triton baseline of `bench` needs it"),
         Check("cache", True, f"{cache_folder()} (safe to delete)"),
     ]
 
@@ -72,19 +72,11 @@ def _nvml() -> Check:
         return Check("NVML", False, f"{error}; throttling and other processes will go unnoticed")
 
 
-def _package(name: str, distribution: str, baseline: str) -> Check:
+def _package(name: str, distribution: str, need: str) -> Check:
+    advice = f"{need}: pip install {distribution}"
     try:
-        return Check(name, True, importlib.metadata.version(distribution))
+        version = importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
-        advice = f"the {baseline} baseline of `bench` needs it: pip install {distribution}"
         return Check(name, False, f"not installed; {advice}")
-
-
-def _torch() -> Check:
-    advice = "the cuBLAS baseline needs a CUDA build: pip install torch"
-    try:
-        version = importlib.metadata.version("torch")
-    except importlib.metadata.PackageNotFoundError:
-        return Check("PyTorch", False, f"not installed; {advice}")
     cpu_only = version.endswith("+cpu")
-    return Check("PyTorch", not cpu_only, f"{version}; {advice}" if cpu_only else version)
+    return Check(name, not cpu_only, f"{version}; {advice}" if cpu_only else version)

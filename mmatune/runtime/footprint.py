@@ -2,7 +2,7 @@
 
 import math
 
-from mmatune.arithmetic import round_up
+from mmatune.arithmetic import ceil_div, round_up
 from mmatune.errors import InputError
 from mmatune.problem import Problem, TensorSpec
 
@@ -20,13 +20,9 @@ def guard_bytes(output: TensorSpec) -> int:
     return min(round_up(output.stride_bytes, 4096), 2**20)
 
 
-def slot_bytes(problem: Problem) -> int:
-    return problem.total_bytes + 2 * guard_bytes(problem.tensor(OUTPUT))
-
-
 def require_room(problem: Problem, free_bytes: int, l2_bytes: int) -> int:
     """How many copies of its tensors fit, beside a buffer to flush L2. It is an error if none does."""
-    needed = slot_bytes(problem)
+    needed = problem.total_bytes + 2 * guard_bytes(problem.tensor(OUTPUT))
     available = max(int(free_bytes * (1 - _SPARE_FRACTION)) - 2 * l2_bytes, 0)
     if needed > available:
         raise NoRoomError(
@@ -39,3 +35,8 @@ def require_room(problem: Problem, free_bytes: int, l2_bytes: int) -> int:
 def touched_bytes(problem: Problem) -> int:
     """One pass over the inputs and the output. The padding of rows takes no part."""
     return sum(math.ceil(tensor.unpadded_bytes) for tensor in problem.tensors.values())
+
+
+def slots_to_evict(problem: Problem, l2_bytes: int) -> int:
+    """How many copies of its tensors put twice the size of L2 between two uses of any one of them."""
+    return 1 + ceil_div(2 * l2_bytes, touched_bytes(problem))

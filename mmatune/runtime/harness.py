@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from mmatune.isa.gpus import Residency
+from mmatune.launch import Kernel
 from mmatune.problem import Problem
 from mmatune.runtime import card_lock, driver
 from mmatune.runtime.monitor import Monitor
 from mmatune.runtime.problem_data import ProblemData
 from mmatune.runtime.protocol import Lost, Status, Who
-from mmatune.runtime.runnable import Runnable, UnavailableError, first_line
+from mmatune.runtime.runnable import LoadedKernel, Runnable, UnavailableError, first_line
 from mmatune.runtime.timer import Timer, summarise
 from mmatune.runtime.utilities import Utilities
 from mmatune.runtime.values import Condition, Device, Failure, Timing
@@ -41,24 +42,20 @@ class Harness:
         self._monitor = Monitor(device)
         self.timer = Timer(self.stream, self._monitor.look)
         self._utilities = Utilities(device, self.stream)
-        self._data: ProblemData | None = None
+        self.data: ProblemData | None = None
 
     def data_for(self, problem: Problem) -> ProblemData:
         """The last problem's is kept between requests."""
-        if not self._data or self._data.problem != problem:
+        if not self.data or self.data.problem != problem:
             self.free_bytes()
-            self._data = ProblemData(problem, self.device, self.seed, self.stream, self._utilities)
-        return self._data
-
-    def restore_data(self) -> None:
-        if self._data:
-            self._data.restore()
+            self.data = ProblemData(problem, self.device, self.seed, self.stream, self._utilities)
+        return self.data
 
     def free_bytes(self) -> int:
         """With the last problem's memory given back."""
-        if self._data:
-            self._data.free()
-            self._data = None
+        if self.data:
+            self.data.free()
+            self.data = None
         return driver.free_memory()
 
     def residency(self) -> tuple[Residency, ...]:
@@ -83,6 +80,11 @@ class Entry:
     overlapped: bool | None = None
     failure: Failure | None = None
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    def load(self, kernel: Kernel, *, serial: bool = False) -> LoadedKernel:
+        self.runnable = loaded = LoadedKernel(kernel, self.harness.stream, serial=serial)
+        self.cleanup.callback(loaded.close)
+        return loaded
 
     def sample(self, data: ProblemData, count: int) -> list[float]:
         with self.time_limited("while being timed"):
@@ -124,5 +126,5 @@ class Entry:
         if self.failure and not self.harness.stream.is_usable():
             raise ContextLostError(Lost(self.who, Failure("fault", self.failure.detail)))
         self.harness.report(Status(None))
-        if self.failure and self.failure.kind == "wrong":
-            self.harness.restore_data()  # its stray writes may have hit the inputs
+        if self.failure and self.failure.kind == "wrong" and self.harness.data:
+            self.harness.data.restore()  # its stray writes may have hit the inputs

@@ -15,7 +15,8 @@ from mmatune.toolchain.tools import run_tool, tool_version
 
 _DEFAULT = GPUS["h100"]
 _PACKAGE = Path(__file__).parents[1]
-_SHAPING = ("arithmetic", "isa", "config", "problem", "launch", "plan", "codegen", "verify/assembly")
+_PLANNING = ("arithmetic", "isa", "config", "problem", "launch", "plan")
+_SHAPING = (*_PLANNING, "codegen", "toolchain", "verify/assembly")
 _PREDICTING = ("search/model", "export")  # another compiler's limits and model are in its folder there
 
 
@@ -45,10 +46,9 @@ class Machine:
     @property
     def method(self) -> str:
         """A digest of what decides a given kernel's time here, apart from the driver."""
-        card = self.device
-        return (
-            _short(f"{TIMING_METHOD} {card.model} {card.clock_mhz} {card.dram_bytes_per_s}") if card else ""
-        )
+        if not (card := self.device):
+            return ""
+        return _short(f"{TIMING_METHOD} {card.model} {card.clock_mhz} {card.dram_bytes_per_s}")
 
     def require_device(self, purpose: str) -> Device:
         if self.device is None:
@@ -106,16 +106,16 @@ def describe(device: Device) -> Gpu:
     )
 
 
-@cache
 def generator_digest(measured: bool) -> str:
     """Changes with the code that makes a kernel, or predicts its time."""
-    return _digest(*_SHAPING, *(() if measured else _PREDICTING))
+    return code_digest(*_SHAPING, *(() if measured else _PREDICTING))
 
 
 @cache
 def code_digest(*places: str) -> str:
     """Of every file in these modules and folders of the package, as they were when first asked for."""
-    return _digest(*places)
+    contents = (file.read_bytes() for place in places for file in _sources(place))
+    return hashlib.sha256(b"\0".join(contents)).hexdigest()[:12]
 
 
 def _short(text: str) -> str:
@@ -126,11 +126,5 @@ def _sources(place: str) -> list[Path]:
     """A module is named as a folder is, so that it may become one. One that is missing cannot be read."""
     if not (path := _PACKAGE / place).is_dir():
         return [path.with_suffix(path.suffix or ".py")]
-    return sorted(
-        file for file in path.rglob("[!.]*") if file.is_file() and file.parent.name != "__pycache__"
-    )
-
-
-def _digest(*places: str) -> str:
-    contents = (file.read_bytes() for place in places for file in _sources(place))
-    return hashlib.sha256(b"\0".join(contents)).hexdigest()[:12]
+    files = (file for file in path.rglob("[!.]*") if file.is_file())
+    return sorted(file for file in files if file.parent.name != "__pycache__")

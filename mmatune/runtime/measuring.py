@@ -1,7 +1,6 @@
 """Timing one trial, and a final: several kernels and baselines, interleaved on the same data."""
 
 import random
-from contextlib import closing
 
 from msgspec.structs import replace
 
@@ -13,7 +12,6 @@ from mmatune.runtime.checking import check_after_timing, check_single_launches, 
 from mmatune.runtime.harness import Entry, Harness
 from mmatune.runtime.problem_data import ProblemData
 from mmatune.runtime.protocol import Who
-from mmatune.runtime.runnable import LoadedKernel
 from mmatune.runtime.values import Failure, Timing
 
 _WARM_UP_ROUNDS = 3
@@ -22,7 +20,7 @@ _WARM_UP_ROUNDS = 3
 def measure(harness: Harness, kernel: Kernel, best_us: float | None) -> Timing | Failure:
     data, entry, is_slow = harness.data_for(kernel.launch.problem), Entry(harness, 0), False
     with harness.timing(), entry.blamed():
-        _load(entry, kernel)
+        entry.load(kernel)
         _check_and_capture(entry, data)
         poison(entry, data.buffers, data.buffers.slots)
         entry.samples += entry.sample(data, timer.FIRST_SAMPLES)
@@ -46,7 +44,7 @@ def final(
     with harness.timing():
         for index, entry in ours.items():
             with entry.blamed():
-                residency.append(_load(entry, kernels[index]).residency(harness.device.sm_count))
+                residency.append(entry.load(kernels[index]).residency(harness.device.sm_count))
                 _check_and_capture(entry, data)
                 seen = harness.timer.overlaps(entry.runnable, data.buffers)
                 entry.overlapped = kernels[index].launch.programmatic if seen is None else seen
@@ -56,14 +54,12 @@ def final(
                 _check_and_capture(entry, data)
                 entry.overlapped = harness.timer.overlaps(entry.runnable, data.buffers)
         # A kernel that overlaps its launches is also timed without, for the baselines that do not.
-        serial: dict[int, Entry] = {}
-        if not all(entry.overlapped for entry in _unfailed(theirs)):
-            serial = {
-                i: Entry(harness, i) for i, each in ours.items() if each.overlapped and not each.failure
-            }
+        overlapping = [index for index, entry in ours.items() if entry.overlapped and not entry.failure]
+        all_overlap = all(entry.overlapped for entry in _unfailed(theirs))
+        serial = {} if all_overlap else {index: Entry(harness, index) for index in overlapping}
         for index, entry in serial.items():
             with entry.blamed():
-                _load(entry, kernels[index], serial=True)
+                entry.load(kernels[index], serial=True)
                 _check_and_capture(entry, data)
         entries = [*ours.values(), *theirs, *serial.values()]
         notes["residency"] = "; ".join(dict.fromkeys(residency))
@@ -81,11 +77,6 @@ def final(
         if isinstance(own, Timing):
             outcomes[index] = replace(own, serial_us=other.time_us) if isinstance(other, Timing) else other
     return outcomes, notes
-
-
-def _load(entry: Entry, kernel: Kernel, *, serial: bool = False) -> LoadedKernel:
-    entry.runnable = loaded = LoadedKernel(kernel, entry.harness.stream, serial=serial)
-    return entry.cleanup.enter_context(closing(loaded))
 
 
 def _check_and_capture(entry: Entry, data: ProblemData) -> None:

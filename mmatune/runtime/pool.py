@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from mmatune.errors import ToolError
@@ -33,10 +34,8 @@ class Pool(Card):
         tell: Callable[[str], None],
     ) -> None:
         super().__init__(devices[0], seed=seed, time_limit_s=time_limit_s, on_condition=on_condition)
-        self._all = [
-            Card(device, seed=seed, time_limit_s=time_limit_s, on_condition=on_condition)
-            for device in devices
-        ]
+        new_card = partial(Card, seed=seed, time_limit_s=time_limit_s, on_condition=on_condition)
+        self._all = list(map(new_card, devices))
         self._usable, self._idle = list(self._all), list(self._all)
         self._change, self._tell = threading.Condition(), tell
         self._last_loss: Exception = ToolError("no card is left")
@@ -79,15 +78,13 @@ class Pool(Card):
         """A card that cannot be used, or has no room, is left out, unless it is the last."""
         cards = list(self._usable)
         with ThreadPoolExecutor(len(cards)) as threads:  # each takes a while to start
-            checks = [threads.submit(call, card) for card in cards]
-        refusals = [
-            (card, error) for card, check in zip(cards, checks, strict=True) if (error := check.exception())
-        ]
-        for card, error in refusals:
+            checks = {card: threads.submit(call, card) for card in cards}
+        refusals = {card: error for card, check in checks.items() if (error := check.exception())}
+        for card, error in refusals.items():
             if len(refusals) == len(cards) or not isinstance(error, ToolError | NoRoomError):
                 raise error
             self._leave_out(card, error)
-        return [check.result() for check in checks if not check.exception()]
+        return [check.result() for card, check in checks.items() if card not in refusals]
 
     def _on_any(self, call: Callable[[Card], _Answer]) -> _Answer:
         while True:

@@ -1,6 +1,7 @@
 """Things that can be timed. Our kernels and the libraries' look alike to the code that times them."""
 
 import contextlib
+import importlib
 import math
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -29,6 +30,17 @@ class UnavailableError(Exception):
     """A baseline that this machine lacks, or that does not take the problem."""
 
 
+def import_optional(module: str, package: str, baseline: str) -> Any:
+    """The extra that installs a baseline has its name."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        hint = f"install it with `pip install 'mmatune[{baseline.lower()}]'`"
+        raise UnavailableError(f"the {baseline} baseline needs {package} ({error}); {hint}") from None
+    except (ImportError, OSError) as error:
+        raise UnavailableError(f"{package} cannot be imported: {error}") from None
+
+
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
@@ -51,10 +63,7 @@ class LoadedKernel:
                 self._scratch[name] = Scratch(name, nbytes, stream)
                 cleanup.callback(self._scratch[name].free)
             self._cleanup = cleanup.pop_all()
-
-    @property
-    def scratch(self) -> list[Scratch]:
-        return list(self._scratch.values())
+        self.scratch = list(self._scratch.values())
 
     def residency(self, sm_count: int) -> str:
         """A persistent grid that is not all resident takes a second wave, which no other figure shows."""
@@ -79,10 +88,8 @@ class LoadedKernel:
         if not (name := param.buffer):
             return np.zeros(1, np.uint64)
         address = self._scratch[name].address if name in self._scratch else slot[name]
-        if param.tensor_map:
-            return driver.encode_tensor_map(
-                param.tensor_map, param.tensor_map.dtype(self._launch.problem), address
-            )
+        if tensor_map := param.tensor_map:
+            return driver.encode_tensor_map(tensor_map, tensor_map.dtype(self._launch.problem), address)
         return np.array([address], np.uint64)
 
     def close(self) -> None:

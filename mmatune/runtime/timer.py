@@ -57,7 +57,7 @@ def _enqueue(runnable: Runnable, buffers: Buffers, launches: int) -> None:
 
 
 class Timer:
-    def __init__(self, stream: Stream, under_load: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, stream: Stream, under_load: Callable[[], None]) -> None:
         """`under_load` is called once a batch is queued, when the host's delays can reach no sample."""
         self._stream, self._under_load = stream, under_load
         self._events: list[tuple[Event, Event]] = []
@@ -70,11 +70,9 @@ class Timer:
 
         A call of several kernels may have programmatic edges inside it, which two calls have twice.
         """
+        enqueue = partial(_enqueue, runnable, buffers)
         try:
-            one, two = (
-                self._stream.programmatic_edges(partial(_enqueue, runnable, buffers, calls))
-                for calls in (1, 2)
-            )
+            one, two = (self._stream.programmatic_edges(partial(enqueue, calls)) for calls in (1, 2))
         except (CudaError, UnavailableError):
             return None
         return two > 2 * one

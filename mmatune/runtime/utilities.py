@@ -114,6 +114,7 @@ _COMPARE = {
     @%bad red.global.add.u64 [%at], %count;
     @%bad red.global.min.u64 [%at+8], %first;""",
 }
+_KERNELS = {"repeat": _REPEAT, "compare": _COMPARE}
 
 
 def _entry(name: str, parts: dict[str, str], width: int) -> str:
@@ -121,12 +122,8 @@ def _entry(name: str, parts: dict[str, str], width: int) -> str:
     return _ENTRY.format(name=name, width=width, threads=_THREADS, **filled)
 
 
-PTX = "".join(
-    [
-        ".version 7.0\n.target sm_80\n.address_size 64\n",
-        *(_entry("repeat", _REPEAT, width) for width in WIDTHS),
-        *(_entry("compare", _COMPARE, width) for width in WIDTHS),
-    ]
+PTX = ".version 7.0\n.target sm_80\n.address_size 64\n" + "".join(
+    _entry(name, parts, width) for name, parts in _KERNELS.items() for width in WIDTHS
 )
 
 

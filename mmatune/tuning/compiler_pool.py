@@ -2,10 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Self, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -16,9 +14,6 @@ from mmatune.plan import Plan
 from mmatune.records import Trial
 from mmatune.toolchain.ptxas import assemble
 from mmatune.verify.assembly import PtxasReport, read_report
-
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -46,26 +41,20 @@ def failed(trial: Trial, reason: str, detail: str) -> Trial:
     )
 
 
-class CompilerPool:
+class CompilerPool(ThreadPoolExecutor):
     """Threads are enough: nearly all of the time is spent in ptxas's own processes."""
 
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(os.cpu_count())
+        super().__init__(os.cpu_count())
         self._orders: dict[Plan, Future[Built]] = {}
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self.shutdown(cancel_futures=True)
 
-    def each(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
-        """For other work that waits on a tool."""
-        return list(self._pool.map(function, items))
-
-    def order(self, plan: Plan) -> None:
-        if plan not in self._orders:
-            self._orders[plan] = self._pool.submit(build, plan)
+    def order(self, *plans: Plan) -> None:
+        for plan in plans:
+            if plan not in self._orders:
+                self._orders[plan] = self.submit(build, plan)
 
     def collect(self, plan: Plan) -> Built:
         self.order(plan)

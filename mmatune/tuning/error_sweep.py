@@ -30,9 +30,8 @@ def more_accurate_configs(model: CostModel, trials: Mapping[Config, Trial]) -> l
     longest = NEARLY_AS_FAST * model.cost(fastest)
     firsts = (ranked[0] for ranked in ErrorSweep(model, fastest, times).choices())
     close = [config for config in firsts if config not in trials and model.cost(config) <= longest]
-    return sorted(
-        (config for config in close if is_clearly_less(request.error(config), error)), key=request.error
-    )
+    accurate = (config for config in close if is_clearly_less(request.error(config), error))
+    return sorted(accurate, key=request.error)
 
 
 class ErrorSweep:
@@ -40,9 +39,8 @@ class ErrorSweep:
 
     def __init__(self, model: CostModel, first: Config, times: Mapping[Config, float]) -> None:
         """It starts from `first`, and from the best tiles among the `times` of a search."""
-        best_of_tile = {
-            config.tile[:2]: config for config in sorted(times, key=times.__getitem__, reverse=True)
-        }
+        slowest_first = sorted(times, key=times.__getitem__, reverse=True)
+        best_of_tile = {config.tile[:2]: config for config in slowest_first}
         seeds = [first, *sorted(best_of_tile.values(), key=times.__getitem__)[:_SEEDS]]
         self._request, self._cost = model.request, model.cost
         self._seeds = list(dict.fromkeys(seeds))

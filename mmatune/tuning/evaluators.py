@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Protocol, get_args
+from typing import get_args
 
 from msgspec.structs import replace
 
@@ -21,19 +21,6 @@ from mmatune.tuning.events import Listener, TrialStarted, print_notices
 _OF_THE_CARD = (None, *get_args(FailureKind))  # any other reason is a verdict of code that may have changed
 
 
-class Evaluator(Protocol):
-    """All that the search loop knows of an evaluator."""
-
-    def submit(self, config: Config) -> None:
-        """Returns at once. Work on the config may begin now, or not until `next_done`."""
-
-    def next_done(self) -> Trial | None:
-        """Waits for any submitted trial to end. None means that there is none."""
-
-    def cancel(self) -> None:
-        """Drop the trials that have not begun."""
-
-
 @dataclass(frozen=True)
 class Context:
     """What an evaluator has of its search. `resumed` are its own trials, and `others` those of like searches."""
@@ -44,23 +31,26 @@ class Context:
     emit: Listener = print_notices
 
 
-class _InOrder(ABC):
-    """Evaluates one config at a time, in the order in which they were submitted."""
+class Evaluator(ABC):
+    """The search loop uses `submit`, `next_done` and `cancel`. By default trials run one at a time, in order."""
 
     def __init__(self, context: Context) -> None:
         self._model, self._request, self._emit = context.model, context.model.request, context.emit
         self._waiting: deque[Config] = deque()
 
     def submit(self, config: Config) -> None:
+        """Returns at once. Work on the config may begin now, or not until `next_done`."""
         self._waiting.append(config)
 
     def next_done(self) -> Trial | None:
+        """Waits for any submitted trial to end. None means that there is none."""
         if not self._waiting:
             return None
         self._emit(TrialStarted(self._request.problem, self._waiting[0]))
         return self.evaluate(self._waiting.popleft())
 
     def cancel(self) -> None:
+        """Drop the trials that have not begun."""
         self._waiting.clear()
 
     def evaluate(self, config: Config) -> Trial:
@@ -81,7 +71,7 @@ def _reused(earlier: Trial, trial: Trial) -> Trial:
     )
 
 
-class NoCard(_InOrder):
+class NoCard(Evaluator):
     """A trial's time is its prediction, which holds for its config. Nothing is assembled until the finals."""
 
     def __init__(self, context: Context) -> None:
@@ -94,7 +84,7 @@ class NoCard(_InOrder):
         return replace(trial, time_us=trial.predicted_us)
 
 
-class OneCard(_InOrder):
+class OneCard(Evaluator):
     """Kernels are assembled ahead while one is timed. A measurement holds for the cubin and launch that ran."""
 
     def __init__(self, compilers: CompilerPool, card: Card, context: Context) -> None:

@@ -17,7 +17,6 @@ from mmatune.records import OVERFLOW, Baseline, Counts, Leader, Refusal, Result,
 from mmatune.runtime.card import Card
 from mmatune.runtime.machine import Machine
 from mmatune.runtime.values import Failure, Final, Timing
-from mmatune.search.model import Estimate
 from mmatune.toolchain.tools import disassemble
 from mmatune.tuning.compiler_pool import CompilerPool, failed
 from mmatune.tuning.cost_model import CostModel
@@ -75,9 +74,8 @@ class Finals:
                 finalists = self._retimed(finalists, final)
             while finalists:
                 finalists = ranked(finalists)
-                emulated = check_in_emulator(
-                    self._request.space.plan(finalists[0].trial.config), finalists[0].kernel.ptx
-                )
+                plan = self._request.space.plan(finalists[0].trial.config)
+                emulated = check_in_emulator(plan, finalists[0].kernel.ptx)
                 if emulated.ok:
                     kernels = tuple(f.kernel for f in finalists)
                     return self._result(finalists, final, emulated.detail, new), kernels
@@ -94,8 +92,7 @@ class Finals:
         while len(finalists) < size and (batch := [t for t in self._leading(size) if t not in looked_at]):
             batch = batch[: size - len(finalists)]
             plans = [self._request.space.plan(trial.config) for trial in batch]
-            for plan in plans:
-                self._compilers.order(plan)
+            self._compilers.order(*plans)
             for trial, kernel in map(self._compilers.assemble, plans, batch):
                 self._update(trial)
                 looked_at.add(trial)
@@ -107,10 +104,7 @@ class Finals:
                 f"no config for {self._request.problem} passed its checks: {reasons}; "
                 "a search with --retry-failed tries them again"
             )
-        return self._compilers.each(
-            lambda pair: Finalist(*pair, self._estimate(*pair), self._request.error(pair[0].config)),
-            finalists.values(),
-        )
+        return list(self._compilers.map(lambda pair: self._finalist(*pair), finalists.values()))
 
     def _leading(self, size: int) -> list[Trial]:
         """The last places go to trials that are nearly as fast as the first, and clearly more accurate."""
@@ -138,11 +132,13 @@ class Finals:
         """The leaders of a search for Triton go on to its autotuner, which can tell counts of warps apart."""
         return (*config.tile[:2], *config.warps) if self._model.predicts_triton else config.tile[:2]
 
-    def _estimate(self, trial: Trial, kernel: Kernel) -> Estimate:
+    def _finalist(self, trial: Trial, kernel: Kernel) -> Finalist:
         sass = None
         with contextlib.suppress(ToolError):  # not every toolkit has nvdisasm
             sass = main_loop(disassemble(kernel.cubin))
-        return self._model.estimate(trial.config, sass)
+        return Finalist(
+            trial, kernel, self._model.estimate(trial.config, sass), self._request.error(trial.config)
+        )
 
     def _retimed(self, finalists: list[Finalist], final: Final) -> list[Finalist]:
         """The least of many noisy times is biased, so the leaders keep only their times from the final."""
@@ -159,9 +155,8 @@ class Finals:
         for trial in self._trials.values():
             if trial.status in statuses:
                 details[str(trial.reason)].append(str(trial.detail))
-        return sorted(
-            (Refusal(reason, len(all_), all_[0]) for reason, all_ in details.items()), key=lambda r: -r.count
-        )
+        refusals = (Refusal(reason, len(each), each[0]) for reason, each in details.items())
+        return sorted(refusals, key=lambda refusal: -refusal.count)
 
     def _leader(self, finalist: Finalist, is_tied: bool) -> Leader:
         plan = self._request.space.plan(finalist.trial.config)
@@ -185,34 +180,28 @@ class Finals:
         leaders = tuple(self._leader(f, len(equals) > 1 and f in equals) for f in finalists)
         statuses = [trial.status for trial in self._trials.values()]
         rejected = sum(not trial.counts for trial in self._trials.values())
+        request, measured = self._request, final is not None
+        notes = {"emulator": emulated} | notes_on(request, leaders[0].config) | _accuracy_note(leaders)
+        if request.consumer:
+            notes["consumer"] = note_on(request.consumer, request.problem, request.gpu, measured)
         return Result(
-            problem=self._request.problem,
+            problem=request.problem,
             target=self._machine.target,
             config=leaders[0].config,
-            measured=final is not None,
+            measured=measured,
             time_us=leaders[0].time_us,
             rel_error=leaders[0].rel_error,
             checked_on="gpu" if final else "emulator",
             trials=Counts(new, len(statuses) - rejected - new, rejected, statuses.count("failed")),
             leaders=leaders,
             baselines=baselines_of(final, timing) if final and timing else (),
-            refusals=(*self._request.refusals, *self._refusals("illegal", "duplicate", "failed")),
-            notes={"emulator": emulated}
-            | notes_on(self._request, leaders[0].config)
-            | _accuracy_note(leaders)
-            | self._consumer_note(measured=final is not None)
-            | (final.notes if final else {"predicted": self._machine.why_predicted}),
-            max_error=self._request.error_budget if isfinite(self._request.error_budget) else None,
-            consumer=self._request.consumer,
+            refusals=(*request.refusals, *self._refusals("illegal", "duplicate", "failed")),
+            notes=notes | (final.notes if final else {"predicted": self._machine.why_predicted}),
+            max_error=request.error_budget if isfinite(request.error_budget) else None,
+            consumer=request.consumer,
             disturbed="final" if final and final.spoiled else None,
-            pdl=timing.overlapped if timing else bool(self._request.pdl),
+            pdl=timing.overlapped if timing else bool(request.pdl),
         )
-
-    def _consumer_note(self, measured: bool) -> dict[str, str]:
-        request = self._request
-        if not request.consumer:
-            return {}
-        return {"consumer": note_on(request.consumer, request.problem, request.gpu, measured)}
 
 
 def _accuracy_note(leaders: Sequence[Leader]) -> dict[str, str]:
@@ -235,10 +224,8 @@ def notes_on(request: SearchRequest, winner: Config) -> dict[str, str]:
         capped = request.error_budget == LOOSEST_DEFAULT
         why = "the most that is allowed by default" if capped else f"the error of {theirs}, as in cuBLAS"
         notes["budget"] = f"{request.error_budget:g}, {why}; --max-error sets another"
-    if gpu.estimated_from:
-        notes["peak"] = (
-            f"an estimate, scaled from the {gpu.estimated_from}'s, since this card is not in the table"
-        )
+    if relative := gpu.estimated_from:
+        notes["peak"] = f"an estimate, scaled from the {relative}'s, since this card is not in the table"
     if reasons := request.space.plan(winner).slow_paths:
         notes["detours"] = "; ".join(reasons)
     return notes

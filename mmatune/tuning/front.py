@@ -41,12 +41,10 @@ def find_front(
     for _ in range(FALLBACKS + 1):
         firsts = (next((config for config in ranked if config not in refused), None) for ranked in choices)
         untried = [point(config) for config in firsts if config and config not in times]
-        front = pareto(
-            winner, [p for p in (*tried, *untried) if p.config not in refused], request.error_budget
-        )
+        candidates = [p for p in (*tried, *untried) if p.config not in refused]
+        front = pareto(winner, candidates, request.error_budget)
         unknown = [p.config for p in front if p.config not in assembled]
-        for config in unknown:
-            compilers.order(request.space.plan(config))
+        compilers.order(*map(request.space.plan, unknown))
         for config in unknown:
             rejection = compilers.collect(request.space.plan(config)).report.rejection
             (refused if rejection else assembled).add(config)

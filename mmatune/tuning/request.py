@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import itemgetter
 
 from mmatune.config import Config, Pins, format_pins
 from mmatune.errors import InputError, NoAnswerError
@@ -100,9 +101,8 @@ class SearchRequest:
         problem, out = self.problem, TYPES[self.problem.out]
         if not (out.is_float and problem.alpha):
             return None
-        largest = abs(problem.alpha) * data_for(problem, self.inputs).largest_sum(
-            out.largest / abs(problem.alpha)
-        )
+        alpha = abs(problem.alpha)
+        largest = alpha * data_for(problem, self.inputs).largest_sum(out.largest / alpha)
         if out.round(largest) <= out.largest:
             return None
         return f"the product reaches {largest:.3g} and overflows {out.name}, whose largest value is {out.largest:g}"
@@ -154,9 +154,7 @@ class SearchRequest:
     @property
     def refusals(self) -> list[Refusal]:
         """Every miss of the first instruction that has any, and the closest miss of each other."""
-        misses = [
-            sorted(each.over.items(), key=lambda miss: miss[1]) for each in self._tolerated if each.over
-        ]
+        misses = [sorted(each.over.items(), key=itemgetter(1)) for each in self._tolerated if each.over]
         if not misses:
             return []
         shown = [*misses[0], *(each[0] for each in misses[1:])]

@@ -39,17 +39,8 @@ def verify(problem: Problem, gpu: Gpu, pins: Pins) -> Verdict:
     for config in fallbacks(space, guesses)[:_FALLBACKS]:
         plan = space.plan(config)
         report = build(plan).report
-        verdict = Verdict(
-            True,
-            config,
-            (),
-            None,
-            plan.threads,
-            plan.shared_bytes,
-            report.registers,
-            request.error(config),
-            detours=tuple(plan.slow_paths),
-        )
+        figures = plan.threads, plan.shared_bytes, report.registers, request.error(config)
+        verdict = Verdict(True, config, (), None, *figures, detours=tuple(plan.slow_paths))
         if report.rejection is None:
             return verdict
         refused.append(replace(verdict, legal=False, broken=(report.rejection,)))

@@ -44,9 +44,8 @@ class RunStatus:
             best = state.unchecked_best
             if (trial.time_us or inf) < ((best and best.time_us) or inf):
                 best = trial
-            self._change(
-                problem, state="interrupted", trials=state.trials + trial.counts, unchecked_best=best
-            )
+            trials = state.trials + trial.counts
+            self.states[problem] = replace(state, state="interrupted", trials=trials, unchecked_best=best)
 
     @property
     def results(self) -> tuple[Result, ...]:

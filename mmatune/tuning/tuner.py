@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Self
 
 from mmatune.config import format_pins
 from mmatune.isa.gpus import Residency
@@ -24,7 +23,7 @@ from mmatune.tuning.request import SearchRequest
 from mmatune.verify.accuracy import data_for
 
 
-class Tuner:
+class Tuner(ExitStack):
     """`machines` are cards of one model, which share each search's trials, or one machine with no card.
 
     Trials and winners reach the `store` only if a `Recorder` listens, here or in a coordinator.
@@ -33,6 +32,7 @@ class Tuner:
     def __init__(
         self, machines: Sequence[Machine], store: Store, emit: Listener, seed: int, kernel_limit_s: float
     ) -> None:
+        super().__init__()  # nothing here starts a thread or a process until it is used
         self.machine, self.store, self.emit, self.seed = machines[0], store, emit, seed
         self._residency: tuple[Residency, ...] | None = None
         self.card: Card | None = None
@@ -42,26 +42,18 @@ class Tuner:
             emit(Notice(text))
 
         devices, hear = [machine.device for machine in machines if machine.device], Conditions(tell).hear
-        with ExitStack() as stack:
-            self.compilers = stack.enter_context(CompilerPool())
-            if len(devices) == 1:
-                card = Card(devices[0], seed=seed, time_limit_s=kernel_limit_s, on_condition=hear)
-                self.card = stack.enter_context(card)
-                self.new_evaluator = partial(OneCard, self.compilers, card)
-            elif devices:
-                pool = Pool(devices, seed=seed, time_limit_s=kernel_limit_s, on_condition=hear, tell=tell)
-                self.card = stack.enter_context(pool)
-                threads = ThreadPoolExecutor(2 * len(devices))  # each waits for ptxas, then for a card
-                stack.callback(threads.shutdown, cancel_futures=True)
-                stack.callback(pool.abandon)
-                self.new_evaluator = partial(ManyCards, self.compilers, pool, threads)
-            self._cleanup = stack.pop_all()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
+        self.compilers = self.enter_context(CompilerPool())
+        if len(devices) == 1:
+            card = Card(devices[0], seed=seed, time_limit_s=kernel_limit_s, on_condition=hear)
+            self.card = self.enter_context(card)
+            self.new_evaluator = partial(OneCard, self.compilers, card)
+        elif devices:
+            pool = Pool(devices, seed=seed, time_limit_s=kernel_limit_s, on_condition=hear, tell=tell)
+            self.card = self.enter_context(pool)
+            threads = ThreadPoolExecutor(2 * len(devices))  # each waits for ptxas, then for a card
+            self.callback(threads.shutdown, cancel_futures=True)
+            self.callback(pool.abandon)
+            self.new_evaluator = partial(ManyCards, self.compilers, pool, threads)
 
     def require_room(self, problems: Sequence[Problem]) -> None:
         """Refuse now a problem that the card's free memory would refuse hours from now."""

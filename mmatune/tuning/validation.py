@@ -35,9 +35,8 @@ def validate_error_budgets(workload: Workload, reading: Reading, requests: Seque
     budget, shorter ones of the same types are taken to be within it too.
     """
     cleared: set[tuple[str, ...]] = set()
-    for shape, request in sorted(
-        zip(workload.shapes, requests, strict=True), key=lambda pair: -pair[0].problem.k
-    ):
+    pairs = zip(workload.shapes, requests, strict=True)
+    for shape, request in sorted(pairs, key=lambda pair: -pair[0].problem.k):
         p = shape.problem
         if (kind := (p.a, p.b, p.acc, p.scales, p.a_layout, p.b_layout)) in cleared:
             continue

@@ -32,16 +32,13 @@ class WorkloadLog:
 
     def __init__(self, workload: Workload, jobs: Sequence[Job], runner: Runner) -> None:
         """`jobs` are in the order of the shapes, and each has the mean budget."""
-        machine, self._db, budget = runner.cards[0], runner.db, jobs[0].budget
+        self._db = runner.db
+        machine, request, budget = runner.cards[0], jobs[0].request, jobs[0].budget
         planned = with_budgets(workload, machine.gpu, budget.trials, budget.seconds)
-        self._plan = replace(
-            planned,
-            gpu=machine.gpu.name,
-            measured=machine.device is not None,
-            consumer=jobs[0].request.consumer,
-        )
+        measured = machine.device is not None
+        self._plan = replace(planned, gpu=machine.gpu.name, measured=measured, consumer=request.consumer)
         self._planned = {shape.problem: shape for shape in planned.shapes}
-        self._key = _key(workload, jobs[0].request, runner)
+        self._key = _key(workload, request, runner)
         self._shapes = dict(self._planned)
         self._winners: dict[Problem, Result] = {}
         self._has_begun = False
@@ -80,10 +77,8 @@ class WorkloadLog:
 
     def _has_had_its_budget(self, shape: WorkloadShape) -> bool:
         planned = self._planned[shape.problem]
-        return bool(shape.search or shape.failure) and (shape.trials, shape.seconds) == (
-            planned.trials,
-            planned.seconds,
-        )
+        is_the_same = (shape.trials, shape.seconds) == (planned.trials, planned.seconds)
+        return is_the_same and bool(shape.search or shape.failure)
 
     def _with_its_share(self, job: Job, is_done: bool) -> Job:
         shape = self._planned[job.request.problem]
@@ -98,10 +93,8 @@ class WorkloadLog:
 
     def __call__(self, event: Event) -> None:
         match event:
-            case SearchStarted() if (
-                not self._has_begun
-            ):  # no sooner: a refused run must not become the last workload
-                self._begin(event.measured)
+            case SearchStarted() if not self._has_begun:
+                self._begin(event.measured)  # no sooner: a refused run must not become the last workload
             case Won(result):
                 self._won(result)
             case Failed(problem, error):
@@ -140,17 +133,9 @@ def _card(result: Result) -> tuple[object, ...]:
 def _key(workload: Workload, request: SearchRequest, runner: Runner) -> str:
     """Equal for runs whose shapes resume the same searches."""
     machine = runner.cards[0]
-    asked = (
-        format_pins(request.pins),
-        str(request.max_error),
-        request.inputs,
-        request.pdl,
-        request.consumer,
-        runner.seed,
-    )
+    pins, max_error = format_pins(request.pins), str(request.max_error)
+    asked = pins, max_error, request.inputs, request.pdl, request.consumer, runner.seed
     cluster = runner.ray and (runner.ray, machine.wanted, machine.predict)
     where = machine.target, machine.generator, cluster
-    problems = sorted(
-        str(shape.problem) + repr((shape.problem.alpha, shape.problem.beta)) for shape in workload.shapes
-    )
+    problems = sorted(f"{s.problem}{(s.problem.alpha, s.problem.beta)}" for s in workload.shapes)
     return hashlib.sha256(msgspec.json.encode((workload.source, problems, asked, where))).hexdigest()[:16]

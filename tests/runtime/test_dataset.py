@@ -8,7 +8,7 @@ import pytest
 
 from mmatune.problem import parse_problem
 from mmatune.runtime import timer
-from mmatune.runtime.buffers import slots_to_evict
+from mmatune.runtime.footprint import slots_to_evict
 from mmatune.runtime.utilities import WIDTHS
 from mmatune.runtime.values import Device, Timing
 from mmatune.verify.probes import ON_A_PROBE

@@ -141,13 +141,21 @@ def test_a_persistent_grid_has_the_clusters_that_the_driver_says_fit(stub, tmp_p
 @pytest.mark.parametrize(
     "path",
     first_is_quick(
-        ["codegen/folder/part.ptx", "problem/gemm.py", "launch.py", "plan/repack.py", "verify/assembly.py"]
+        [
+            "toolchain/ptxas.py",
+            "codegen/folder/part.ptx",
+            "problem/gemm.py",
+            "launch.py",
+            "plan/repack.py",
+            "verify/assembly.py",
+        ]
     ),
 )
 def test_the_digest_follows_all_code_that_shapes_a_kernel(tmp_path, monkeypatch, path):
     package = shutil.copytree(machine._PACKAGE, tmp_path / "copy", ignore=shutil.ignore_patterns("*.pyc"))
     monkeypatch.setattr(machine, "_PACKAGE", package)
-    digest = machine.generator_digest.__wrapped__
+    monkeypatch.setattr(machine, "code_digest", machine.code_digest.__wrapped__)
+    digest = machine.generator_digest
     before = digest(True), digest(False)
     (package / path).parent.mkdir(exist_ok=True)
     (package / path).write_text("# changed")

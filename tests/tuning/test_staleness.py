@@ -141,7 +141,8 @@ def test_only_what_the_card_found_is_kept_for_a_binary(reason, status):
 def test_predictions_go_stale_with_a_consumers_model(monkeypatch, name):
     shutil.copytree(machine._PACKAGE, "copy", ignore=shutil.ignore_patterns("__pycache__"))
     monkeypatch.setattr(machine, "_PACKAGE", Path("copy"))
-    digest = machine.generator_digest.__wrapped__
+    monkeypatch.setattr(machine, "code_digest", machine.code_digest.__wrapped__)
+    digest = machine.generator_digest
     before = digest(measured=False), digest(measured=True)
     Path("copy", name).write_text("changed")
     assert digest(measured=False) != before[0]

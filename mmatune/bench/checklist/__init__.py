@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from operator import itemgetter
 from pathlib import Path
 
 from mmatune.bench.checklist.archive import (
@@ -123,13 +124,10 @@ class Checklist:
         self._tuner, self._folder, self._steps = tuner, folder, Steps(tuner, folder, problems, tests)
         self._archive, self._archived_at = archive, 0.0
         if not (path := folder / PROVENANCE).exists():
-            doctor = {
-                check.name: check.detail.split(" at ")[0] for check in examine() if check.name != "cache"
-            }
+            doctor = {each.name: each.detail.split(" at ")[0] for each in examine() if each.name != "cache"}
             commit, date = commit or commit_of(Path(__file__).parent), f"{datetime.now(UTC):%Y-%m-%d}"
-            path.write_bytes(
-                to_json(Provenance(tuner.machine.target, generator_digest(True), date, commit, doctor))
-            )
+            provenance = Provenance(tuner.machine.target, generator_digest(True), date, commit, doctor)
+            path.write_bytes(to_json(provenance))
 
     def save(self) -> None:
         write_atomically(self._archive, packed(self._folder))
@@ -143,45 +141,32 @@ class Checklist:
         items: list[Item] = list(getattr(self._steps, step)())
         if not items:
             return Outcome(step, 0, 0, [])
-        names = tuple(items[0].key)
-        had = {
-            tuple(row[name] for name in names) for row in read_rows(path) if row["status"] not in _TO_REPEAT
-        }
-        todo = [item for item in items if tuple(item.key.values()) not in had]
+        key_of = itemgetter(*items[0].key)
+        had = {key_of(row) for row in read_rows(path) if row["status"] not in _TO_REPEAT}
+        todo = [item for item in items if key_of(item.key) not in had]
         done = len(items) - len(todo)
         for index, item in enumerate(todo):
             on_item(done, len(items))
-            for ahead in todo[index : index + 2 * (os.cpu_count() or 1)]:
-                if ahead.plan:
-                    self._tuner.compilers.order(ahead.plan)
-            append_row(
-                path, item.key | self._do(step, item, (deadline - time.monotonic()) / (len(todo) - index))
-            )
+            ahead = todo[index : index + 2 * (os.cpu_count() or 1)]
+            self._tuner.compilers.order(*(each.plan for each in ahead if each.plan))
+            append_row(path, item.key | _row_of(item, (deadline - time.monotonic()) / (len(todo) - index)))
             done += 1
             if time.monotonic() > self._archived_at + _ARCHIVE_EVERY_S:  # the machine may be taken away
                 self.save()
             if time.monotonic() > deadline and step != "first":
                 break
         self.save()
-        latest = {tuple(row[name] for name in names): row for row in read_rows(path)}
+        latest = {key_of(row): row for row in read_rows(path)}
         return Outcome(step, done, len(items), list(latest.values()))
 
-    def _do(self, step: str, item: Item, seconds: float) -> Row:
-        try:
-            return self._attempt(step, item, seconds)
-        except StorageError:
-            raise
-        except Exception as error:
-            return {"status": UNFINISHED, "detail": why_it_failed(error)}
 
-    def _attempt(self, step: str, item: Item, seconds: float) -> Row:
-        if item.plan is None:
-            return item.run(None, seconds)
-        built = self._tuner.compilers.collect(item.plan)
-        # A kernel that spills is not worth timing, but it must still be right.
-        if built.report.rejection and (step == "record" or not built.kernel.cubin):
-            return {"status": "refused", "detail": str(built.report.rejection)}
-        return item.run(built.kernel, seconds)
+def _row_of(item: Item, seconds: float) -> Row:
+    try:
+        return item.run(seconds)
+    except StorageError:
+        raise
+    except Exception as error:
+        return {"status": UNFINISHED, "detail": why_it_failed(error)}
 
 
 def commit_of(folder: Path) -> str | None:

@@ -43,6 +43,5 @@ def differing_bits(card: Card, plan: Plan, kernel: Kernel, inputs: str) -> int |
     output = card.run(kernel, a, b)
     if isinstance(output, Failure):
         return output
-    return int(
-        np.count_nonzero(output != Summation.of(plan).product(a.astype(np.float64), b.astype(np.float64).T))
-    )
+    modelled = Summation.of(plan).product(a.astype(np.float64), b.astype(np.float64).T)
+    return int(np.count_nonzero(output != modelled))

@@ -25,9 +25,8 @@ _FINDING = re.compile(r"=+ Invalid __\w+__ .*")  # of an access
 _LEAST_TESTS_S = 90
 
 
-def sanitized(kernel: Kernel | None, _: float) -> Row:
+def sanitized(kernel: Kernel, _: float = 0) -> Row:
     """In some containers the tool cannot attach, and fails whatever it runs. That says nothing of a kernel."""
-    assert kernel
     with tempfile.TemporaryDirectory(prefix="mmatune-") as folder:
         ptx, launch = Path(folder, "kernel.ptx"), Path(folder, "launch.json")
         ptx.write_text(kernel.ptx)

@@ -9,8 +9,6 @@ from functools import partial
 from itertools import islice, product
 from pathlib import Path
 
-import msgspec
-
 from mmatune.bench.cases import kinds_of_product, random_plans, varied_plans
 from mmatune.bench.checklist.bits import differing_bits, summation_plans
 from mmatune.bench.checklist.programs import sanitized, tested
@@ -50,18 +48,15 @@ class Item:
     problem: Problem | None
     case: str
     plan: Plan | None
-    run: Callable[[Kernel | None, float], Row]
+    run: Callable[[float], Row]
 
     @property
     def key(self) -> Row:
         if (p := self.problem) is None:
             return {"case": self.case}
         key: Row = {"shape": p.shape} | {name: getattr(p, name) for name in _IN_COLUMNS}
-        return (
-            key
-            | {"case": " ".join([self.case, *_options(p)])}
-            | ({"config": str(self.plan.config)} if self.plan else {})
-        )
+        key["case"] = " ".join([self.case, *_options(p)])
+        return key | {"config": str(self.plan.config)} if self.plan else key
 
 
 class Steps:
@@ -69,29 +64,39 @@ class Steps:
         """`problems`, if there are any, stand in for the usual ones."""
         assert tuner.card
         self._tuner, self._card, self._gpu = tuner, tuner.card, tuner.machine.gpu
+        first = problems[:1] or [parse_problem(*case) for case in _FIRST]
+        problems = problems or quick_suite()
         # If the card can do none of them, a step says why.
-        self._first, self._problems = (
-            within_reach(each, self._gpu) or each
-            for each in (problems[:1] or [parse_problem(*case) for case in _FIRST], problems or quick_suite())
-        )
+        self._first, self._problems = (within_reach(each, self._gpu) or each for each in (first, problems))
         self._folder, self._tests = folder, tests
 
-    def _compared(self, plan: Plan, clusters: int | None, kernel: Kernel | None, _: float) -> Row:
-        assert kernel
-        outcome = self._card.check(Kernel(kernel.ptx, kernel.cubin, plan.launch(clusters)))
+    def _of_kernel(
+        self, plan: Plan, case: str, test: Callable[[Kernel], Row | Failure], *, for_speed: bool = False
+    ) -> Item:
+        def run(_: float) -> Row:
+            built = self._tuner.compilers.collect(plan)
+            # A kernel that spills is not worth timing, but it must still be right.
+            if built.report.rejection and (for_speed or not built.kernel.cubin):
+                return {"status": "refused", "detail": str(built.report.rejection)}
+            row = test(built.kernel)
+            return {"status": row.kind, "detail": row.detail} if isinstance(row, Failure) else row
+
+        return Item(plan.problem, case, plan, run)
+
+    def _compared(self, plan: Plan, clusters: int | None, kernel: Kernel) -> Row | Failure:
+        outcome = self._card.check(replace(kernel, launch=plan.launch(clusters)))
         if isinstance(outcome, Failure):
-            return _failure(outcome)
+            return outcome
         return {"status": "ok" if outcome.ok else "wrong", "detail": outcome.detail}
 
     def first(self) -> Iterator[Item]:
         """A measured winner beside cuBLAS, before anything else can use up the card's time."""
+        against = "cublas", "cublaslt"
         for problem in self._first:
-            yield Item(
-                problem, "bench", None, partial(self._beside_peers, "first", problem, ("cublas", "cublaslt"))
-            )
+            yield Item(problem, "bench", None, partial(self._beside_peers, "first", problem, against))
 
     def tests(self) -> Iterator[Item]:
-        def run(tests: Path, file: Path, _: Kernel | None, seconds: float) -> Row:
+        def run(tests: Path, file: Path, seconds: float) -> Row:
             self._card.close()  # they have the card to themselves
             return tested(tests, file, self._folder / f"tests-{file.parent.name}.log", seconds)
 
@@ -108,36 +113,30 @@ class Steps:
             drawn = (plan for plan in varied_plans(self._gpu, seed=1) if plan.config.family == best)
         plans = list(islice(drawn, _RIGHT_CASES))
         for index, plan in enumerate(plans):
-            yield Item(plan.problem, "one cluster", plan, partial(self._compared, plan, 1))
-            yield Item(plan.problem, "whole grid", plan, partial(self._compared, plan, None))
+            yield self._of_kernel(plan, "one cluster", partial(self._compared, plan, 1))
+            yield self._of_kernel(plan, "whole grid", partial(self._compared, plan, None))
             if index in _SANITIZED_CASES and shutil.which("compute-sanitizer"):
-                yield Item(plan.problem, "compute-sanitizer", plan, sanitized)
+                yield self._of_kernel(plan, "compute-sanitizer", sanitized)
 
     def families(self) -> Iterator[Item]:
         """Every family with each of its types, through the layouts and the epilogues."""
         for plan in islice(varied_plans(self._gpu), _ROUNDS * len(kinds_of_product(self._gpu))):
-            yield Item(plan.problem, "whole grid", plan, partial(self._compared, plan, None))
+            yield self._of_kernel(plan, "whole grid", partial(self._compared, plan, None))
 
     def numerics(self) -> Iterator[Item]:
-        modelled = arch_version(self._gpu.arch) <= arch_version(ARCHS[-1])
+        mismatch = "wrong" if arch_version(self._gpu.arch) <= arch_version(ARCHS[-1]) else UNMODELLED
 
-        def compared(plan: Plan, inputs: str, kernel: Kernel | None, _: float) -> Row:
-            assert kernel
+        def compared(plan: Plan, inputs: str, kernel: Kernel) -> Row | Failure:
             differing = differing_bits(self._card, plan, kernel, inputs)
             if isinstance(differing, Failure):
-                return _failure(differing)
+                return differing
             detail = f"{differing} of {plan.problem.m * plan.problem.n} elements differ from the model"
-            return {
-                "status": "ok" if not differing else "wrong" if modelled else UNMODELLED,
-                "detail": detail,
-            }
+            return {"status": mismatch if differing else "ok", "detail": detail}
 
         for plan, inputs in product(summation_plans(self._gpu), INPUTS):
-            yield Item(plan.problem, inputs, plan, partial(compared, plan, inputs))
+            yield self._of_kernel(plan, inputs, partial(compared, plan, inputs))
 
-    def _beside_peers(
-        self, step: str, problem: Problem, against: Sequence[str], _: Kernel | None, seconds: float
-    ) -> Row:
+    def _beside_peers(self, step: str, problem: Problem, against: Sequence[str], seconds: float) -> Row:
         """Without PyTorch, the time beside ours is cuBLASLt's best, and the row's detail says so."""
         budget = Budget(seconds=min(max(seconds - _SHAPE_OVERHEAD_S, seconds / 2), TRIALS_S))
         try:
@@ -179,18 +178,17 @@ class Steps:
             yield Item(problem, "bench", None, partial(self._beside_peers, "fast", problem, PEERS))
 
     def record(self) -> Iterator[Item]:
-        def timed(kernel: Kernel | None, _: float) -> Row:
-            assert kernel
+        def timed(kernel: Kernel) -> Row | Failure:
             timing = self._card.measure(kernel)
             if isinstance(timing, Failure):
-                return _failure(timing)
+                return timing
             return {"status": "ok", "time_us": timing.time_us, "spread_us": timing.spread_us}
 
         for problem in self._problems[:_LANDSCAPES]:
             plans = sub_grid(problem, self._tuner.on_this_card(SearchRequest(problem, self._gpu), ()).gpu)
             random.Random(0).shuffle(plans)  # so that a card warming up favours no corner of the grid
             for case, chosen in (("first", plans), ("again", plans[::_REPEAT_EVERY])):
-                yield from (Item(problem, case, plan, timed) for plan in chosen)
+                yield from (self._of_kernel(plan, case, timed, for_speed=True) for plan in chosen)
 
 
 def on_card_tests(tests: Path) -> list[Path]:
@@ -200,19 +198,11 @@ def on_card_tests(tests: Path) -> list[Path]:
 def _options(problem: Problem) -> list[str]:
     """What sets the problem apart from others that have the same columns in a file."""
     usual = parse_problem(problem.shape, problem.a)
-    fields = msgspec.structs.asdict(problem).items()
-    return [
-        f"{name}={value}"
-        for name, value in fields
-        if name not in _IN_COLUMNS and value != getattr(usual, name)
-    ]
+    names = (name for name in problem.__struct_fields__ if name not in _IN_COLUMNS)
+    return [f"{name}={value}" for name in names if (value := getattr(problem, name)) != getattr(usual, name)]
 
 
 def _file_name(step: str, problem: Problem) -> str:
     plain = problem == parse_problem(problem.shape, problem.a)
     digest = "" if plain else f"-{hashlib.sha256(to_json(problem)).hexdigest()[:6]}"
     return f"{'bench' if step == 'fast' else step}-{problem.shape}-{problem.a}{digest}.json"
-
-
-def _failure(failure: Failure) -> Row:
-    return {"status": failure.kind, "detail": failure.detail}

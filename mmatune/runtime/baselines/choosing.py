@@ -9,7 +9,6 @@ from mmatune.problem import Problem
 from mmatune.runtime import driver
 from mmatune.runtime.baselines.cublas import Cublas
 from mmatune.runtime.baselines.cublaslt import CublasLt
-from mmatune.runtime.baselines.library import Library
 from mmatune.runtime.baselines.peers import refusal
 from mmatune.runtime.baselines.triton_gemm import TritonGemm
 from mmatune.runtime.card_lock import locked
@@ -18,6 +17,9 @@ from mmatune.runtime.harness import Entry, Harness, WrongResultError
 from mmatune.runtime.problem_data import ProblemData
 from mmatune.runtime.runnable import Runnable, UnavailableError
 from mmatune.runtime.timer import CUTOFF_RATIO
+
+# Each is set up for one problem. It has `notes`, and `candidates` by label, which it owns until `close`.
+Library = Cublas | CublasLt | TritonGemm
 
 _ROUNDS = 5
 _ROUNDS_FOR_ALL = 2  # the first finds the card at idle clocks

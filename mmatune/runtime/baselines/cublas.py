@@ -2,16 +2,16 @@
 
 import importlib.metadata
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 
 from mmatune.isa.types import FP8
 from mmatune.problem import Problem, TensorSpec
-from mmatune.runtime.baselines.library import import_optional
 from mmatune.runtime.baselines.peers import PYTORCH_ACTIVATIONS, WORKSPACE_BYTES
 from mmatune.runtime.buffers import Slot
-from mmatune.runtime.runnable import Runnable, UnavailableError, first_line
+from mmatune.runtime.runnable import UnavailableError, first_line, import_optional
 
 Tensor = Any
 
@@ -96,13 +96,13 @@ class Cublas:
         self, problem: Problem, slots: list[Slot], stream: int, ordinal: int, *, fast_accum: bool
     ) -> None:
         self._torch = torch = import_torch()
-        self.candidates: dict[str, Runnable] = {"PyTorch's choice": self}
+        self.candidates = {"PyTorch's choice": self}
         self.notes = _versions(torch) | {"cublas_workspace": f"{WORKSPACE_BYTES // 2**20} MiB"}
         if problem.a not in FP8:
             self.notes["cublas_reduction"] = f"split-K partial sums are added in {problem.acc}"
         if problem.scales == "row":
             self.notes["cublas_scales"] = "PyTorch may use a CUTLASS kernel of its own for row scales"
-        try:
+        with _refusals():
             self._device = torch.device("cuda", ordinal)
             torch.cuda.set_device(self._device)
             self._stream = torch.cuda.ExternalStream(stream, device=self._device)
@@ -112,8 +112,6 @@ class Cublas:
                     slot: {name: self._borrow(slot[name], tensor) for name, tensor in problem.tensors.items()}
                     for slot in slots
                 }
-        except (RuntimeError, TypeError, ValueError) as error:
-            raise _refused(error) from None
         self.enqueue(slots[0])
 
     def _borrow(self, address: int, tensor: TensorSpec) -> Tensor:
@@ -124,26 +122,25 @@ class Cublas:
         return as_operand(self._torch, raw, tensor)
 
     def enqueue(self, slot: Slot) -> None:
-        try:
-            with self._torch.cuda.stream(self._stream):
-                self._multiply(self._operands[slot])
-        except (RuntimeError, TypeError, ValueError) as error:
-            raise _refused(error) from None
+        with _refusals(), self._torch.cuda.stream(self._stream):
+            self._multiply(self._operands[slot])
 
     def close(self) -> None:
         self._operands.clear()
 
 
-def _refused(error: Exception) -> UnavailableError:
-    return UnavailableError(f"PyTorch refused: {first_line(error)}")
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise UnavailableError(f"PyTorch refused: {first_line(error)}") from None
 
 
 def _versions(torch: Any) -> dict[str, str]:
     notes = {"torch": f"{torch.__version__} (CUDA {torch.version.cuda})"}
     major = str(torch.version.cuda).partition(".")[0]
     for wheel in (f"nvidia-cublas-cu{major}", "nvidia-cublas"):
-        try:
+        with suppress(importlib.metadata.PackageNotFoundError):
             return notes | {"cublas": importlib.metadata.version(wheel)}
-        except importlib.metadata.PackageNotFoundError:
-            continue
     return notes | {"cublas": "the one that PyTorch was built with"}

@@ -10,10 +10,9 @@ import numpy as np
 from mmatune.isa.types import FP8, TYPES
 from mmatune.problem import Problem
 from mmatune.runtime import driver
-from mmatune.runtime.baselines.library import import_optional
 from mmatune.runtime.baselines.peers import CUBLASLT_ACTIVATIONS, WORKSPACE_BYTES
 from mmatune.runtime.buffers import Scratch, Slot
-from mmatune.runtime.runnable import Runnable, UnavailableError, first_line
+from mmatune.runtime.runnable import UnavailableError, first_line, import_optional
 
 CANDIDATES = 16
 
@@ -49,7 +48,7 @@ class CublasLt:
             self._operation, self._layouts, preference = describe(lt, problem, cleanup)
             self._point_at(example)
             algorithms = self._heuristic(preference)
-            self.candidates: dict[str, Runnable] = {
+            self.candidates = {
                 f"heuristic rank {rank}, {self._settings(algo)}": _Algorithm(self, algo)
                 for rank, algo in enumerate(algorithms, 1)
             }

@@ -18,8 +18,7 @@ from mmatune.isa.types import FP8, TYPES
 from mmatune.launch import Kernel, Launch, Param, Tensor, TensorMap
 from mmatune.problem import Problem
 from mmatune.runtime import driver
-from mmatune.runtime.baselines.library import import_optional
-from mmatune.runtime.runnable import LoadedKernel, Runnable, UnavailableError, first_line
+from mmatune.runtime.runnable import LoadedKernel, UnavailableError, first_line, import_optional
 from mmatune.runtime.values import Device
 
 PROMOTE_K = 128  # as for our own fp8 kernels when they are compared with cuBLAS
@@ -114,10 +113,9 @@ def build(problem: Problem, recipe: Recipe, sm_count: int, arch: str = "sm_90a")
 
 def _descriptor(problem: Problem, tensor: Tensor, meta: dict[str, Any]) -> list[Param]:
     """Triton passes a descriptor as its tensor map, its shape and its strides."""
-    outer, inner = problem.tensor(tensor).stored_shape
-    stride = inner * problem.tensor(tensor).dtype.size
-    box = tuple(reversed(meta["block_size"]))
-    tensor_map = TensorMap(tensor, (inner, outer), (stride,), box, _SWIZZLES[meta["swizzle"]])
+    spec, box = problem.tensor(tensor), tuple(reversed(meta["block_size"]))
+    outer, inner = spec.stored_shape
+    tensor_map = TensorMap(tensor, (inner, outer), (spec.row_bytes,), box, _SWIZZLES[meta["swizzle"]])
     return [Param(tensor_map=tensor_map), Param(u32=outer), Param(u32=inner), Param(u64=inner), Param(u64=1)]
 
 
@@ -135,15 +133,13 @@ def _compile(like: Problem, recipe: Recipe, arch: str) -> Any:
         "PROMOTE_K": PROMOTE_K if like.a in FP8 else None,
     }
     aligned = [3 + place for place, size in enumerate((like.m, like.n, like.k)) if size == 16]
+    types = {tensor: _TYPES[like.tensor(tensor).dtype.name] for tensor in "abc"}
     if recipe.style == "pointers":
         function, aligned = triton_kernels.with_pointers, [0, 1, 2, *aligned]
-        signature = {tensor: f"*{_TYPES[like.tensor(tensor).dtype.name]}" for tensor in "abc"}
+        signature = {t: f"*{types[t]}" for t in types}
     else:
         function, tile = triton_kernels.with_tma, like.resized(recipe.m, recipe.n, recipe.k)
-        signature = {
-            t: f"tensordesc<{_TYPES[like.tensor(t).dtype.name]}{list(tile.tensor(t).stored_shape)}>"
-            for t in "abc"
-        }
+        signature = {t: f"tensordesc<{types[t]}{list(tile.tensor(t).stored_shape)}>" for t in types}
         constants["PERSISTENT"] = recipe.style == "persistent TMA"
     signature |= dict.fromkeys("mnk", "i32") | dict.fromkeys(constants, "constexpr")
     hints = {(place,): [["tt.divisibility", 16]] for place in aligned}
@@ -172,12 +168,11 @@ class TritonGemm:
         built = [attempt(offered[0])]  # alone, since it sets up what the compiler's threads then share
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
             built += threads.map(attempt, offered[1:])
-        self._loaded = {
+        self.candidates = {
             str(recipe): LoadedKernel(kernel, stream)
             for recipe, kernel in zip(offered, built, strict=True)
             if isinstance(kernel, Kernel)
         }
-        self.candidates = dict[str, Runnable](self._loaded)
         unbuilt = [reason for reason in built if isinstance(reason, str)]
         if not self.candidates:
             raise UnavailableError(f"Triton {version} built no kernel: {unbuilt[0]}")
@@ -186,5 +181,5 @@ class TritonGemm:
         self.notes = {"triton": f"{version}{promotion}{left_out}"}
 
     def close(self) -> None:
-        for kernel in self._loaded.values():
+        for kernel in self.candidates.values():
             kernel.close()

@@ -135,8 +135,7 @@ class RayLink:
     def kill(self) -> None:
         self._ray.kill(self._actor)
 
-    def close(self) -> None:
-        self.kill()
+    close = kill
 
 
 class Mailbox:

@@ -96,16 +96,14 @@ class Coordinator:
             case Won():
                 del self._running[worker]
                 self._emit(replace(subject, result=with_counts(subject.result, task.new[task.search])))
-            case ToolError():
-                self._reassign(task, worker, subject)
             case NoRoomError() if len(self._pool.ready) > 1:  # or it would take, and fail, every waiting job
                 self._reassign(task, worker, subject)
             case MmatuneError() if isinstance(subject, JOB_FAILURES):
                 del self._running[worker]
                 self._emit(Failed(task.job.request.problem, subject))
-            case MmatuneError():
+            case MmatuneError() if not isinstance(subject, ToolError):
                 raise subject
-            case Exception():  # the link's
+            case Exception():  # the worker's or its link's, and not the job's
                 self._reassign(task, worker, subject)
             case _:
                 assert not isinstance(subject, Ready)

@@ -15,15 +15,14 @@ class LocalLink(Child):
     def __init__(self, cards: Sequence[Machine]) -> None:
         super().__init__("mmatune.tuning.distributed.local", "its process")
         self._cards = tuple(cards)
-        self.name = (
-            f"the worker on GPU {', '.join(str(card.device.ordinal) for card in cards if card.device)}"
-        )
+        ordinals = (str(card.device.ordinal) for card in cards if card.device)
+        self.name = f"the worker on GPU {', '.join(ordinals)}"
 
     def exchange(self, message: object) -> Report:
+        if isinstance(message, Setup):
+            message = replace(message, cards=self._cards)
         try:
-            self.connection.send(
-                replace(message, cards=self._cards) if isinstance(message, Setup) else message
-            )
+            self.connection.send(message)
             report: Report = self.connection.recv()
         except (EOFError, OSError):
             raise LostError(self.last_words()) from None
