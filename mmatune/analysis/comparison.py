@@ -61,26 +61,19 @@ def compare(selection: Selection, other: str) -> Comparison:
     if not pairs:
         raise InputError(f"{db} and {other} have no problem in common; `report --list` shows what each has")
     problems = {run.problem for run in ours}
+    only_this = tuple(run for run in ours if run.problem not in by_problem)
     only_other = [run for problem, runs in by_problem.items() if problem not in problems for run in runs]
-    return Comparison(
-        str(db),
-        other,
-        pairs,
-        _means(pairs),
-        tuple(run for run in ours if run.problem not in by_problem),
-        tuple(only_other) if selection.search_id is None else (),
-    )
+    if selection.search_id is not None:
+        only_other = []
+    return Comparison(str(db), other, pairs, _means(pairs), only_this, tuple(only_other))
 
 
 def _most_alike(run: Run, others: Sequence[Run]) -> Run:
-    return max(
-        reversed(others),
-        key=lambda other: (
-            other.measured == run.measured,
-            other.consumer == run.consumer,
-            other.target.gpu == run.target.gpu,
-        ),
-    )
+    def likeness(other: Run) -> tuple[bool, bool, bool]:
+        same_card = other.target.gpu == run.target.gpu
+        return other.measured == run.measured, other.consumer == run.consumer, same_card
+
+    return max(reversed(others), key=likeness)
 
 
 def _pair(this: Run, other: Run) -> Pair:
@@ -113,11 +106,7 @@ def _circumstances(run: Run) -> dict[str, str]:
 def _means(pairs: Sequence[Pair]) -> dict[str, float]:
     ratios = defaultdict(list)
     for pair in pairs:
-        if (
-            pair.ratio
-            and pair.this.finished
-            and pair.other.finished
-            and pair.this.problem == pair.other.problem
-        ):
-            ratios[pair.this.kind].append(pair.ratio)
+        this, other = pair.this, pair.other
+        if pair.ratio and this.finished and other.finished and this.problem == other.problem:
+            ratios[this.kind].append(pair.ratio)
     return {kind: geometric_mean(each) for kind, each in ratios.items()}

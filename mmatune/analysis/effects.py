@@ -84,9 +84,8 @@ def knob_effects(history: History) -> Effects:
 
     spreads = [s / t for s, t in zip(history.spreads_us, history.times_us, strict=True) if s is not None]
     found.sort(key=lambda effect: -effect.mean)
-    return Effects(
-        tuple(found), tuple(confounded), tuple(constant), _LUCK * median(spreads) if spreads else None
-    )
+    noise = _LUCK * median(spreads) if spreads else None
+    return Effects(tuple(found), tuple(confounded), tuple(constant), noise)
 
 
 def _pairs(groups: NDArray[Any], logs: NDArray[Any]) -> tuple[int, float, tuple[int, int]] | None:

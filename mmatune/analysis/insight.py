@@ -107,13 +107,10 @@ def _next_best(trials: History, run: Run) -> list[RunnerUp]:
     if run.time_us is None:
         return []
     fastest = heapq.nsmallest(_RUNNERS_UP + 1, range(len(trials.configs)), trials.times_us.__getitem__)
-    return [
-        RunnerUp(
-            trials.configs[index],
-            trials.times_us[index],
-            overlap(trials.times_us[index], trials.spreads_us[index], run.time_us, run.spread_us),
-            None,
-        )
-        for index in fastest
-        if trials.configs[index] != run.config
-    ][:_RUNNERS_UP]
+    others = []
+    for index in fastest:
+        config, time_us = trials.configs[index], trials.times_us[index]
+        if config != run.config:
+            tied = overlap(time_us, trials.spreads_us[index], run.time_us, run.spread_us)
+            others.append(RunnerUp(config, time_us, tied, None))
+    return others[:_RUNNERS_UP]

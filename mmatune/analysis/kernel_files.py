@@ -95,7 +95,8 @@ def emulate_files(
     if output and ctas is not None:
         raise InputError("chosen CTAs write only a part of the result; to save it, run them all")
     saved = output and Output(output, _NPY, force, (ptx, launch, *(inputs or {}).values()))
-    given, clipped = _read_inputs(description.problem, inputs or {})
+    problem = description.problem
+    given, clipped = _read_inputs(problem, inputs or {})
     try:
         run = emulate(source, description, strict=strict, seed=seed, inputs=given, ctas=ctas)
     except InputError as error:
@@ -108,12 +109,10 @@ def emulate_files(
         tuple(Remark(f.kind, f.line, f.message) for f in found) for found in (run.faults, run.warnings)
     )
     if run.comparison is None:
-        return EmulationReport(
-            False, description.problem, "a fault stopped the kernel", None, faults, warnings
-        )
+        return EmulationReport(False, problem, "a fault stopped the kernel", None, faults, warnings)
     detail = run.comparison.detail + (", but the kernel has a fault" if run.comparison.ok and faults else "")
     detail = "; ".join([detail, *clipped])
-    return EmulationReport(run.ok, description.problem, detail, run.comparison.rel_error, faults, warnings)
+    return EmulationReport(run.ok, problem, detail, run.comparison.rel_error, faults, warnings)
 
 
 def run_files(

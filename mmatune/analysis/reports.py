@@ -3,26 +3,24 @@
 from collections.abc import Sequence
 
 from mmatune.errors import InputError
-from mmatune.records import Result, Results, Workload
+from mmatune.records import Results, Workload
 from mmatune.store.selection import Found, Selection
 from mmatune.store.unfinished import Outstanding
 from mmatune.workload.stored import latest_workload
 
 
-def leading_workload(selection: Selection, found: Found, insist: bool = False) -> Workload | None:
+def leading_workload(selection: Selection, found: Found, insist: bool) -> Workload | None:
     """The last workload, unless searches were picked out, or something else has been searched since."""
     if not (selection.is_everything or insist):
         return None
     workload = latest_workload(selection.db)
-    if workload is None:
-        if insist:
-            raise InputError(f"{selection.db} has no workload; `mmatune search --shapes FILE` makes one")
-        return None
-    if not found:  # it was stopped before its first search began
+    if insist and not workload:
+        raise InputError(f"{selection.db} has no workload; `mmatune search --shapes FILE` makes one")
+    if insist or not (workload and found):  # with none found, it was stopped before its first search began
         return workload
     last = found[-1][1]
     ours = (last.target.gpu, last.measured) == (workload.gpu, workload.measured)
-    return workload if insist or (ours and last.problem in {s.problem for s in workload.shapes}) else None
+    return workload if ours and last.problem in {shape.problem for shape in workload.shapes} else None
 
 
 def not_overtaken(found: Found, outstanding: Sequence[Outstanding]) -> Found:
@@ -37,10 +35,8 @@ def as_results(
     """It has the winners that `export` would take."""
     named = {each.earlier.search_id for each in outstanding if each.earlier} & {selection.search_id}
     stopped = {each.search_id for each in outstanding} - named
-    results: list[Result] = [
-        search.result for search, _ in found if search.result and search.id not in stopped
-    ]
-    return Results(1, tuple(results), workload, tuple(each.record for each in outstanding))
+    results = tuple(search.result for search, _ in found if search.result and search.id not in stopped)
+    return Results(1, results, workload, tuple(each.record for each in outstanding))
 
 
 def heaviest_first(workload: Workload, found: Found) -> Found:

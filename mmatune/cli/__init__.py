@@ -24,9 +24,7 @@ from mmatune.cli import (
     searching,
     shapes,
 )
-from mmatune.errors import MmatuneError
-
-__all__ = ["app", "main"]
+from mmatune.errors import MmatuneError, notice
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -56,12 +54,12 @@ def _in_one_line(command: Callable[..., None]) -> Callable[..., None]:
             command(**options)
         except MmatuneError as error:
             for line in (*getattr(error, "__notes__", ()), str(error)):
-                typer.echo(f"mmatune: {' '.join(line.split())}", err=True)
+                notice(" ".join(line.split()))
             raise typer.Exit(error.exit_status) from None
         except BrokenPipeError:
             raise
         except OSError as error:
-            typer.echo(f"mmatune: {error}", err=True)
+            notice(str(error))
             raise typer.Exit(2) from None
 
     return run

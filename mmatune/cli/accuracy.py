@@ -22,13 +22,9 @@ def accuracy(
     from mmatune.analysis.error_table import error_table
     from mmatune.config import parse_pins
     from mmatune.problem.parsing import problem_from
-    from mmatune.report.console import console
     from mmatune.report.error_table import print_error_table
     from mmatune.runtime.machine import find_machine
 
     problem, pins = problem_from(shape, given), parse_pins(settings or ())
     errors = error_table(problem, find_machine(gpu, predict=True).gpu, pins, inputs)
-    if as_json:
-        o.print_json(errors)
-    else:
-        print_error_table(console(), errors)
+    o.show(errors, print_error_table, as_json)

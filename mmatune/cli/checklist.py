@@ -9,6 +9,8 @@ from mmatune.cli import options as o
 from mmatune.cli.hardware import Shapes
 from mmatune.errors import InputError
 
+_RESULTS = Path("results")
+
 
 def checklist(
     shapes: Shapes = None,
@@ -58,7 +60,7 @@ def checklist(
     machine.require_device("checklist")
     for problem in problems:
         SearchRequest(problem, machine.gpu)
-    out = out or Path("results", folder_name(machine.gpu.name, generator_digest(True)))
+    out = out or _RESULTS / folder_name(machine.gpu.name, generator_digest(True))
     archive = archive or Path(f"{out.resolve() if out.name in ('', '..') else out}.tar.gz")
     prepare(machine, out, archive)
     faults = 0
@@ -78,9 +80,7 @@ def checklist(
 
 def unpack(
     archive: Annotated[Path, Argument(metavar="ARCHIVE", help="What `mmatune checklist` left.")],
-    into: Annotated[Path, Option(metavar="DIR", help="The folder to hold the run's folder.")] = Path(
-        "results"
-    ),
+    into: Annotated[Path, Option(metavar="DIR", help="The folder to hold the run's folder.")] = _RESULTS,
     force: Annotated[bool, Option("--force", help="Replace the records of another run.")] = False,
 ) -> None:
     """Put the records of a checklist's archive under results/, to be committed.

@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, Literal, get_args, get_origin
 
 import typer
@@ -12,6 +13,15 @@ from typer.models import ParameterInfo
 
 from mmatune.errors import MmatuneError
 from mmatune.options import DEFAULT_DB
+
+# By a parameter's name or metavar, the tables whose keys are its values. Each is imported only when it is asked for.
+_TABLES = {
+    "TYPE": ["mmatune.isa.types:TYPES"],
+    "activation": ["mmatune.problem:ACTIVATIONS"],
+    "gpu": ["mmatune.isa.gpus:GPUS"],
+    "arch": ["mmatune.isa.instructions:ARCHS", "mmatune.isa.gpus:GPUS"],
+    "format_": ["mmatune.export.formats:FORMATS"],
+}
 
 
 def attach(app: typer.Typer) -> None:
@@ -45,46 +55,14 @@ class _Rejoining(TyperGroup):
 
 
 def _completer(name: str, metavar: str) -> Callable[..., list[str]] | None:
-    by_name: dict[str, Callable[..., list[str]]] = {
-        "settings": _settings, "gpu": _gpus, "arch": _archs, "search_id": _search_ids, "format_": _formats,
-        "activation": _activations,
-    }  # fmt: skip
-    if name in by_name:
-        return by_name[name]
-    if metavar == "TYPE":
-        return _types
+    if tables := _TABLES.get(name) or _TABLES.get(metavar):
+        return lambda: [key for table in tables for key in resolve_name(table)]
+    if name == "settings":
+        return _settings
+    if name == "search_id":
+        return _search_ids
     words = [word for word in metavar.split("|") if word.isalpha() and word.islower()]
     return (lambda: words) if words else None
-
-
-def _types() -> list[str]:
-    from mmatune.isa.types import TYPES
-
-    return list(TYPES)
-
-
-def _activations() -> list[str]:
-    from mmatune.problem import ACTIVATIONS
-
-    return list(ACTIVATIONS)
-
-
-def _gpus() -> list[str]:
-    from mmatune.isa.gpus import GPUS
-
-    return list(GPUS)
-
-
-def _archs() -> list[str]:
-    from mmatune.isa.instructions import ARCHS
-
-    return [*ARCHS, *_gpus()]
-
-
-def _formats() -> list[str]:
-    from mmatune.export.formats import FORMATS
-
-    return list(FORMATS)
 
 
 def _search_ids(ctx: typer.Context) -> list[str]:

@@ -37,15 +37,9 @@ def instructions(
         note = f"{name} runs the instructions of {known}; which of them it emulates may differ."
         console(stderr=True).print(note)
     if support:
-        rows = support_table(table.ARCHS if arch is None else [name])
-        if as_json:
-            o.print_json(rows)
-        else:
-            print_support(console(), rows)
-    elif as_json:
-        o.print_json(table.instructions(name))
+        o.show(support_table(table.ARCHS if arch is None else [name]), print_support, as_json)
     else:
-        print_instructions(console(), table.instructions(name))
+        o.show(table.instructions(name), print_instructions, as_json)
 
 
 def knobs() -> None:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from mmatune.cli import options as o
-from mmatune.cli.problems import ProblemOptions
 from mmatune.errors import InputError
+from mmatune.options import ProblemOptions
 
 if TYPE_CHECKING:
     from mmatune.config import Pins
@@ -35,8 +35,7 @@ def judge(
 ) -> bool:
     """Print the verdict, and return whether the op is legal."""
     from mmatune.problem import parse_shape
-    from mmatune.report.console import console
-    from mmatune.report.fragments import print_fragments
+    from mmatune.report.verdicts import print_fragments
     from mmatune.verify.fragments import check_fragments
 
     if (family := pins.get("family", "mma")) != "mma":
@@ -48,10 +47,7 @@ def judge(
     verdict = check_fragments(
         instr, given.dtype, a=a, b=b, c=c, b_dtype=given.b_dtype, acc=given.acc, arch=arch
     )
-    if as_json:
-        o.print_json(verdict)
-    else:
-        print_fragments(console(), verdict)
+    o.show(verdict, print_fragments, as_json)
     return verdict.legal
 
 

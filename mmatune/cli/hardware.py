@@ -1,6 +1,7 @@
 """bench and run, which need a GPU."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -49,7 +50,6 @@ def bench(
     from mmatune.bench import suite
     from mmatune.problem.parsing import problem_from
     from mmatune.report.bench import print_bench, print_suite
-    from mmatune.report.console import console
 
     if shapes and quick:
         raise InputError("--quick chooses among the suite's shapes; give it or shapes, not both")
@@ -62,10 +62,7 @@ def bench(
         problems += suite.variety()
     problems = list(dict.fromkeys(problems))
     if only_list:
-        if as_json:
-            o.print_json(problems)
-        else:
-            print_suite(console(), problems, suite.purposes())
+        o.show(problems, partial(print_suite, purposes=suite.purposes()), as_json)
         return
 
     from mmatune.bench import scorecard
@@ -96,10 +93,8 @@ def bench(
         for card in scorecard.bench_each(tuner, problems, budget):
             record.write(to_json(card))
             echo(f"{len(card.results) + len(card.failures)} of {card.shapes} done, in {out}", err=True)
-    if as_json:
-        o.print_json(card)
-    else:
-        print_bench(console(), card)
+    o.show(card, print_bench, as_json)
+    if not as_json:
         echo(f"The raw figures are in {out}.")
     raise Exit(1 if card.failures else 0)
 

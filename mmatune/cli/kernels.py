@@ -38,8 +38,7 @@ def verify(
     from mmatune.config import parse_pins
     from mmatune.problem.parsing import problem_from
     from mmatune.report.console import console
-    from mmatune.report.fragments import print_disagreement
-    from mmatune.report.verdicts import print_verdict
+    from mmatune.report.verdicts import print_disagreement, print_verdict
     from mmatune.runtime.machine import find_machine
     from mmatune.tuning import single
 
@@ -140,7 +139,6 @@ def emulate(
     Example: mmatune emulate gemm/kernel.ptx gemm/launch.json --strict --cta 0
     """
     from mmatune.analysis.kernel_files import emulate_files
-    from mmatune.report.console import console
     from mmatune.report.verdicts import print_emulation
 
     ctas = [_cta(text) for text in cta] if cta else None
@@ -148,10 +146,7 @@ def emulate(
     report = emulate_files(
         ptx, launch, strict=strict, seed=seed, ctas=ctas, inputs=given, output=output, force=force
     )
-    if as_json:
-        o.print_json(report)
-    else:
-        print_emulation(console(), report)
+    o.show(report, print_emulation, as_json)
     raise Exit(0 if report.ok else 1)
 
 

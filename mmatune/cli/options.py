@@ -1,8 +1,9 @@
-"""Options that several commands share."""
+"""The options that commands share, and the printing of their answers."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 from typer import Argument, Option
@@ -12,9 +13,11 @@ from mmatune.options import DEFAULT_DB as DEFAULT_DB
 from mmatune.options import DEFAULT_TRIALS
 
 if TYPE_CHECKING:
+    from rich.console import Console
+
     from mmatune.tuning.job import Budget
 
-NO_CONTEXT: Any = None  # typer fills in a parameter only if its type is exactly Context
+_Answer = TypeVar("_Answer")
 
 Shape = Annotated[str, Argument(metavar="MxNxK", help="D is MxN, A is MxK and B is KxN.")]
 GpuName = Annotated[
@@ -134,12 +137,24 @@ def budget(trials: int | None, seconds: float | None) -> "Budget":
     return Budget.or_default(trials, seconds)
 
 
+def db_words(db: Path) -> tuple[object, ...]:
+    return () if db == DEFAULT_DB else ("--db", db)
+
+
 def export_words(db: Path, search_id: int, shape: str) -> tuple[object, ...]:
-    where = () if db == DEFAULT_DB else ("--db", db)
-    return "export", "--search", search_id, *where, "--out", f"gemm-{shape}"
+    return "export", "--search", search_id, *db_words(db), "--out", f"gemm-{shape}"
 
 
 def print_json(value: object) -> None:
     from mmatune.records import to_json
 
     typer.echo(to_json(value).decode(), nl=False)
+
+
+def show(answer: _Answer, print_text: Callable[["Console", _Answer], None], as_json: bool) -> None:
+    from mmatune.report.console import console
+
+    if as_json:
+        print_json(answer)
+    else:
+        print_text(console(), answer)

@@ -7,9 +7,7 @@ from typing import Annotated, Any, get_args
 
 from typer import Option
 
-from mmatune.options import ProblemOptions
-
-__all__ = ["USUAL", "ProblemOptions", "takes_problem"]
+from mmatune.options import ProblemOptions as ProblemOptions
 
 Command = Callable[..., None]
 

@@ -1,5 +1,6 @@
 """report."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
     from mmatune.records import Workload
     from mmatune.store.selection import Found
+    from mmatune.store.unfinished import Outstanding
 
 _IN_FULL = 5  # more searches than this get a line each
 
@@ -54,8 +56,8 @@ def report(
     from mmatune.analysis.reports import as_results, leading_workload, not_overtaken
     from mmatune.report.comparison import comparison
     from mmatune.report.console import console
-    from mmatune.report.sections import print_section
-    from mmatune.report.stored import print_list
+    from mmatune.report.listing import searches
+    from mmatune.report.sections import print_parts, print_section
     from mmatune.report.unfinished import print_unfinished
     from mmatune.store.selection import Selection
 
@@ -63,30 +65,30 @@ def report(
         raise InputError("give only one of --list, --workload and --compare")
     page = None
     if html:
-        from mmatune.report.page.writing import page_output, write_page
+        from mmatune.report.page import page_output, write_page
 
         page = page_output(html, db, force=force)
     selection, out = Selection(db, shape, dtype, search_id, gpu), console(stderr=as_json)
     compared = None if other is None else compare(selection, other)
-    found, outstanding = (
-        ((), []) if compared else (selection.every(), []) if only_list else selection.latest_and_outstanding()
-    )
-    workload = None if compared or only_list else leading_workload(selection, found, of_workload)
-    found = not_overtaken(found, outstanding)
+    found: Found = selection.every() if only_list else ()
+    outstanding: Sequence[Outstanding] = ()
+    workload = None
+    if not (compared or only_list):
+        found, outstanding = selection.latest_and_outstanding()
+        workload = leading_workload(selection, found, of_workload)
+        found = not_overtaken(found, outstanding)
+    runs = [run for _, run in found]
 
     if page:
         write_page(page, db, found, outstanding, workload, compared)
         out.print(f"Wrote {html}", soft_wrap=True)
     if as_json:
-        listed = [run for _, run in found]
-        o.print_json(
-            compared or (listed if only_list else as_results(selection, found, outstanding, workload))
-        )
+        o.print_json(compared or (runs if only_list else as_results(selection, found, outstanding, workload)))
     elif not page:
         if compared:
             print_section(out, comparison(compared))
         elif only_list:
-            print_list(out, [run for _, run in found])
+            print_parts(out, searches("", runs).parts)
         else:
             _print_searches(out, db, found, workload, in_full)
     print_unfinished(out, outstanding)
@@ -97,8 +99,9 @@ def _print_searches(
 ) -> None:
     from mmatune.analysis.insight import insights
     from mmatune.analysis.reports import heaviest_first
+    from mmatune.report.listing import print_recent
     from mmatune.report.results import print_next
-    from mmatune.report.stored import print_recent, print_search
+    from mmatune.report.why import print_search
     from mmatune.report.workload import print_workload
 
     if workload:
@@ -109,10 +112,9 @@ def _print_searches(
             if insight.result:
                 print_next(out, *o.export_words(db, insight.run.id, insight.run.problem.shape))
                 out.print()
-        return
-    if not found:
-        return
-    if not workload:
-        print_recent(out, [run for _, run in found])
-    _, run = (*(heaviest_first(workload, found) if workload else ()), found[-1])[0]
-    print_next(out, "report", "--search", run.id, *(() if db == o.DEFAULT_DB else ("--db", db)))
+    elif found:
+        if not workload:
+            print_recent(out, [run for _, run in found])
+        heaviest = heaviest_first(workload, found) if workload else ()
+        _, run = heaviest[0] if heaviest else found[-1]
+        print_next(out, "report", "--search", run.id, *o.db_words(db))

@@ -94,9 +94,9 @@ class Run:
             for result in results:
                 words = o.export_words(self._db, search_of(self._db, result), result.problem.shape)
                 print_next(self._out, *words, *_format_for(result.consumer))
-        if self._interrupts.asked and (unfinished or not results):
-            print_stopped(self._errors, unfinished, len(results))
         if self._interrupts.asked:
+            if unfinished or not results:
+                print_stopped(self._errors, unfinished, len(results))
             raise typer.Exit(STATUS)
         if self._fatal:
             raise self._fatal
@@ -110,11 +110,9 @@ class Run:
         print_workload(self._out, workload)
         if any(shape.search for shape in workload.shapes):
             self._out.print("For one shape in full, give its id to `mmatune report --search`.")
-            where = () if self._db == o.DEFAULT_DB else ("--db", self._db)
             which = ("--all", "--partial") if self._status.unfinished else ("--all",)
-            print_next(
-                self._out, "export", *which, *where, "--out", "kernels", *_format_for(workload.consumer)
-            )
+            words = "export", *which, *o.db_words(self._db), "--out", "kernels"
+            print_next(self._out, *words, *_format_for(workload.consumer))
 
 
 def _format_for(consumer: str | None) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
 """search."""
 
 from contextlib import ExitStack
-from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
 
 @takes_problem()
 def search(
+    context: Context,
     shapes: Annotated[
         list[str] | None, Argument(metavar="[MxNxK]...", help="D is MxN, A is MxK and B is KxN.")
     ] = None,
@@ -49,7 +49,6 @@ def search(
     files: o.ShapeFiles = None,
     tokens: o.Tokens = None,
     tp: o.TensorParallel = None,
-    context: Context = o.NO_CONTEXT,
 ) -> None:
     """Tune shapes. Running the same command again resumes.
 
@@ -98,15 +97,10 @@ def search(
             listed, problems, pins, machine = declared
             budget = o.budget(trials, seconds)
             o.positive(kernel_limit, "--kernel-limit")
-            request_for = partial(
-                SearchRequest,
-                gpu=machine.gpu,
-                pins=pins,
-                max_error=max_error,
-                inputs=inputs,
-                pdl=pdl,
-                consumer=consumer,
-            )
+
+            def request_for(problem: "Problem") -> SearchRequest:
+                return SearchRequest(problem, machine.gpu, pins, max_error, inputs, pdl, consumer)
+
             if listed:
                 requests = validate_rows(*listed, request_for)
                 validate_error_budgets(*listed, requests)

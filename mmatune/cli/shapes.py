@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 
 @takes_problem()
 def shapes(
+    context: Context,
     files: Annotated[list[Path], Argument(metavar="FILE...", help=o.SHAPE_FILES)],
     tokens: o.Tokens = None,
     tp: o.TensorParallel = None,
     given: ProblemOptions = USUAL,
     gpu: o.GpuName = None,
     as_json: o.AsJson = False,
-    context: Context = o.NO_CONTEXT,
 ) -> None:
     """List the shapes that `search --shapes` would tune, or name the rows that it cannot.
 
@@ -31,7 +31,6 @@ def shapes(
 
     Example: mmatune shapes config.json --tokens 1,16,4096 --tp 2
     """
-    from mmatune.report.console import console
     from mmatune.report.workload import print_shapes
     from mmatune.runtime.machine import find_machine
     from mmatune.tuning.request import SearchRequest
@@ -40,10 +39,7 @@ def shapes(
     workload, reading = read(files, (), given, tokens, tp, context)
     card = find_machine(gpu, predict=True).gpu
     validate_rows(workload, reading, lambda problem: SearchRequest(problem, card))
-    if as_json:
-        o.print_json(workload)
-    else:
-        print_shapes(console(), workload)
+    o.show(workload, print_shapes, as_json)
 
 
 def read(
@@ -57,7 +53,7 @@ def read(
     from mmatune.workload.huggingface import Serving, parse_tokens
     from mmatune.workload.reading import read_workload
 
-    source = context and context.get_parameter_source("dtype")
-    names_type = source.name != "DEFAULT" if source else given.dtype != USUAL.dtype
+    source = context.get_parameter_source("dtype")
+    names_type = source is not None and source.name != "DEFAULT"
     serving = Serving(() if tokens is None else parse_tokens(tokens), tp, names_type)
     return read_workload(files, arguments, asdict(given), serving)

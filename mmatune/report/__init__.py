@@ -1,3 +1,1 @@
 """Output for people, through rich. Text from users and tools is never read as markup."""
-
-__all__: list[str] = []

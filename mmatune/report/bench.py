@@ -44,9 +44,8 @@ def print_bench(out: Console, card: Scorecard) -> None:
         out.print("A ratio is the peer's time over ours: above 1.00x, mmatune is faster.")
         out.print("The roofline comes from the card's quoted peaks; share is its time over ours.\n")
         figures = _figures(card)
-        if out.measure(figures, options=out.options.update_width(2 * _WIDTH)).maximum > min(
-            out.width, _WIDTH
-        ):
+        needed = out.measure(figures, options=out.options.update_width(2 * _WIDTH)).maximum
+        if needed > min(out.width, _WIDTH):
             figures.padding = 0
         out.print(figures)
         for result in card.results:

@@ -76,18 +76,12 @@ def ratio_of(pair: Pair) -> str:
 def _several(compared: Comparison) -> list[str | Grid]:
     pairs, shown = compared.pairs, shown_pairs(compared)
     runs = [run for pair in shown for run in (pair.this, pair.other)]
-    rows = [
-        [
-            f"{pair.this.id}/{pair.other.id}",
-            short_problem(pair.this),
-            *(time_of(run) + ("" if run.finished else "?") for run in (pair.this, pair.other)),
-            ratio_of(pair),
-            (changes(pair.this.config, pair.other.config) or "none")
-            if pair.this.config and pair.other.config
-            else "",
-        ]
-        for pair in shown
-    ]
+    rows = []
+    for pair in shown:
+        this, other = pair.this, pair.other
+        times = [time_of(run) + ("" if run.finished else "?") for run in (this, other)]
+        changed = (changes(this.config, other.config) or "none") if this.config and other.config else ""
+        rows.append([f"{this.id}/{other.id}", short_problem(this), *times, ratio_of(pair), changed])
     headers = ["ids", "problem", "this µs", "other µs", "ratio", "the other's changes"]
     legend = {
         "A ratio is the other's time over this one's: above 1, this run is faster.": True,
@@ -99,9 +93,8 @@ def _several(compared: Comparison) -> list[str | Grid]:
     }
     said = " ".join(line for line, applies in legend.items() if applies)
     parts: list[str | Grid] = [Grid(headers, rows, left=("problem", headers[-1])), said]
-    parts += [
-        f"Geometric mean of the {kind} ratios: {mean:.3f}x." for kind, mean in compared.mean_ratios.items()
-    ]
+    for kind, mean in compared.mean_ratios.items():
+        parts.append(f"Geometric mean of the {kind} ratios: {mean:.3f}x.")
     counts = Counter((name, *values) for pair in pairs for name, values in pair.differences.items())
     differing = [[*key, f"{count:,}"] for key, count in counts.most_common(2 * _NAMED)]
     parts.append(Grid(["differs", "this", "other", "problems"], differing, left=("differs", "this", "other")))

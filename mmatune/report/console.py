@@ -1,6 +1,9 @@
-"""Consoles and tables in the one style."""
+"""Consoles, tables, figures and command lines in the one style."""
 
+import os
+import shlex
 import textwrap
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rich import box
@@ -69,3 +72,15 @@ def error_figure(rel_error: float) -> str:
 def microseconds(time_us: float, spread_us: float | None = None) -> str:
     digits = 2 if time_us < 100 else 1
     return f"{time_us:.{digits}f}" + ("" if spread_us is None else f" ±{spread_us / 2:.{digits}f}")
+
+
+def command(words: Iterable[object]) -> str:
+    return " ".join(quoted(str(word)) for word in ("mmatune", *words))
+
+
+def quoted(word: str) -> str:
+    """One word of one line to the shell, and nothing but text to the terminal."""
+    if word.isprintable():
+        return shlex.quote(word)
+    escaped = "".join(chr(b) if chr(b).isalnum() and b < 128 else f"\\x{b:02x}" for b in os.fsencode(word))
+    return f"$'{escaped}'"

@@ -18,15 +18,12 @@ def print_error_table(out: Console, errors: ErrorTable) -> None:
     cells = {(row.promote_k, row.family, row.inputs): error_figure(row.rel_error) for row in errors.rows}
     columns = list(dict.fromkeys((row.family, row.inputs) for row in errors.rows))
     several = len({inputs for _, inputs in columns}) > 1
-    figures = table(
-        "promote_k", *(f"{family}\n{inputs}" if several else family for family, inputs in columns)
-    )
+    headers = [f"{family}\n{inputs}" if several else family for family, inputs in columns]
+    figures = table("promote_k", *headers)
     intervals = sorted({row.promote_k for row in errors.rows}, key=lambda value: value or inf)
     for promote_k in intervals:
-        figures.add_row(
-            KNOBS["promote_k"].format(promote_k),
-            *(cells.get((promote_k, *column), "-") for column in columns),
-        )
+        row = [cells.get((promote_k, *column), "-") for column in columns]
+        figures.add_row(KNOBS["promote_k"].format(promote_k), *row)
     out.print(figures)
     if len(cells) < len(columns) * len(intervals):
         out.print("- means that the family has no such kernel.")

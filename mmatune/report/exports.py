@@ -9,10 +9,10 @@ from mmatune.export.exporter import Exported
 from mmatune.export.triton.files import instruction_name
 from mmatune.export.triton.shortlist import Shortlist
 from mmatune.export.triton.summation import promotes
-from mmatune.report.console import error_figure, print_whole_words, table
+from mmatune.report.console import command, error_figure, print_whole_words, table
 from mmatune.report.results import print_bundle
 from mmatune.report.sections import many
-from mmatune.report.unfinished import command, print_unfinished
+from mmatune.report.unfinished import print_unfinished
 from mmatune.store.unfinished import UnfinishedError
 
 
@@ -26,7 +26,7 @@ def print_exported(out: Console, done: Exported, format_: str, folder: Path, *, 
     for result, part in done.parts:
         out.print(f"{result.problem} on {result.target.gpu} ({result.target.arch})", style="bold")
         if isinstance(part, Shortlist):
-            print_shortlist(out, part)
+            _print_shortlist(out, part)
         else:
             out.print(f"From the winner: {result.config}")
         out.print()
@@ -49,7 +49,7 @@ def print_withheld(
         out.print(f"  {command((*again, '--all', '--partial'))}", soft_wrap=True)
 
 
-def print_shortlist(out: Console, shortlist: Shortlist) -> None:
+def _print_shortlist(out: Console, shortlist: Shortlist) -> None:
     promoting = any(promotes(shortlist.problem, mapped.derived.family) for mapped in shortlist.configs)
     knobs = ["warps", "stages", "group", "promote"] if promoting else ["warps", "stages", "group"]
     rows = table("#", "block", *knobs, "error", "Triton derives", left=("Triton derives",))

@@ -16,9 +16,8 @@ def print_instructions(out: Console, instructions: Sequence[Mma]) -> None:
     groups = defaultdict(list)
     for mma in instructions:
         groups[mma.family, mma.a, mma.b, mma.acc].append(mma)
-    rows = table(
-        "family", "A", "B", "acc", "shapes (* ptxas emulates it)", left=("shapes (* ptxas emulates it)",)
-    )
+    shapes = "shapes (* ptxas emulates it)"
+    rows = table("family", "A", "B", "acc", shapes, left=(shapes,))
     for key, group in groups.items():
         rows.add_row(*key, listed(group))
     out.print(rows)

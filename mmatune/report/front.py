@@ -16,9 +16,8 @@ _WIDTHS = (32, 72)
 
 
 def differences(config: Config, winner: Config) -> str:
-    return format_pins(
-        {knob: value for knob, value in asdict(config).items() if value != getattr(winner, knob)}
-    )
+    changed = {knob: value for knob, value in asdict(config).items() if value != getattr(winner, knob)}
+    return format_pins(changed)
 
 
 def print_front(out: Console, result: Result) -> None:
@@ -27,7 +26,7 @@ def print_front(out: Console, result: Result) -> None:
     out.print()
     if len(result.front) > 1:
         out.print(section.title, style="bold")
-        points = _labelled(result).items()
+        points = labelled(result).items()
         marks = [Mark(label, p.rel_error, p.time_us) for label, p in points if p.rel_error < OVERFLOW]
         for line in plot(marks, result.max_error, min(max(out.width, _WIDTHS[0]), _WIDTHS[1])):
             out.print(line, soft_wrap=True)
@@ -48,18 +47,12 @@ def front_section(result: Result) -> Section | None:
     kind = "measured" if result.measured else "predicted"
     mixed = any(point.measured != result.measured for point in result.front)
     settings = "settings that differ from the winner's"
-    rows = [
-        [
-            label,
-            _mark(point, result) + microseconds(point.time_us),
-            ""
-            if point.config == result.config
-            else f"{_mark(point, result)}{point.time_us / result.time_us - 1:+.1%}",
-            error_figure(point.rel_error),
-            _settings(point, result),
-        ]
-        for label, point in _labelled(result).items()
-    ]
+    rows = []
+    for label, point in labelled(result).items():
+        mark = "" if point.measured == result.measured else "~"
+        gap = "" if point.config == result.config else f"{mark}{point.time_us / result.time_us - 1:+.1%}"
+        time, error = mark + microseconds(point.time_us), error_figure(point.rel_error)
+        rows.append([label, time, gap, error, _settings(point, result)])
     won = next((index for index, point in enumerate(result.front) if point.config == result.config), None)
     headers = [" ", "µs" if mixed else f"{kind} µs", "time", "error", settings]
     remark = "Times marked ~, with small letters, are predicted, not measured. The rest are measured. "
@@ -85,18 +78,13 @@ def _rounded_up(error: float) -> str:
     return f"{(math.floor(error / unit) + 1) * unit:.2g}"
 
 
-def _mark(point: FrontPoint, result: Result) -> str:
-    return "" if point.measured == result.measured else "~"
-
-
-def _labelled(result: Result) -> dict[str, FrontPoint]:
-    points = zip(ascii_uppercase, result.front, strict=False)
-    return {_label(letter, point, result): point for letter, point in points}
-
-
-def _label(letter: str, point: FrontPoint, result: Result) -> str:
-    letter = letter if point.measured == result.measured else letter.lower()
-    return f"{letter}*" if point.config == result.config else letter
+def labelled(result: Result) -> dict[str, FrontPoint]:
+    """A small letter is for a prediction among measurements, and a star for the winner."""
+    points = {}
+    for letter, point in zip(ascii_uppercase, result.front, strict=False):
+        label = letter if point.measured == result.measured else letter.lower()
+        points[f"{label}*" if point.config == result.config else label] = point
+    return points
 
 
 def _settings(point: FrontPoint, result: Result) -> str:

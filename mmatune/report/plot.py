@@ -30,9 +30,8 @@ class _ErrorAxis:
     def column(self, error: float) -> int:
         if not error:
             return 0
-        return self.first + round(
-            (log10(error) - self.low) / (self.high - self.low) * (self.last - self.first)
-        )
+        share = (log10(error) - self.low) / (self.high - self.low)
+        return self.first + round(share * (self.last - self.first))
 
     def holds(self, error: float) -> bool:
         return self.low <= log10(error) <= self.high if error else self.first > 0

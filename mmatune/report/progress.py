@@ -71,9 +71,8 @@ class SearchBar:
             self._bar.start()
         state, (task,) = self._status.states[problem], self._bar.task_ids
         if isinstance(state, Unfinished) and state.trials:
-            done = max(
-                state.trials / (budget.trials or inf), (monotonic() - started) / (budget.seconds or inf)
-            )
+            elapsed = monotonic() - started
+            done = max(state.trials / (budget.trials or inf), elapsed / (budget.seconds or inf))
             self._bar.update(
                 task,
                 description=f"{problem.shape} finals" if done >= 1 else problem.shape,

@@ -1,6 +1,5 @@
 """The report of a search."""
 
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,8 +7,9 @@ from rich.console import Console
 
 from mmatune.config import Config
 from mmatune.isa.families import FAMILIES
-from mmatune.records import Baseline, Result
-from mmatune.report.console import error_figure, fields, microseconds, print_whole_words
+from mmatune.problem import Problem
+from mmatune.records import Baseline, Result, Target
+from mmatune.report.console import command, error_figure, fields, microseconds, print_whole_words
 from mmatune.report.front import differences, print_front
 from mmatune.report.sections import Grid, print_grid
 
@@ -17,8 +17,7 @@ _NOTES = ("accuracy", "disturbed", "unwatched", "card", "peak", "error", "budget
 
 
 def print_result(out: Console, result: Result) -> None:
-    target = result.target
-    out.print(f"{result.problem} on {target.device or target.gpu} ({target.arch})", style="bold")
+    out.print(heading(result.problem, result.target), style="bold")
     out.print(kind_of_times(result), style=None if result.measured else "yellow")
     if result.consumer:
         out.print(kept_to(result.consumer, result.notes.get("consumer")))
@@ -31,6 +30,10 @@ def print_result(out: Console, result: Result) -> None:
         out.print()
         print_grid(out, refusals_grid(result))
     out.print()
+
+
+def heading(problem: Problem, target: Target) -> str:
+    return f"{problem} on {target.device or target.gpu} ({target.arch})"
 
 
 def kind_of_times(result: Result) -> str:
@@ -80,9 +83,8 @@ def summary(result: Result) -> dict[str, str]:
     if result.pdl:
         rows["Launch"] = "programmatic: each may start under the last"
     rows |= {baseline.name: _baseline(baseline, result) for baseline in result.baselines}
-    rows["Trials"] = f"{counts.new} new, {counts.reused} reused, {counts.failed} of them failed; " + (
-        f"{counts.rejected} illegal or duplicate proposals cost nothing"
-    )
+    used = f"{counts.new} new, {counts.reused} reused, {counts.failed} of them failed"
+    rows["Trials"] = f"{used}; {counts.rejected} illegal or duplicate proposals cost nothing"
     return rows
 
 
@@ -104,25 +106,18 @@ def _baseline(baseline: Baseline, result: Result) -> str:
     if baseline.time_us is None:
         return f"not timed: {baseline.detail}"
     time = microseconds(baseline.time_us, baseline.spread_us)
-    return f"{time} µs; the winner runs at {baseline.ratio:.2f}x its speed{launch_terms(baseline, result)}"
-
-
-def launch_terms(baseline: Baseline, result: Result) -> str:
-    """Which side used programmatic dependent launch, if either did."""
+    said = f"{time} µs; the winner runs at {baseline.ratio:.2f}x its speed"
     if baseline.against_us:
-        return f", both without programmatic launch, where the winner takes {microseconds(baseline.against_us)} µs"
-    if not baseline.pdl:
-        return ""
-    return (
-        ", both with programmatic launch"
-        if result.pdl
-        else ", though it has programmatic launch and the winner has not"
-    )
+        plain = microseconds(baseline.against_us)
+        return f"{said}, both without programmatic launch, where the winner takes {plain} µs"
+    if baseline.pdl and result.pdl:
+        return f"{said}, both with programmatic launch"
+    return f"{said}, though it has programmatic launch and the winner has not" if baseline.pdl else said
 
 
 def print_next(out: Console, *words: object) -> None:
     """On one line however long, so that it can be pasted."""
-    out.print(f"Next: {shlex.join(['mmatune', *map(str, words)])}", soft_wrap=True)
+    out.print(f"Next: {command(words)}", soft_wrap=True)
 
 
 def print_bundle(out: Console, result: Result, files: Sequence[Path]) -> None:

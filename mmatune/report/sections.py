@@ -35,8 +35,8 @@ class Section:
     parts: Sequence[str | Grid]
 
 
-def many(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or f'{noun}s'}"
+def many(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def print_section(out: Console, section: Section) -> None:

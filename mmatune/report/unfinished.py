@@ -1,14 +1,11 @@
 """Searches that are unfinished: how each stands, the command that resumes it, and the winner that there is."""
 
-import os
-import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rich.console import Console
 
-from mmatune.report.console import error_figure, print_whole_words
-from mmatune.store.resuming import Resume
+from mmatune.report.console import command, error_figure, print_whole_words, quoted
 from mmatune.store.unfinished import Earlier, Outstanding
 
 _SHOWN = 10
@@ -38,12 +35,12 @@ def unfinished_lines(outstanding: Sequence[Outstanding], then: Sequence[object] 
         group = [each for each in shown if each.resume == resume]
         for each in group:
             said = _plain(str(each)).rstrip(".")
-            yield Line(
-                f"{said[0].upper()}{said[1:]}.{f' {_winner(each, each.earlier)}.' if each.earlier else ''}"
-            )
+            winner = f" {_winner(each, each.earlier)}." if each.earlier else ""
+            yield Line(f"{said[0].upper()}{said[1:]}.{winner}")
         lacks = f", with {resume.lacks}" if resume.lacks else ""
         yield Line(f"To resume {'them' if group[1:] else 'it'}, run it again{lacks}:")
-        yield Line(_resuming(resume), is_command=True)
+        cd = f"cd {quoted(resume.folder)} && " if resume.folder else ""
+        yield Line(cd + command(resume.words), is_command=True)
     if then and len(outstanding) == 1 and (earlier := outstanding[0].earlier):
         yield Line("To take the earlier winner instead:")
         yield Line(command((*then, "--search", earlier.search_id)), is_command=True)
@@ -56,25 +53,6 @@ def _winner(outstanding: Outstanding, earlier: Earlier) -> str:
     which = "" if is_like else f", for {result.problem} on {result.target.gpu}"
     error = f"with an error of {error_figure(result.rel_error)}{budget}"
     return _plain(f"--search {earlier.search_id} names an earlier winner{which}, {error}")
-
-
-def _resuming(resume: Resume) -> str:
-    return (f"cd {_quoted(resume.folder)} && " if resume.folder else "") + command(resume.words)
-
-
-def command(words: Iterable[object]) -> str:
-    return " ".join(_quoted(str(word)) for word in ("mmatune", *words))
-
-
-def _quoted(word: str) -> str:
-    """One word of one line to the shell, and nothing but text to the terminal."""
-    if word.isprintable():
-        return shlex.quote(word)
-    return (
-        "$'"
-        + "".join(chr(b) if chr(b).isalnum() and b < 128 else f"\\x{b:02x}" for b in os.fsencode(word))
-        + "'"
-    )
 
 
 def _plain(text: str) -> str:

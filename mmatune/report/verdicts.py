@@ -6,6 +6,7 @@ from mmatune.isa.families import FAMILIES
 from mmatune.records import EmulationReport, Verdict
 from mmatune.report.console import error_figure, fields
 from mmatune.report.results import resources
+from mmatune.verify.fragments import FragmentVerdict
 
 
 def print_verdict(out: Console, verdict: Verdict) -> None:
@@ -27,13 +28,32 @@ def print_verdict(out: Console, verdict: Verdict) -> None:
         out.print(f"nearest legal: {verdict.nearest}")
 
 
+def print_fragments(out: Console, verdict: FragmentVerdict) -> None:
+    vectors = zip("ABC", (verdict.a, verdict.b, verdict.c), strict=True)
+    held = ", ".join(f"{name} {'x'.join(map(str, vector))}" for name, vector in vectors if vector)
+    word, style = ("legal", "green") if verdict.legal else ("illegal", "red")
+    out.print(f"{word}: a thread holds {held}" if held else word, style=style)
+    for judge, broken in (("MLIR", verdict.mlir_broken), (f"PTX for {verdict.arch}", verdict.ptx_broken)):
+        for rejection in broken:
+            out.print(f"{judge} refuses: {rejection}")
+        if not broken:
+            out.print(f"{judge} {'accepts the op' if judge == 'MLIR' else 'has the instruction'}.")
+    if verdict.emulated:
+        out.print(f"{verdict.arch} only emulates it: ptxas builds it from other instructions.")
+    print_disagreement(out, verdict.disagreement)
+    if verdict.mlir:
+        out.print(verdict.mlir)
+
+
+def print_disagreement(out: Console, disagreement: str | None) -> None:
+    if disagreement:
+        out.print(f"MLIR and PTX disagree: {disagreement}. The search follows PTX.", style="yellow")
+
+
 def print_emulation(out: Console, report: EmulationReport) -> None:
     for kind, style, findings in (("warning", "yellow", report.warnings), ("fault", "red", report.faults)):
         for finding in findings:
             out.print(f"{kind}: line {finding.line}: {finding.kind}: {finding.message}", style=style)
-    verdict = "ok" if report.ok else "FAILED"
+    verdict, style = ("ok", "green") if report.ok else ("FAILED", "red")
     error = "" if report.rel_error is None else f" (relative error {report.rel_error:.1e})"
-    out.print(
-        f"{verdict}: {report.problem}: {report.detail}{error}",
-        style="green" if report.ok else "red",
-    )
+    out.print(f"{verdict}: {report.problem}: {report.detail}{error}", style=style)

@@ -1,6 +1,5 @@
 """Why a search ended where it did: its runners-up, its progress and the knobs that mattered."""
 
-from collections.abc import Sequence
 from itertools import pairwise
 
 from rich.console import Console
@@ -10,7 +9,7 @@ from mmatune.analysis.insight import CLOSE, Insight, largest_gains
 from mmatune.config import KNOBS, Config
 from mmatune.report.console import microseconds
 from mmatune.report.front import differences
-from mmatune.report.results import kept_to
+from mmatune.report.results import heading, kept_to, print_result
 from mmatune.report.sections import Grid, Section, many, print_section
 from mmatune.store.queries import Run
 
@@ -18,7 +17,11 @@ _STEPS = 6
 _SLIGHT = 0.005  # a knob that never moved the time by this much is only named
 
 
-def print_why(out: Console, insight: Insight) -> None:
+def print_search(out: Console, insight: Insight) -> None:
+    if insight.result:
+        print_result(out, insight.result)
+    else:
+        print_section(out, unfinished(insight.run))
     for section in (runners_up(insight), progress(insight), knobs(insight)):
         if section:
             print_section(out, section)
@@ -32,7 +35,7 @@ def unfinished(run: Run) -> Section:
     if run.consumer:
         parts.append(kept_to(run.consumer))
     parts.append("Run the same `mmatune search` again to resume it.")
-    return Section(f"{run.problem} on {run.target.device or run.target.gpu} ({run.target.arch})", parts)
+    return Section(heading(run.problem, run.target), parts)
 
 
 def changes(before: Config, after: Config) -> str:
@@ -72,15 +75,13 @@ def runners_up(insight: Insight) -> Section | None:
         remark = "These trials were timed separately. Within the noise, their interquartile ranges meet."
     if result:
         remark += " Limits are the cost model's view."
-        winner, *others = result.leaders
-        told = [
-            (2, others[0]),
-            *((n, each) for n, each in enumerate(others[1:], 3) if each.bound != winner.bound),
+        limits = [
+            f"#{rank}: {leader.explanation}"
+            for rank, leader in enumerate(result.leaders, 1)
+            if rank <= 2 or leader.bound != result.leaders[0].bound
         ]
-        limits = [f"#{rank}: {leader.explanation}" for rank, leader in [(1, winner), *told]]
-    grid = Grid(headers, rows, left=("noise", "limit", "what changes")).only(
-        {"noise": run.measured, "limit": result}
-    )
+    grid = Grid(headers, rows, left=("noise", "limit", "what changes"))
+    grid = grid.only({"noise": run.measured, "limit": result})
     return Section(f"What separates {first} from the runners-up", [grid, remark, *limits])
 
 
@@ -103,11 +104,9 @@ def progress(insight: Insight) -> Section | None:
         new = "new since the row above"
         parts.append(Grid(["trial", f"{run.kind} µs", "over the best", new], rows, left=(new,)))
         said = f"The best came at trial {best.trial:,} of {convergence.total:,}"
-        said += (
-            f"; trial {convergence.close_at:,} was within {CLOSE:.0%} of it."
-            if convergence.close_at < best.trial
-            else "."
-        )
+        if convergence.close_at < best.trial:
+            said += f"; trial {convergence.close_at:,} was within {CLOSE:.0%} of it"
+        said += "."
     if result and (later := convergence.total - result.trials.new - result.trials.reused) > 0:
         said += (
             f" The winner was settled before the last {many(later, 'trial')}; run the search again to finish."
@@ -122,10 +121,9 @@ def knobs(insight: Insight) -> Section | None:
     effects, run = insight.effects, insight.run
     if not (effects.found or effects.confounded):
         return None
-    noise = effects.noise or 0
-    slight = [effect for effect in effects.found if effect.largest < _SLIGHT]
-    noisy = [effect for effect in effects.found if effect.largest >= _SLIGHT and _is_noise(effect, noise)]
-    shown = notable(effects)
+    noise, shown = effects.noise or 0, notable(effects)
+    slight = [effect.knob for effect in effects.found if effect.largest < _SLIGHT]
+    noisy = [effect.knob for effect in effects.found if effect not in shown and effect.knob not in slight]
     rows = [
         [
             f"{effect.knob}*" if effect.knob in FOLLOWERS else effect.knob,
@@ -137,38 +135,26 @@ def knobs(insight: Insight) -> Section | None:
         for effect in shown
     ]
     said = "Each gap is between two trials that differ in that knob alone"
-    said += (
-        " (* and in the instruction or warps that go with it)."
-        if any(e.knob in FOLLOWERS for e in shown)
-        else "."
-    )
+    if any(effect.knob in FOLLOWERS for effect in shown):
+        said += " (* and in the instruction or warps that go with it)"
+    said += "."
     if not run.measured:
         said += " The times are predicted, so this describes the cost model, not a card."
     headers = ["knob", "pairs", "mean gap", "widest", "slower vs faster"]
     bars = [effect.mean / shown[0].mean for effect in shown]
-    return Section(
-        "Which knobs mattered" if run.measured else "Which knobs mattered to the cost model",
-        [
-            said,
-            Grid(headers, rows, left=("knob", "slower vs faster"), bars=bars),
-            *_named(f"Within the noise of {noise:.1%}", [effect.knob for effect in noisy]),
-            *_named(f"Under {_SLIGHT:.1%}", [effect.knob for effect in slight]),
-            *_named("Unknown, since they never changed alone", effects.confounded),
-            *_named("Never changed", effects.constant),
-        ],
-    )
+    others = {
+        f"Within the noise of {noise:.1%}": noisy,
+        f"Under {_SLIGHT:.1%}": slight,
+        "Unknown, since they never changed alone": effects.confounded,
+        "Never changed": effects.constant,
+    }
+    named = [f"{why}: {', '.join(names)}." for why, names in others.items() if names]
+    title = "Which knobs mattered" if run.measured else "Which knobs mattered to the cost model"
+    return Section(title, [said, Grid(headers, rows, left=("knob", "slower vs faster"), bars=bars), *named])
 
 
 def notable(effects: Effects) -> list[Effect]:
-    return [
-        each for each in effects.found if each.largest >= _SLIGHT and not _is_noise(each, effects.noise or 0)
-    ]
-
-
-def _is_noise(effect: Effect, noise: float) -> bool:
-    """A knob that seldom matters has a small mean, and shows in its widest pair."""
-    return effect.mean <= noise and effect.largest <= 3 * noise
-
-
-def _named(title: str, names: Sequence[str]) -> list[str]:
-    return [f"{title}: {', '.join(names)}."] if names else []
+    """Those beyond the noise. A knob that seldom matters has a small mean, and shows in its widest pair."""
+    noise = effects.noise or 0
+    found = [effect for effect in effects.found if effect.largest >= _SLIGHT]
+    return [effect for effect in found if effect.mean > noise or effect.largest > 3 * noise]

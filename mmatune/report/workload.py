@@ -26,10 +26,10 @@ def print_shapes(out: Console, workload: Workload) -> None:
         out.print(rows)
     if workload.notes:
         out.print()
-    print_notes(out, workload)
+    _print_notes(out, workload)
 
 
-def print_notes(out: Console, workload: Workload) -> None:
+def _print_notes(out: Console, workload: Workload) -> None:
     for note in workload.notes:
         out.print(f"Note: {note}.")
 
@@ -55,7 +55,7 @@ def print_workload(out: Console, workload: Workload) -> None:
         out.print(line, style="yellow")
     for line in failure_lines(workload):
         out.print(line, style="red")
-    print_notes(out, workload)
+    _print_notes(out, workload)
 
 
 def title_of(workload: Workload) -> str:

@@ -9,8 +9,9 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Self
 
 import msgspec
 from sqlite_utils import Database
@@ -26,7 +27,7 @@ _TRY_S = 1  # SQLite is deaf to Ctrl-C while it waits
 class Connection:
     """Only `create=True` makes or upgrades a file. One that is not ours, or is damaged, is left alone."""
 
-    def __init__(self, path: Path, *, create: bool) -> None:
+    def __init__(self, path: Path, *, create: bool = False) -> None:
         self._path, self._mutex = path, threading.RLock()
         with self._reporting():
             if path.is_dir():
@@ -44,16 +45,16 @@ class Connection:
             raise
 
     def _open(self, create: bool) -> None:
-        with self._transaction(write=False) as db:
+        with self.reading() as db:
             blank = schema.is_blank(db)
             if not blank:
-                self._require_ours()
+                schema.require_ours(db, self._path)
             self._require_whole(thorough=create)
         if create:
             with self._transaction(write=True) as db:
                 if schema.is_blank(db):
                     schema.create(db)
-                self._require_ours()
+                schema.require_ours(db, self._path)
                 schema.upgrade(db)
         elif blank:  # a search was killed as it made the file, or is making it now
             self.close()
@@ -64,11 +65,11 @@ class Connection:
         with self._mutex:
             self._db.close()
 
-    def _require_ours(self) -> None:
-        try:
-            schema.require_ours(self._db, str(self._path))
-        except InputError as error:
-            raise StorageError(str(error)) from None
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def _require_whole(self, thorough: bool) -> None:
         """SQLite takes a last page that was cut short for one that ends in zeros, and writes on past damage."""
@@ -79,16 +80,20 @@ class Connection:
         if thorough and (flaw := self._db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
             raise self._damaged(flaw.splitlines()[-1])
 
+    def reading(self) -> AbstractContextManager[Database]:
+        """The tables as they stand at one moment. Keep the block short, since writers wait for it."""
+        return self._transaction(write=False)
+
     @contextmanager
-    def transaction(self, *, write: bool) -> Iterator[Database]:
-        """One inside another is part of it. One thread has one at a time."""
-        with self._transaction(write) as db:
-            if write:  # a newer mmatune may have upgraded the file meanwhile
-                self._require_ours()
+    def writing(self) -> Iterator[Database]:
+        """The tables, for changes that are all kept or all dropped."""
+        with self._transaction(write=True) as db:
+            schema.require_ours(db, self._path)  # a newer mmatune may have upgraded the file meanwhile
             yield db
 
     @contextmanager
     def _transaction(self, write: bool) -> Iterator[Database]:
+        """One inside another is part of it. One thread has one at a time."""
         with self._mutex, self._reporting():
             if self._db.conn.in_transaction:
                 yield self._db

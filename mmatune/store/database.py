@@ -2,15 +2,12 @@
 
 import hashlib
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from datetime import UTC, datetime
-from pathlib import Path
 from string import hexdigits
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import asdict
-from sqlite_utils import Database
 
 from mmatune.config import KNOBS, Config
 from mmatune.launch import Kernel, Launch
@@ -31,30 +28,13 @@ class StoredSearch(msgspec.Struct, frozen=True):
     problem: Problem
     measured: bool
     result: Result | None
-    gpu: str = ""
-    started_at: str = ""
-    command: Invocation | None = None
+    gpu: str
+    started_at: str
+    command: Invocation | None
 
 
-class Store:
-    """An open database. Only `create=True` makes or upgrades a file; one that is not ours is left alone."""
-
-    def __init__(self, path: Path, *, create: bool = False) -> None:
-        self._connection = Connection(path, create=create)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._connection.close()
-
-    def reading(self) -> AbstractContextManager[Database]:
-        """The tables as they stand at one moment. Keep the block short, since writers wait for it."""
-        return self._connection.transaction(write=False)
-
-    def writing(self) -> AbstractContextManager[Database]:
-        """The tables, for changes that are all kept or all dropped."""
-        return self._connection.transaction(write=True)
+class Store(Connection):
+    """An open database of searches."""
 
     def begin(self, request: SearchKey) -> int:
         """The id of the search that `request` starts or resumes."""
@@ -81,11 +61,8 @@ class Store:
             name: KNOBS[name].format(value) if isinstance(value, tuple) else value
             for name, value in asdict(trial.config).items()
         }
-        row = (
-            asdict(trial)
-            | knobs
-            | {"config": as_text(trial.config), "search_id": search_id, "measured": measured}
-        )
+        row = asdict(trial) | knobs
+        row |= {"config": as_text(trial.config), "search_id": search_id, "measured": measured}
         with self.writing() as db:
             table = db.table("trials")
             for old in list(table.rows_where("search_id = ? and config = ?", [search_id, row["config"]])):
@@ -174,11 +151,11 @@ class Store:
         """The finalists' kernels, the winner's first."""
         with self.reading() as db:
             rows = db.table("finalists").rows_where("search_id = ?", [search_id], order_by="rank")
-            return [msgspec.convert(row | {"launch": _decode(row["launch"], Launch)}, Kernel) for row in rows]
+            return [msgspec.convert(row | {"launch": decode(row["launch"], Launch)}, Kernel) for row in rows]
 
 
 def _trial(row: dict[str, Any]) -> Trial:
-    return msgspec.convert(row | {"config": _decode(row["config"], Config)}, Trial, strict=False)
+    return msgspec.convert(row | {"config": decode(row["config"], Config)}, Trial, strict=False)
 
 
 def _problem(row: dict[str, Any]) -> Problem:
@@ -192,12 +169,12 @@ def _problem(row: dict[str, Any]) -> Problem:
 
 
 def _search(row: dict[str, Any]) -> StoredSearch:
-    result = row["result"] and _decode(row["result"], Result)
+    result = row["result"] and decode(row["result"], Result)
     run = row["started_at"], invocation.decoded(row.get("command"))
     return StoredSearch(row["id"], _problem(row), bool(row["measured"]), result, row["gpu"], *run)
 
 
-def _decode(cell: object, kind: type[_Value]) -> _Value:
+def decode(cell: object, kind: type[_Value]) -> _Value:
     """In a damaged file, a cell may be of any type."""
     return msgspec.json.decode(msgspec.convert(cell, str), type=kind)
 

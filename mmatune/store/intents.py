@@ -6,7 +6,7 @@ import msgspec
 
 from mmatune.problem import Problem
 from mmatune.store import invocation
-from mmatune.store.database import Store, as_text, now
+from mmatune.store.database import Store, as_text, decode, now
 from mmatune.store.invocation import Invocation
 
 
@@ -38,7 +38,7 @@ def intents(store: Store) -> list[Intent]:
     with store.reading() as db:
         return [
             Intent(
-                msgspec.json.decode(str(row["problem"]), type=Problem),
+                decode(row["problem"], Problem),
                 str(row["gpu"]),
                 str(row["since"]),
                 invocation.decoded(row["command"]),

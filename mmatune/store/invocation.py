@@ -21,9 +21,8 @@ def current() -> str | None:
     if (name, *sys.argv[1:2]) != ("mmatune", "search"):
         return None
     try:
-        return json.dumps(
-            {"folder": str(Path.cwd()), "words": sys.argv[2:]}
-        )  # msgspec takes only UTF-8 names
+        # msgspec takes only UTF-8 names.
+        return json.dumps({"folder": str(Path.cwd()), "words": sys.argv[2:]})
     except OSError:  # the folder has been deleted
         return None
 

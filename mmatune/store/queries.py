@@ -67,6 +67,7 @@ _TALLIES = f"""
 """
 # The index is in the order of the configs' text. Past this many trials, a pass over the table beats jumping about.
 _LARGE = "select 1 from trials where search_id = ? limit 1 offset 5000"
+_TRIAL = "select spread_us, config from trials where id = ?"
 _SETTINGS = """
     select id, gpu, arch, ptxas, device, driver, generator, pins, max_error, inputs, pdl, seed, started_at
     from searches
@@ -95,9 +96,7 @@ def runs(store: Store, searches: Sequence[StoredSearch]) -> list[Run]:
                 time_us, config = result.time_us, result.config
                 spread_us = result.leaders[0].spread_us if result.leaders else None
             elif time_us:
-                spread_us, text = db.execute(
-                    "select spread_us, config from trials where id = ?", [best]
-                ).fetchone()
+                spread_us, text = db.execute(_TRIAL, [best]).fetchone()
                 config = _CONFIG.decode(text)
             code, _, consumer = row["generator"].partition(" for ")
             return Run(

@@ -26,15 +26,14 @@ class Resume:
     lacks: str | None = None
 
     def retrying(self) -> "Resume":
-        return (
-            self if "--retry-failed" in self.words else replace(self, words=(*self.words, "--retry-failed"))
-        )
+        flag = "--retry-failed"
+        return self if flag in self.words else replace(self, words=(*self.words, flag))
 
 
 def of_search(search: StoredSearch, run: Run, db: Path) -> Resume:
     """As it was typed. A search from Python or from `bench` has its settings spelt out."""
     if search.command:
-        return as_typed(search.command, db)
+        return _as_typed(search.command, db)
     has_files = run.inputs not in (None, *INPUTS)
     options = {
         "--gpu": run.target.gpu in GPUS and run.target.gpu,
@@ -53,14 +52,14 @@ def of_search(search: StoredSearch, run: Run, db: Path) -> Resume:
 
 def of_workload(stored: StoredWorkload, db: Path) -> Resume:
     if stored.command:
-        return as_typed(stored.command, db)
+        return _as_typed(stored.command, db)
     words = "search", "--shapes", stored.workload.source, "--db", str(db)
     return Resume(words, lacks="the other options that it had")
 
 
 def of_intent(intent: Intent, db: Path) -> Resume:
     if intent.command:
-        return as_typed(intent.command, db)
+        return _as_typed(intent.command, db)
     words = "search", intent.problem.shape, *_words(_describing(intent.problem)), "--db", str(db)
     return Resume(words, lacks="the other options that it had")
 
@@ -79,7 +78,7 @@ def _words(options: dict[str, object]) -> Iterator[str]:
         yield from (option,) if value is True else (option, str(value))
 
 
-def as_typed(typed: Invocation, db: Path) -> Resume:
+def _as_typed(typed: Invocation, db: Path) -> Resume:
     """It is pointed at `db`, which may have been moved or copied since."""
     words, given = [], iter(typed.words)
     for word in given:

@@ -1,11 +1,13 @@
 """The tables, the marks by which a file is known to hold them, and the upgrade of older files."""
 
+from pathlib import Path
+
 import msgspec
 from msgspec import inspect
 from sqlite_utils import Database
 
 from mmatune.config import DEFAULTS, Config
-from mmatune.errors import InputError
+from mmatune.errors import StorageError
 from mmatune.problem import Problem
 
 VERSION = 2
@@ -57,27 +59,21 @@ def is_blank(db: Database) -> bool:
 
 
 def create(db: Database) -> None:
+    """The tables that every file has. `upgrade` adds the later ones."""
     searches = [("search_id", "searches", "id")]
-    db.table("searches").create(_SEARCHES, pk="id").create_index(["key"], unique=True).create_index(
-        ["context"]
-    )
-    db.table("trials").create(_TRIALS, pk="id", foreign_keys=searches).create_index(
-        ["search_id", "config"], unique=True
-    )
+    db.table("searches").create(_SEARCHES, pk="id").create_index(["key"], unique=True)
+    db.table("searches").create_index(["context"])
+    db.table("trials").create(_TRIALS, pk="id", foreign_keys=searches)
+    db.table("trials").create_index(["search_id", "config"], unique=True)
     db.table("finalists").create(_FINALISTS, pk=("search_id", "rank"), foreign_keys=searches)
-    _add_later_tables(db)
     db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
     db.execute(f"PRAGMA user_version = {VERSION}")
 
 
-def _add_later_tables(db: Database) -> None:
-    db.table("workloads").create(_WORKLOADS, pk="key", if_not_exists=True)
-    db.table("intents").create(_INTENTS, if_not_exists=True)
-
-
 def upgrade(db: Database) -> None:
     """Bring an older file up to date, inside the caller's transaction. Old rows take the defaults."""
-    _add_later_tables(db)
+    db.table("workloads").create(_WORKLOADS, pk="key", if_not_exists=True)
+    db.table("intents").create(_INTENTS, if_not_exists=True)
     # A new table, or a column that may be null, needs no new version: a release that lacks it reads and writes on.
     defaults = PROBLEM_DEFAULTS | DEFAULTS
     for name, columns in (("searches", _SEARCHES), ("trials", _TRIALS), ("workloads", _WORKLOADS)):
@@ -96,12 +92,12 @@ def upgrade(db: Database) -> None:
     db.execute(f"PRAGMA user_version = {VERSION}")
 
 
-def require_ours(db: Database, name: str) -> None:
+def require_ours(db: Database, path: Path) -> None:
     if _pragma(db, "application_id") != APPLICATION_ID:
-        raise InputError(f"{name} is not an mmatune database; it was left as it is")
+        raise StorageError(f"{path} is not an mmatune database; it was left as it is")
     if (version := _pragma(db, "user_version")) > VERSION:
-        raise InputError(
-            f"{name} has schema version {version} and this mmatune reads {VERSION}; upgrade mmatune"
+        raise StorageError(
+            f"{path} has schema version {version} and this mmatune reads {VERSION}; upgrade mmatune"
         )
 
 

@@ -8,7 +8,7 @@ import msgspec
 from mmatune.problem import Problem
 from mmatune.records import Workload
 from mmatune.store import invocation
-from mmatune.store.database import Store, as_text, now
+from mmatune.store.database import Store, as_text, decode, now
 from mmatune.store.invocation import Invocation
 
 
@@ -36,24 +36,18 @@ def save_workload(store: Store, key: str, workload: Workload, waiting: Collectio
 
 
 def load_workload(store: Store, key: str) -> Workload | None:
-    return next((each.workload for each in _rows(store, "key = ?", [key])), None)
+    with store.reading() as db:
+        rows = db.table("workloads").rows_where("key = ?", [key])
+        return next((_stored(row).workload for row in rows), None)
 
 
 def stored_workloads(store: Store) -> list[StoredWorkload]:
-    """All of them, the last to be saved at the end."""
-    return _rows(store, None, [])
-
-
-def _rows(store: Store, where: str | None, values: list[str]) -> list[StoredWorkload]:
-    """A file of schema 1 has no such table, and so no rows."""
+    """The last to be saved is at the end. A file of schema 1 has no such table, and so no rows."""
     with store.reading() as db:
-        return list(map(_stored, db.table("workloads").rows_where(where, values, order_by="updated_at")))
+        return [_stored(row) for row in db.table("workloads").rows_where(order_by="updated_at")]
 
 
 def _stored(row: dict[str, Any]) -> StoredWorkload:
-    return StoredWorkload(
-        msgspec.json.decode(row["workload"], type=Workload),
-        row["updated_at"],
-        msgspec.json.decode(row.get("waiting") or "[]", type=frozenset[Problem]),
-        invocation.decoded(row.get("command")),
-    )
+    waiting = decode(row.get("waiting") or "[]", frozenset[Problem])
+    command = invocation.decoded(row.get("command"))
+    return StoredWorkload(decode(row["workload"], Workload), row["updated_at"], waiting, command)

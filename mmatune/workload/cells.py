@@ -32,10 +32,9 @@ def whole(column: str, text: str, delimiter: str) -> int:
                 "split; write numbers with no leading zero or thousands mark"
             )
         return int(plain[1])
-    rounded = (
-        "; a spreadsheet's scientific notation drops digits" if re.search("[0-9][eE][+0-9]", text) else ""
-    )
-    raise InputError(f"{column} is {quoted(text)}; it must be a whole number from 1{rounded}")
+    is_rounded = re.search("[0-9][eE][+0-9]", text)
+    hint = "; a spreadsheet's scientific notation drops digits" if is_rounded else ""
+    raise InputError(f"{column} is {quoted(text)}; it must be a whole number from 1{hint}")
 
 
 def real(column: str, text: str, delimiter: str) -> float:
@@ -79,7 +78,7 @@ def layouts(text: str) -> dict[str, str]:
     return {"a_layout": _LAYOUTS[pair[1]], "b_layout": _LAYOUTS[pair[2]]}
 
 
-def shape(text: str, delimiter: str, order: str = "MNK") -> str:
+def shape(text: str, delimiter: str, order: str) -> str:
     extents = re.split(r"\s*[xX*\u00d7]\s*", text)
     if len(extents) != 3:
         raise InputError(f"the shape is {quoted(text)}; write {'x'.join(order)}, as in 16x1280x1024")

@@ -53,9 +53,8 @@ def read_cutlass(source: str, text: str, reading: Reading) -> None:
 
 
 def _check_other_keys(source: str, entry: Mapping[str, Any], reading: Reading) -> None:
-    others = {
-        key: value for key, value in entry.items() if key not in (*_Problem.__struct_fields__, *_OF_KERNELS)
-    }
+    known = (*_Problem.__struct_fields__, *_OF_KERNELS)
+    others = {key: value for key, value in entry.items() if key not in known}
     for key, value in others.items():
         if Unread(key).changes_product(str(value)):
             raise InputError(

@@ -19,6 +19,8 @@ from mmatune.workload.quantisation.sources import is_quantised
 from mmatune.workload.rows import Options, Reading, Row, printable, quoted, shape_of
 from mmatune.workload.transformer import Linear, Transformer
 
+_EXPERTS_NOTE = "each expert is a dense product at the mean M, which only approximates a grouped GEMM"
+
 
 @dataclass(frozen=True)
 class Serving:
@@ -65,18 +67,15 @@ def read_config(
         for tokens in serving.tokens:
             for linear in model.linears(tokens):
                 if linear.part == "experts":
-                    reading.note(
-                        "each expert is a dense product at the mean M, which only approximates a grouped GEMM"
-                    )
+                    reading.note(_EXPERTS_NOTE)
                 schemes = assignment.get(linear.name) or Counter({None: len(linear.layers)})
                 for scheme, layers in schemes.items():
                     kind = f"with {scheme.scales} scales" if scheme else "unquantised"
                     label = f"{linear.name} ({kind})" if len(schemes) > 1 else linear.name
-                    use = Use(
-                        linear.name, layers * linear.busy, tokens, f"{source}, {label} with --tokens {tokens}"
-                    )
+                    where = f"{source}, {label} with --tokens {tokens}"
+                    use = Use(linear.name, layers * linear.busy, tokens, where)
                     options = {**_types(scheme, plain, defaults), **_operands(model, linear)}
-                    with reading.at(use.where):
+                    with reading.at(where):
                         reading.rows.append(Row(use, shape_of((linear.m, linear.n, linear.k)), options))
     except InputError as error:
         raise InputError(f"{source}: {error}") from None

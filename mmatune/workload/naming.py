@@ -81,20 +81,13 @@ def _changed(*changes: Paths) -> tuple[Paths]:
 
 _GATE_UP = _mlp("", "mlp", "gate_up_proj", "gate_up_proj")
 _C_FC = _mlp("", "mlp", up="c_fc", down="c_proj")
+_W123 = _mlp("expert_", "block_sparse_moe.experts.#", "w1", "w3", "w2")
 
 LLAMA = Naming()
 QWEN = Naming((_paths(shared="shared_expert"),))
 GPT_OSS = Naming((_paths(router="router"),))
 LLAMA4 = Naming((_paths("feed_forward", "router", "shared_expert"),))
-MIXTRAL = Naming(
-    (
-        *_changed(
-            {"router": "block_sparse_moe.gate"},
-            _mlp("expert_", "block_sparse_moe.experts.#", "w1", "w3", "w2"),
-        ),
-        _paths(),
-    )
-)
+MIXTRAL = Naming((*_changed({"router": "block_sparse_moe.gate"}, _W123), _paths()))
 GLM4 = Naming(_changed(_GATE_UP))
 PHI3 = Naming(_changed(_GATE_UP, _attention("self_attn.qkv_proj", "self_attn.o_proj")))
 STARCODER2 = Naming(_changed(_C_FC))

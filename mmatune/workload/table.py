@@ -89,11 +89,9 @@ def _header(source: str, lines: Sequence[str]) -> tuple[int, str, list[str]]:
             titles = _cells(next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []))
             named = set(map(_column, titles))
             # A sentence has spaces too, so there every word must be a column's name.
-            is_prose = delimiter == " " and not all(
-                _column(title) for title in titles if title not in ("", "#")
-            )
+            is_prose = delimiter == " " and not all(_column(each) for each in titles if each not in ("", "#"))
             if (named >= set("mnk") or "shape" in named) and not is_prose:
-                return number, delimiter, titles[delimiter == " " and titles[0] == "#" :]
+                return number, delimiter, titles[1:] if delimiter == " " and titles[0] == "#" else titles
     if any(_SHAPE.fullmatch(line.strip()) for line in lines[:100]):
         return 0, ",", ["shape"]
     raise InputError(
@@ -145,33 +143,32 @@ def _is_data(line: str) -> bool:
 
 def _columns(where: str, titles: Sequence[str], reading: Reading) -> list[str | None]:
     columns = list(map(_column, titles))
+    titled = list(zip(titles, columns, strict=True))
     if "transpose" in columns:
         raise InputError(
             f"{where}: the meaning of {quoted(titles[columns.index('transpose')])} depends on the library; "
             "give a_layout and b_layout as row or col"
         )
-    for column in filter(None, columns):
-        if len(same := [title for title, each in zip(titles, columns, strict=True) if each == column]) > 1:
+    for name in filter(None, columns):
+        if len(same := [title for title, column in titled if column == name]) > 1:
             raise InputError(
-                f"{where}: the columns {' and '.join(map(quoted, same))} both give {column}; keep one"
+                f"{where}: the columns {' and '.join(map(quoted, same))} both give {name}; keep one"
             )
-    for title, kind in zip(titles, columns, strict=True):
+    unread, remarked = [], []
+    for title, column in titled:
         remark = None if _column_with_remark(title) else _REMARK.search(title)
-        if kind in _TYPES and remark and names_another_operand(remark[0]):
+        if column in _TYPES and remark and names_another_operand(remark[0]):
             raise InputError(
                 f"{where}: it is not understood what {quoted(title)} is the type of; "
                 f"rename it to one of {', '.join(_TYPES)}"
             )
-    if unread := [
-        quoted(title) for title, column in zip(titles, columns, strict=True) if title and not column
-    ]:
+        if title and not column:
+            unread.append(quoted(title))
+        elif remark and not (column == "shape" and _orders(title)):
+            remarked.append(f"{quoted(title)} is read as {column}")
+    if unread:
         reading.note(f"{where} has columns that were not read: {', '.join(unread)}")
-    if remarked := [
-        f"{quoted(title)} is read as {column}"
-        for title, column in zip(titles, columns, strict=True)
-        if column and _REMARK.search(title) and not _column_with_remark(title)
-        if not (column == "shape" and _orders(title))
-    ]:
+    if remarked:
         reading.note(f"{where} has remarks in brackets that were not read: {', '.join(remarked)}")
     return columns
 

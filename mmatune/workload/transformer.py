@@ -59,9 +59,8 @@ class Transformer:
 
     def linears(self, tokens: int) -> Iterator[Linear]:
         sparse = self._sparse_layers()
-        yield from (
-            self._latent_attention(tokens) if self._optional("kv_lora_rank") else self._attention(tokens)
-        )
+        attention = self._latent_attention if self._optional("kv_lora_rank") else self._attention
+        yield from attention(tokens)
         if dense := sorted(set(range(self.layers)).difference(sparse)):
             yield from self._mlp("", "mlp", tokens, self._dense_width(), dense)
         if sparse:
@@ -130,9 +129,8 @@ class Transformer:
             )
         own_kv = max(1, kv_heads // self.tp)
         k, v = (Projection(role, own_kv * width, own_kv < kv_heads) for role in "kv")
-        yield Linear(
-            "qkv", "qkv", tokens, (self._split("q", own * width), k, v), self._hidden, range(self.layers)
-        )
+        q = self._split("q", own * width)
+        yield Linear("qkv", "qkv", tokens, (q, k, v), self._hidden, range(self.layers))
         yield self._output(tokens, own * width)
 
     def _latent_attention(self, tokens: int) -> Iterator[Linear]:

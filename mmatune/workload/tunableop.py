@@ -47,28 +47,28 @@ def _row(where: str, operation: str, parameters: str, reading: Reading) -> Row:
     if not (given := _PARAMETERS.fullmatch(parameters)):
         raise InputError(f"{quoted(parameters)} is not of the form tn_1280_16_1024_ld_1024_1024_1280")
     kind, types, letters = named.groups()
+    has_bias = given["bias"] not in (None, "None")
     if letters.lower() != given["letters"]:
         raise InputError(f"the operation is {letters} and its parameters are {given['letters']}")
     if (kind == "GemmStridedBatched") != bool(given["batch"]):
         raise InputError("a batched product, and no other, gives its batch as _B_8")
-    if kind != "ScaledGemm" and (given["rowwise"] == "1" or given["bias"] not in (None, "None")):
+    if kind != "ScaledGemm" and (given["rowwise"] == "1" or has_bias):
         raise InputError(f"{quoted(parameters)} has _rw_ or _bias_, which only a scaled product gives")
     m, n, k = (int(given[letter]) for letter in "mnk")
     b_layout, a_layout = (_LAYOUTS[letter] for letter in given["letters"])
     # A matrix that is stored as one row has no use for its leading dimension.
-    stored_rows = {"lda": m if a_layout == "row" else k, "ldb": k if b_layout == "row" else n, "ldd": m}
+    stored = {"lda": m if a_layout == "row" else k, "ldb": k if b_layout == "row" else n, "ldd": m}
+    leading = {name: int(given[name]) if given[name] and rows > 1 else None for name, rows in stored.items()}
     options = {
         "a_layout": a_layout,
         "b_layout": b_layout,
         "batch": int(given["batch"] or 1),
-        "bias": kind == "GemmAndBias" or given["bias"] not in (None, "None"),
+        "bias": kind == "GemmAndBias" or has_bias,
         "scales": "none" if kind != "ScaledGemm" else "row" if given["rowwise"] == "1" else "tensor",
-        **{
-            name: int(given[name]) if given[name] and rows > 1 else None for name, rows in stored_rows.items()
-        },
+        **leading,
         **_types(types, kind == "ScaledGemm", reading),
     }
-    if given["bias"] not in (None, "None") and _TYPES.get(given["bias"]) != options["out_dtype"]:
+    if has_bias and _TYPES.get(given["bias"]) != options["out_dtype"]:
         raise InputError(
             f"the bias is {quoted(given['bias'])}, and kernels take one of the output's type, {options['out_dtype']}"
         )

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 import mmatune as package
 from mmatune.config import DEFAULTS, format_pins
 from mmatune.errors import NoAnswerError
-from mmatune.report.unfinished import command
+from mmatune.report.console import command
 from mmatune.store import Store
 from mmatune.tuning import compiler_pool as compilers
 from mmatune.tuning.evaluators import NoCard

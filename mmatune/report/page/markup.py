@@ -8,9 +8,8 @@ from mmatune.report.sections import Grid, Section
 
 def tag(name: str, /, *children: Element | str, **attributes: object) -> Element:
     """`class_` is `class`, and `aria_label` is `aria-label`."""
-    element = Element(
-        name, {key.rstrip("_").replace("_", "-"): str(value) for key, value in attributes.items()}
-    )
+    named = {key.rstrip("_").replace("_", "-"): str(value) for key, value in attributes.items()}
+    element = Element(name, named)
     for child in children:
         if isinstance(child, Element):
             element.append(child)
@@ -21,18 +20,17 @@ def tag(name: str, /, *children: Element | str, **attributes: object) -> Element
     return element
 
 
-def section(content: Section, *plots: Element, level: int = 3) -> Element:
-    parts = (
-        tag("p", part) if isinstance(part, str) else grid(part) for part in content.parts if _has_text(part)
-    )
-    return tag("section", tag(f"h{level}", content.title), *plots, *parts)
+def section(content: Section, plot: Element | None = None, level: int = 3) -> Element:
+    element = tag("section", tag(f"h{level}", content.title), *([] if plot is None else [plot]))
+    for part in content.parts:
+        if isinstance(part, str):
+            element.append(tag("p", part))
+        elif part.rows:
+            element.append(_grid(part))
+    return element
 
 
-def _has_text(part: str | Grid) -> bool:
-    return bool(part if isinstance(part, str) else part.rows)
-
-
-def grid(content: Grid) -> Element:
+def _grid(content: Grid) -> Element:
     """Its bars are left to a plot. On a narrow screen each cell is shown with its column's name."""
     kinds = [{} if header in content.left else {"class_": "n"} for header in content.headers]
     columns = list(zip(content.headers, kinds, strict=True))

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from math import ceil, floor, log10
-from string import ascii_uppercase
 from xml.etree.ElementTree import Element
 
 from mmatune.analysis.insight import Convergence
 from mmatune.records import OVERFLOW, Result
 from mmatune.report.console import error_figure, microseconds
+from mmatune.report.front import labelled
 from mmatune.report.page.markup import tag
 
 _TICKS = 5  # about the most that a telephone has room for
@@ -64,36 +64,28 @@ def progress(convergence: Convergence, kind: str) -> Element:
     ceiling = max(2 * steps[-1].time_us, steps[0].time_us)
     dots = [trial for trial in convergence.sample if trial.time_us <= ceiling]
     y = _times([trial.time_us for trial in (*dots, *steps)])
-    x = _Axis(
-        0, convergence.total, {tick: f"{tick:,.0f}" for tick in _round_numbers(0, convergence.total, 1)}
-    )
-    corners = [(step.trial, step.time_us) for step in steps] + [(convergence.total, steps[-1].time_us)]
+    total = convergence.total
+    x = _Axis(0, total, {tick: f"{tick:,.0f}" for tick in _round_numbers(0, total, 1)})
+    corners = [(step.trial, step.time_us) for step in steps] + [(total, steps[-1].time_us)]
     marks = [tag("circle", cx=x(trial.trial), cy=y(trial.time_us), r=2, class_="trial") for trial in dots]
     for (start, time_us), (end, next_us) in pairwise(corners):
         marks.append(tag("line", x1=x(start), x2=x(end), y1=y(time_us), y2=y(time_us), class_="best"))
         marks.append(tag("line", x1=x(end), x2=x(end), y1=y(time_us), y2=y(next_us), class_="best"))
     marks.append(tag("circle", cx=x(steps[-1].trial), cy=y(steps[-1].time_us), r=4, class_="win"))
     caption = "The line is the best time so far. Dots are trials, or an even sample of them"
-    caption += (
-        f"; those over {microseconds(ceiling)} µs are left out."
-        if len(dots) < len(convergence.sample)
-        else "."
-    )
-    return _chart("progress", x, y, ("trial", f"{kind} µs"), marks, caption)
+    if len(dots) < len(convergence.sample):
+        caption += f"; those over {microseconds(ceiling)} µs are left out"
+    return _chart("progress", x, y, ("trial", f"{kind} µs"), marks, f"{caption}.")
 
 
 def front(result: Result) -> Element | None:
-    points = [
-        (name, p) for name, p in zip(ascii_uppercase, result.front, strict=False) if p.rel_error < OVERFLOW
-    ]
+    points = [(label.rstrip("*"), p) for label, p in labelled(result).items() if p.rel_error < OVERFLOW]
     errors = [point.rel_error for _, point in points if point.rel_error]
     if len(points) < 2 or not errors:
         return None
-    budget = (
-        result.max_error
-        if result.max_error and min(errors) / 100 <= result.max_error <= max(errors) * 100
-        else 0
-    )
+    budget = result.max_error or 0
+    if not min(errors) / 100 <= budget <= max(errors) * 100:
+        budget = 0
     low, high = floor(log10(min(*errors, budget or errors[0]))), floor(log10(max(*errors, budget))) + 1
     step = ceil((high - low + 1) / _TICKS)
     ticks = {10.0**power: f"1e{power}" for power in range(low, high + 1, step)}
@@ -114,7 +106,7 @@ def front(result: Result) -> Element | None:
         like = point.measured == result.measured
         style = "win" if point.config == result.config else "point" if like else "hollow"
         marks.append(tag("circle", tip, cx=across, cy=up, r=5, class_=style))
-        marks.append(tag("text", name if like else name.lower(), x=across, y=up, dy=-9, text_anchor="middle"))
+        marks.append(tag("text", name, x=across, y=up, dy=-9, text_anchor="middle"))
     caption = "The fastest config found for each error; the winner is green."
     title = "measured µs" if result.measured else "predicted µs"
     if any(point.measured != result.measured for _, point in points):
@@ -133,8 +125,10 @@ class Bar:
     style: str = "point"
 
 
-def bars(name: str, rows: Sequence[Bar], caption: str) -> Element:
+def bars(name: str, rows: Sequence[Bar], caption: str) -> Element | None:
     """Each under its label. A negative one grows to the left."""
+    if not rows:
+        return None
     ends = [0, *(row.value + side * row.spread / 2 for row in rows for side in (-1, 1))]
     x = _Axis(min(ends), max(ends) if any(ends) else 1, {})
     svg = tag("svg", class_=f"bars {name}", role="img", aria_label=caption, height=_ROW * len(rows))

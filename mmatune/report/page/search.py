@@ -31,9 +31,9 @@ def search_part(insight: Insight) -> Iterator[Element]:
             for effect in why.notable(insight.effects)
         ]
         caption = f"The mean gap in {run.kind} time when one knob changes."
-        yield section(knobs, *([plots.bars("knobs", rows, caption)] if rows else []))
+        yield section(knobs, plots.bars("knobs", rows, caption))
     if result and (front := front_section(result)):
-        yield section(front, *([] if (plot := plots.front(result)) is None else [plot]))
+        yield section(front, plots.front(result))
     if result and result.refusals:
         yield section(Section("Configs that were turned down", [refusals_grid(result)]))
 
@@ -42,32 +42,19 @@ def _result(result: Result) -> Iterator[Element]:
     yield tag("p", kind_of_times(result), class_="" if result.measured else "warn")
     if result.consumer:
         yield tag("p", kept_to(result.consumer, result.notes.get("consumer")))
-    yield tag(
-        "dl", *(tag(*each) for name, text in summary(result).items() for each in (("dt", name), ("dd", text)))
-    )
-    rows = [
-        Bar(
-            "the winner" if rank == 1 else f"#{rank} {differences(leader.config, result.config)}",
-            f"{microseconds(leader.time_us, leader.spread_us)} µs",
-            leader.time_us,
-            leader.spread_us or 0,
-            "win" if rank == 1 else "point",
-        )
-        for rank, leader in enumerate(result.leaders, 1)
-    ]
+    terms = (each for name, text in summary(result).items() for each in (tag("dt", name), tag("dd", text)))
+    yield tag("dl", *terms)
+    rows = []
+    for rank, leader in enumerate(result.leaders, 1):
+        label = "the winner" if rank == 1 else f"#{rank} {differences(leader.config, result.config)}"
+        rows.append(_timed(label, leader.time_us, leader.spread_us, "win" if rank == 1 else "point"))
     rows += [
-        Bar(
-            peer.name,
-            f"{microseconds(peer.time_us, peer.spread_us)} µs",
-            peer.time_us,
-            peer.spread_us or 0,
-            "loss",
-        )
-        for peer in result.baselines
-        if peer.time_us
+        _timed(each.name, each.time_us, each.spread_us, "loss") for each in result.baselines if each.time_us
     ]
+    caption = "Measured times, with their interquartile ranges." if result.measured else "Predicted times."
     if rows:
-        caption = (
-            "Measured times, with their interquartile ranges." if result.measured else "Predicted times."
-        )
         yield section(Section("Leaders", [leaders_grid(result)]), plots.bars("leaders", rows, caption))
+
+
+def _timed(label: str, time_us: float, spread_us: float | None, style: str) -> Bar:
+    return Bar(label, f"{microseconds(time_us, spread_us)} µs", time_us, spread_us or 0, style)

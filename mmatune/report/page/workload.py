@@ -36,14 +36,14 @@ def _pass(workload: Workload, total: Total) -> Element:
         rows.append([*cells, time, text.versus_cublas(shape)])
     headers = ["id", "name", "problem", "count", f"{kind} µs", "vs cuBLAS"]
     grid = Grid(headers, rows, left=("name", "problem")).only({"vs cuBLAS": total.compared})
-    rest = f"And {many(len(shapes) - _ROWS, 'lighter shape')}." if len(shapes) > _ROWS else ""
+    parts: list[str | Grid] = [text.total_line(total, workload.measured), grid]
+    if len(shapes) > _ROWS:
+        parts.append(f"And {many(len(shapes) - _ROWS, 'lighter shape')}.")
     heaviest = [
         Bar(f"{shape.problem.shape} {shape.name}", f"{spent / total.time_us:.1%}", spent)
         for shape, spent in shapes[:_BARS]
         if spent
     ]
-    plots = (
-        [bars("workload", heaviest, f"The heaviest shapes' shares of the {kind} time.")] if heaviest else []
-    )
+    plot = bars("workload", heaviest, f"The heaviest shapes' shares of the {kind} time.")
     title = "Where the time goes" if total.tokens is None else f"A pass over {many(total.tokens, 'token')}"
-    return section(Section(title, [text.total_line(total, workload.measured), grid, rest]), *plots)
+    return section(Section(title, parts), plot)

@@ -9,10 +9,9 @@ from mmatune.errors import InputError
 from mmatune.workload.quantisation.layers import Assignment, assign
 from mmatune.workload.quantisation.methods import read_section
 from mmatune.workload.quantisation.schemes import Quantisation, fp8
-from mmatune.workload.quantisation.sharding import cut, fuses_within_a_block
 from mmatune.workload.quantisation.sources import sections
 from mmatune.workload.rows import Reading
-from mmatune.workload.transformer import Transformer
+from mmatune.workload.transformer import Linear, Transformer
 
 
 def read_quantisation(
@@ -32,7 +31,7 @@ def read_quantisation(
     if assignment and scales != "none":
         reading.note("--scales replaces the file's scales")
     for linear in model.linears(1) if assignment else ():
-        if any(scheme and fuses_within_a_block(linear, scheme.block) for scheme in assignment[linear.name]):
+        if any(scheme and _fuses_within_a_block(linear, scheme.block) for scheme in assignment[linear.name]):
             reading.note(
                 f"the projections of {linear.name} meet inside a scale block, "
                 "so its weights must be quantised again once they are fused"
@@ -85,6 +84,23 @@ def _cuts(model: Transformer, assignment: Assignment) -> str | None:
         each: None
         for linear in model.linears(1)
         for scheme in assignment.get(linear.name, ())
-        if scheme and (each := cut(linear, scheme.block))
+        if scheme and (each := _cut(linear, scheme.block))
     }
     return f"--tp {model.tp} cuts through scales: {'; '.join(found)}" if found else None
+
+
+def _cut(linear: Linear, block: tuple[int, int]) -> str | None:
+    """What tensor parallelism cuts, in words. Each fused projection is shared out by itself."""
+    block_n, block_k = block
+    unit = f"groups of {block_k}" if block_n == 1 else f"scale blocks of {block_n}x{block_k}"
+    if linear.splits_k and linear.k % block_k:
+        return f"{linear.name} has K = {linear.k} on a rank, in {unit}"
+    for projection in linear.projections:
+        if projection.is_split and projection.n % block_n:
+            share = f" for its {projection.role.rpartition('_')[2]}" if len(linear.projections) > 1 else ""
+            return f"{linear.name} has N = {projection.n}{share} on a rank, in {unit}"
+    return None
+
+
+def _fuses_within_a_block(linear: Linear, block: tuple[int, int]) -> bool:
+    return any(projection.n % block[0] for projection in linear.projections[:-1])

@@ -49,10 +49,8 @@ def read_groups(section: Section, implies_activations: bool = False) -> tuple[Gr
             scheme = _PRESETS.get(name.upper(), Scheme(refusal=f"{listed.stated(name)}, and {METHODS_READ}"))
         else:
             group = listed.section(name)
-            targets, scheme = (
-                group.modules("targets", "compressed-tensors"),
-                _scheme(group, implies_activations),
-            )
+            targets = group.modules("targets", "compressed-tensors")
+            scheme = _scheme(group, implies_activations)
         if not targets.entries:
             raise InputError(f"{targets.key} names no modules")
         if "Linear" in targets.entries:

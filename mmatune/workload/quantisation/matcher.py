@@ -85,9 +85,8 @@ def main() -> None:
     _lower_limit(resource.RLIMIT_CPU, request["total_seconds"])
     _lower_limit(resource.RLIMIT_AS, _MOST_BYTES)
     spellings, lists = request["spellings"], request["lists"]
-    index = _index(
-        spellings, {(e["name"], e["is_whole"]) for entries in lists for e in entries if "name" in e}
-    )
+    wanted = {(entry["name"], entry["is_whole"]) for entries in lists for entry in entries if "name" in entry}
+    index = _index(spellings, wanted)
     for entries in lists:
         matched: set[int] = set()
         for entry in entries:

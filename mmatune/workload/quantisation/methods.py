@@ -79,10 +79,9 @@ def _refused(section: Section, method: str | None) -> Quantisation:
     stated = section.stated("quant_method") if method else f"{section} is {quoted(section.values)}"
     refusal = f"{stated}, and {METHODS_READ}"
     try:
-        size = (
-            section.number("group_size") or section.number("q_group_size") or _FIXED_GROUPS.get(method or "")
-        )
+        size = section.number("group_size") or section.number("q_group_size")
         exempt = _exempt(section)
     except InputError:
         raise InputError(refusal) from None
-    return Quantisation((Group(Scheme(block=(1, max(1, size or 1)), refusal=refusal)),), exempt)
+    block = 1, max(1, size or _FIXED_GROUPS.get(method or "", 1))
+    return Quantisation((Group(Scheme(block=block, refusal=refusal)),), exempt)

@@ -43,10 +43,8 @@ def read_modelopt(outer: Section) -> Quantisation:
         scheme = fp8_blocks((side, side), section.stated("group_size"))
     for group in read_groups(section, implies_activations=True):
         if group != Group(scheme) and not scheme.refusal:
-            raise InputError(
-                group.scheme.refusal
-                or f"{section.stated('quant_algo')}, but {section.stated('config_groups')}"
-            )
+            mismatch = f"{section.stated('quant_algo')}, but {section.stated('config_groups')}"
+            raise InputError(group.scheme.refusal or mismatch)
     return Quantisation((Group(scheme),), exempt, covers_head)
 
 

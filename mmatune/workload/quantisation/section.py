@@ -61,11 +61,8 @@ class Section:
         value = self.values[key]
         if isinstance(value, str) and re.fullmatch("[0-9]{1,9}x[0-9]{1,9}", value):
             value = [int(side) for side in value.split("x")]
-        if (
-            not isinstance(value, list)
-            or len(value) != 2
-            or not all(_is_whole(side, least=1) for side in value)
-        ):
+        is_pair = isinstance(value, list) and len(value) == 2
+        if not is_pair or not all(_is_whole(side, least=1) for side in value):
             raise InputError(f"{self.stated(key)}; it must be two whole numbers, as in [128, 128]")
         return int(value[0]), int(value[1])
 
