@@ -255,3 +255,8 @@ def test_each_detour_has_a_line_of_its_own():
     assert re.search(
         r"Slow paths +- A is repacked first: why\n +- B is repacked first: why not\n", report().stdout
     )
+
+
+def test_the_next_command_stays_on_one_line_whatever_the_database_is_called():
+    add(FEW, db="a\nb.db")
+    assert r"--db $'a\x0ab\x2edb' --out" in report(db="a\nb.db").stdout
