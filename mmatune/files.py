@@ -206,10 +206,10 @@ def _require_room(folder: Path, files: Mapping[str, bytes | None], kind: Kind | 
     paths = {folder / name: data for name, data in files.items()}
     for path in paths:
         home = next(each for each in path.parents if os.path.lexists(each))
-        if not home.is_dir() or not os.access(home, os.W_OK | os.X_OK):
-            raise InputError(
-                f"cannot write to {home}: it is {'read-only' if home.is_dir() else 'not a folder'}"
-            )
+        if not home.is_dir():
+            raise InputError(f"cannot write to {home}: it is not a folder")
+        if not os.access(home, os.W_OK | os.X_OK):
+            raise InputError(f"cannot write to {home}: it is read-only")
     _require_replaceable(paths, kind)
 
 

@@ -27,6 +27,6 @@ def _number(text: str) -> float:
     return int(value) if (value := float(text)).is_integer() else value
 
 
-def is_unchanged(path: Path) -> bool:
-    """Whether the best.json beside a file has its digest."""
-    return hashlib.sha256(first_bytes(path)).hexdigest().encode() in first_bytes(path.with_name(BEST))
+def is_unchanged(path: Path, record: str = BEST) -> bool:
+    """Whether the file named `record`, beside this one, has its digest."""
+    return hashlib.sha256(first_bytes(path)).hexdigest().encode() in first_bytes(path.with_name(record))

@@ -1,6 +1,5 @@
 """Writing a kernel out for other programs."""
 
-from mmatune.export.bundle import write_bundle
-from mmatune.export.files import Export, check_folder, write_export
+from mmatune.export.files import Export, check_folder, write_bundle, write_export
 
 __all__ = ["Export", "check_folder", "write_bundle", "write_export"]

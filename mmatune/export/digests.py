@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from mmatune.bundle import BEST, CUBIN, LAUNCH, PTX
+from mmatune.bundle.digests import is_unchanged
 from mmatune.files import Kind, first_bytes
 from mmatune.plan import ENTRY
 from mmatune.records import to_json
@@ -46,19 +47,17 @@ def _record_of(path: Path) -> Path | None:
 
 
 def _is_unedited(path: Path) -> bool:
-    data = first_bytes(path)
     if record := _record_of(path):
-        return _sha256(data) in first_bytes(record)
-    parts = _LAST_DIGEST.fullmatch(data)
+        return is_unchanged(path, record.name)
+    parts = _LAST_DIGEST.fullmatch(first_bytes(path))
     return parts is not None and parts[2] == _sha256(parts[1] + parts[3])
 
 
 def _may_be_unedited(path: Path) -> bool:
     """A kernel's file whose record is gone may yet prove to be the very one that is about to be written."""
     record = _record_of(path)
-    return _is_unedited(path) or bool(
-        record and not first_bytes(record) and ENTRY.encode() in first_bytes(path)
-    )
+    is_orphan = record is not None and not first_bytes(record)
+    return _is_unedited(path) or (is_orphan and ENTRY.encode() in first_bytes(path))
 
 
 UNEDITED = Kind("shown by a digest to be as mmatune wrote it", _is_unedited)

@@ -1,6 +1,7 @@
 """Stored winners in the format that is asked for."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,6 @@ from mmatune.errors import InputError, NoAnswerError
 from mmatune.export.accuracy import ErrorBudget
 from mmatune.export.files import Export, check_folder, write_export
 from mmatune.export.formats import FORMATS, Source
-from mmatune.export.names import DEFAULT_NAME, LONGEST_NAME, check_name
 from mmatune.export.triton.naming import VLLM, parse_naming
 from mmatune.problem import Problem
 from mmatune.records import Result
@@ -21,7 +21,8 @@ from mmatune.store.unfinished import Outstanding, UnfinishedError
 from mmatune.verify.accuracy import check_budget
 from mmatune.workload.stored import workload_winners
 
-LEFT_OUT_FILE = "left-out.txt"
+_LONGEST_NAME = 64
+_LEFT_OUT_FILE = "left-out.txt"
 _STALE = "Any folder of that name is from an earlier export, and is left as it was."
 
 
@@ -58,16 +59,15 @@ class Exporter:
                 raise InputError(f"{option} is for --format {' or '.join(takers)}, not {wanted}")
         check_budget(max_error)
         self._naming = VLLM if naming is None else parse_naming(naming)
-        self._name = check_name(DEFAULT_NAME if name is None else name)
+        self._name = "gemm" if name is None else _checked_name(name)
         self._folder, self._max_error, self._force = folder, max_error, force
 
     def one(self, winner: Winner) -> Exported:
         check_folder(self._folder, self.format.file_names(self._name), force=self._force)
         part = self.format.convert(self._source(winner, self._name))
         export = self.format.merge([part], self._naming, ()) if self.format.merge else part
-        return Exported(
-            export, write_export(self._folder, export, force=self._force), [(winner.result, part)]
-        )
+        files = write_export(self._folder, export, force=self._force)
+        return Exported(export, files, [(winner.result, part)])
 
     def workload(self, db: Path, *, partial: bool = False) -> Exported:
         """Of the last one. Unless it is `partial`, every shape must have its winner."""
@@ -99,13 +99,13 @@ class Exporter:
 
     def _require_room(self, names: dict[str, str]) -> None:
         longest = max(names.values(), key=len).removeprefix(self._name)
-        if "--name" in self.format.options and len(self._name + longest) > LONGEST_NAME:
+        if "--name" in self.format.options and len(self._name + longest) > _LONGEST_NAME:
             raise InputError(
-                f"--name has {len(self._name)} characters, and may have {LONGEST_NAME - len(longest)} here: "
-                f"--all adds endings such as {longest}, and the limit with them is {LONGEST_NAME}"
+                f"--name has {len(self._name)} characters, and may have {_LONGEST_NAME - len(longest)} here: "
+                f"--all adds endings such as {longest}, and the limit with them is {_LONGEST_NAME}"
             )
         nested = (f"{label}/{file}" for label, name in names.items() for file in self.format.file_names(name))
-        files = self.format.file_names(self._name) if self.format.merge else [*nested, LEFT_OUT_FILE]
+        files = self.format.file_names(self._name) if self.format.merge else [*nested, _LEFT_OUT_FILE]
         check_folder(self._folder, files, force=self._force)
 
     def _source(self, winner: Winner, name: str) -> Source:
@@ -113,6 +113,16 @@ class Exporter:
         if asked is not None:
             result = replace(result, max_error=asked if math.isfinite(asked) else None)
         return Source(winner, ErrorBudget(result, winner.inputs), name)
+
+
+def _checked_name(name: str) -> str:
+    """It is only ever a prefix, so a keyword will do. The languages reserve the underscores that are refused."""
+    if len(name) > _LONGEST_NAME or not re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9])*", name):
+        raise InputError(
+            f"bad name {name[:_LONGEST_NAME]!r}; use a C identifier of up to {_LONGEST_NAME} characters that starts "
+            "with a letter and has underscores only singly and inside, as in qkv_proj"
+        )
+    return name
 
 
 def _labels(problems: Iterable[Problem]) -> Iterable[str]:
@@ -134,7 +144,7 @@ def _in_folders(parts: dict[str, Export], left_out: Sequence[str]) -> Export:
         for note in part.notes
     )
     return Export(
-        files | {LEFT_OUT_FILE: "".join(f"{line}\n" for line in lines).encode()},
+        files | {_LEFT_OUT_FILE: "".join(f"{line}\n" for line in lines).encode()},
         (*lines, *(f"{label}: {line}" for label, part in parts.items() for line in part.dropped)),
         tuple(dict.fromkeys(notes)),
     )

@@ -1,22 +1,18 @@
 """The formats of `export`. A new one is an entry here, and the function that makes its files."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from mmatune import bundle
 from mmatune.export.accuracy import ErrorBudget
-from mmatune.export.bundle import bundle_files
 from mmatune.export.c import files as c
 from mmatune.export.cutlass import files as cutlass
-from mmatune.export.files import Export
+from mmatune.export.files import Export, bundle_files
 from mmatune.export.mlir import files as mlir
 from mmatune.export.triton import files as triton
 from mmatune.export.triton.naming import Naming
 from mmatune.export.triton.shortlist import shortlist
 from mmatune.store.selection import Winner
-
-_Part = TypeVar("_Part")
 
 
 class Source(NamedTuple):
@@ -27,8 +23,7 @@ class Source(NamedTuple):
     name: str
 
 
-@dataclass(frozen=True)
-class Format(Generic[_Part]):
+class Format(NamedTuple):
     """`files` are the names that it writes, with `{name}` for the value of `--name`.
 
     `convert` makes one problem's part, or refuses it. Under `--all` each part is an `Export` with a folder of its
@@ -38,8 +33,8 @@ class Format(Generic[_Part]):
     name: str
     files: Sequence[str]
     options: Sequence[str]
-    convert: Callable[[Source], _Part]
-    merge: Callable[[Sequence[_Part], Naming, Sequence[str]], Export] | None = None
+    convert: Callable[[Source], Any]
+    merge: Callable[[Sequence[Any], Naming, Sequence[str]], Export] | None = None
 
     def file_names(self, name: str) -> list[str]:
         return [each.format(name=name) for each in self.files]
@@ -63,7 +58,7 @@ def _c(source: Source) -> Export:
     return _own_kernel(source.winner, c.c_files(source.winner.result, source.winner.kernel, source.name))
 
 
-_ALL: tuple[Format[Any], ...] = (
+_ALL = (
     Format("bundle", bundle.FILES, (), _bundle),
     Format("triton", triton.FILES, ("--naming", "--max-error"), lambda s: shortlist(s.budget), triton.triton_files),
     Format("cutlass", cutlass.FILES, ("--name", "--max-error"), lambda s: cutlass.cutlass_files(s.budget, s.name)),

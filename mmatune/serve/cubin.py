@@ -2,7 +2,7 @@
 
 import struct
 
-_FILE = struct.Struct("<5s13xH12x2Q6x5H")
+_FILE = struct.Struct("<18xH12x2Q6x5H")
 _SECTION = struct.Struct("<2I16x2Q24x")
 _MAGIC, _CUDA_MACHINE, _NO_BYTES = b"\x7fELF\x02", 190, 8
 
@@ -17,9 +17,8 @@ def sections(cubin: bytes) -> dict[bytes, bytes]:
 
     if not cubin.startswith(_MAGIC):
         raise ValueError("it is not a cubin")
-    _, machine, programs, table, program_size, program_count, size, count, names = _FILE.unpack(
-        part(0, _FILE.size)
-    )
+    header = part(0, _FILE.size)
+    machine, programs, table, program_size, program_count, size, count, names = _FILE.unpack(header)
     if machine != _CUDA_MACHINE or size != _SECTION.size or names >= count:
         raise ValueError("it is not a cubin")
     part(programs, program_size * program_count)

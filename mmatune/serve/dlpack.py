@@ -6,6 +6,7 @@ A capsule is borrowed and never renamed, so its own destructor calls the produce
 import ctypes
 import struct
 from functools import lru_cache
+from math import prod
 from typing import Any, NamedTuple, Protocol
 
 from mmatune.errors import InputError
@@ -71,14 +72,6 @@ def element_name(element: Element) -> str:
     return name if lanes == 1 else f"{name}x{lanes}"
 
 
-def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides, step = [], 1
-    for extent in reversed(shape):
-        strides.append(step)
-        step *= extent
-    return tuple(reversed(strides))
-
-
 def require_array(name: str, array: Any, ordinal: int) -> None:
     """Ask where it is before giving it a stream, which means nothing off the card."""
     if not (hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__")):
@@ -135,5 +128,5 @@ def view(name: str, array: Array, stream: int, ordinal: int) -> View:
 @lru_cache(1024)
 def _form(code: int, bits: int, lanes: int, extents: bytes, steps: bytes | None) -> Form:
     shape = tuple(memoryview(extents).cast("q"))
-    strides = _dense_strides(shape) if steps is None else tuple(memoryview(steps).cast("q"))
-    return Form((code, bits, lanes), shape, strides)
+    dense = (prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return Form((code, bits, lanes), shape, tuple(dense if steps is None else memoryview(steps).cast("q")))

@@ -120,9 +120,8 @@ class Gemm:
         if theirs == stream:
             return dlpack.NO_ORDER
         capture = cuda.capture_id(stream)
-        return (
-            stream if capture is None or (theirs and cuda.capture_id(theirs) == capture) else dlpack.NO_ORDER
-        )
+        may_wait = capture is None or (theirs and cuda.capture_id(theirs) == capture)
+        return stream if may_wait else dlpack.NO_ORDER
 
     def _require_apart(self, addresses: dict[str, int]) -> None:
         """A matrix that is added may be the output itself: each element is read once, to compute what replaces it."""

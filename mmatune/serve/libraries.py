@@ -4,21 +4,12 @@ import operator
 import sys
 from collections.abc import Container
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from typing import Any
 
 from mmatune.errors import InputError
 from mmatune.serve.dlpack import Form, element_name
 
 LEGACY_STREAM = 1  # the default stream's name in DLPack and in the driver, for which libraries say 0
-
-
-class Library(Protocol):
-    def current_stream(self, ordinal: int) -> int: ...
-
-    def shareable(self, name: str, array: Any, ordinal: int) -> Any:
-        """The same memory, in an array that the library will export."""
-
-    def empty(self, form: Form, like: Any) -> Any: ...
 
 
 class _Torch:
@@ -27,6 +18,7 @@ class _Torch:
         return sys.modules["torch"]._C._cuda_getCurrentRawStream(ordinal) or LEGACY_STREAM
 
     def shareable(self, name: str, array: Any, ordinal: int) -> Any:
+        """The same memory, in an array that the library will export."""
         if (index := array.get_device()) != ordinal:
             raise InputError(f"{name} is on GPU {index}, and the kernel is loaded on GPU {ordinal}")
         if not array.requires_grad:
@@ -60,6 +52,7 @@ class _Cupy:
             raise InputError(f"this CuPy cannot allocate {dtype} ({error}); pass out=") from error
 
 
+Library = _Torch | _Cupy
 _TORCH, _CUPY = _Torch(), _Cupy()
 _AS_IT_IS = nullcontext()
 

@@ -4,6 +4,7 @@ import threading
 from contextlib import ExitStack
 
 from mmatune.errors import InputError, ToolError
+from mmatune.isa.instructions import arch_version
 from mmatune.launch import Kernel, Launch
 from mmatune.runtime import driver
 from mmatune.runtime.device import probe
@@ -73,7 +74,7 @@ class Program:
 
 def _require_fit(launch: Launch, device: Device) -> None:
     """A cubin runs on the later cards of its major version, unless it is for one alone, as sm_90a is."""
-    built, here = (int("".join(filter(str.isdigit, arch))) for arch in (launch.arch, device.arch))
+    built, here = arch_version(launch.arch), arch_version(device.arch)
     card = f"GPU {device.ordinal}, {device.name},"
     if built != here and (launch.arch.endswith("a") or built // 10 != here // 10 or built > here):
         raise ToolError(f"the kernel is for {launch.arch}, and {card} is {device.arch}; tune it on this card")

@@ -43,22 +43,16 @@ def run_ptxas(ptx: str, arch: str) -> Assembly:
     """A failure that is the machine's, and no verdict on the text, is a ToolError."""
     with scratch_folder() as folder:
         (folder / "kernel.ptx").write_text(ptx)
-        result = run_tool(
-            "ptxas", "-v", f"-arch={arch}", "kernel.ptx", "-o", "kernel.cubin", folder=str(folder)
-        )
+        result = run_tool("ptxas", "-v", f"-arch={arch}", "kernel.ptx", "-o", "kernel.cubin", folder=folder)
         log = result.stderr + result.stdout
         if not result.returncode:
             return Assembly((folder / "kernel.cubin").read_bytes(), log)
         if _NO_DISK.search(log):
             raise OSError(None, "ptxas could not write its output")
-    if result.returncode < 0:  # Ctrl-C, the kernel's OOM killer or a limit on the size of files
-        raise ToolError(
-            f"ptxas was ended by signal {-result.returncode} ({signal.strsignal(-result.returncode)})"
-        )
+    if (status := result.returncode) < 0:  # Ctrl-C, the kernel's OOM killer or a limit on the size of files
+        raise ToolError(f"ptxas was ended by signal {-status} ({signal.strsignal(-status)})")
     if _NO_MEMORY.search(log):
         raise ToolError("ptxas ran out of memory")
     if not re.search(r"\b(error|fatal)\s+:", log):
-        raise ToolError(
-            f"ptxas exited with status {result.returncode}: {' '.join(log.split()) or 'it gave no reason'}"
-        )
+        raise ToolError(f"ptxas exited with status {status}: {' '.join(log.split()) or 'it gave no reason'}")
     return Assembly(b"", log)

@@ -27,7 +27,7 @@ def find_tool(name: str) -> str:
     return str(path)
 
 
-def run_tool(name: str, *arguments: str, folder: str | None = None) -> subprocess.CompletedProcess[str]:
+def run_tool(name: str, *arguments: str, folder: Path | None = None) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
             [find_tool(name), *arguments], cwd=folder, capture_output=True, text=True, timeout=_TIME_LIMIT_S
@@ -63,7 +63,7 @@ def disassemble(cubin: bytes) -> str:
     try:
         with scratch_folder() as folder:
             (folder / "kernel.cubin").write_bytes(cubin)
-            result = run_tool("nvdisasm", "--print-code", "kernel.cubin", folder=str(folder))
+            result = run_tool("nvdisasm", "--print-code", "kernel.cubin", folder=folder)
     except StorageError as error:
         raise InputError(str(error)) from None
     if result.returncode:

@@ -173,7 +173,7 @@ def test_the_module_and_the_json_agree_and_all_configs_keeps_every_budget(tmp_pa
 
 
 def cutlass(budget):
-    export = cutlass_files(budget)
+    export = cutlass_files(budget, "gemm")
     values = json.loads(export.files["gemm_cutlass.json"])
     assert values["rel_error"] <= values["max_error"] == budget.limit
     assert f"{values['rel_error']:.1e}".encode() in export.files["gemm_cutlass.hpp"]
@@ -224,7 +224,7 @@ def test_cutlass_splits_16_bit_sums_that_it_cannot_promote():
 def test_cutlass_is_refused_where_no_kernel_keeps_the_budget(dtype, settings, options):
     budget = tuned(dtype, settings, "its own", **options)
     with pytest.raises(NoAnswerError, match=rf"^CUTLASS .* {budget.limit:.1e}.*--max-error"):
-        cutlass_files(budget)
+        cutlass_files(budget, "gemm")
 
 
 def mlir(budget):

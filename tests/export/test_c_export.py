@@ -12,6 +12,7 @@ import pytest
 
 from mmatune.errors import InputError
 from mmatune.export.c.files import c_files
+from mmatune.export.exporter import Exporter
 from mmatune.export.files import write_export
 from mmatune.launch import Param
 from mmatune.verify.operands import from_memory, random_operands, to_memory
@@ -169,7 +170,7 @@ def test_parameters_that_our_kernels_lack_compile_too(tmp_path):
     params = Param(u64=2**64 - 1), Param(s32=-(2**31)), Param(pointer=None), Param(f32=1e-30), Param(f32=0.0)
     params += (Param(pointer="a"),)
     launch = msgspec.structs.replace(kernel.launch, params=params)
-    header, _ = write_export(tmp_path, c_files(winner(plan), replace(kernel, launch=launch)))
+    header, _ = write_export(tmp_path, c_files(winner(plan), replace(kernel, launch=launch), "gemm"))
     assert "uint64_t p0 = 18446744073709551615u;" in header.read_text()
     assert "CUdeviceptr p2 = 0;" in header.read_text() and "float p4 = (float)0.0;" in header.read_text()
     (tmp_path / "user.c").write_text(f'#include "{header.name}"\n')
@@ -177,7 +178,7 @@ def test_parameters_that_our_kernels_lack_compile_too(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["", "2nd", "_x", "x_", "a__b", "a b", "a;", "../x", "é", "x\n", "x" * 65])
-def test_a_name_must_be_an_identifier(name):
+def test_a_name_must_be_an_identifier(name, tmp_path):
     with pytest.raises(InputError) as refusal:
-        c_files(winner(PLANS["f64"]), kernel_for(PLANS["f64"]), name)
+        Exporter("c", tmp_path, name=name)
     assert repr(name[:64]) in str(refusal.value)

@@ -14,7 +14,9 @@ from mmatune.bench.cases import varied_plans
 from mmatune.errors import InputError
 from mmatune.export.accuracy import ErrorBudget
 from mmatune.export.cutlass.files import cutlass_files
-from mmatune.export.cutlass.nearest import expressible, nearest, pins
+from mmatune.export.cutlass.limits import expressible, pins
+from mmatune.export.cutlass.nearest import nearest
+from mmatune.export.exporter import Exporter
 from mmatune.export.files import write_export
 from mmatune.isa.gpus import GPUS
 from mmatune.problem import ACTIVATIONS, RELU
@@ -35,7 +37,7 @@ def plan(base, changes="", shape=SHAPE, dtype=None, gpu="h100", **problem):
 
 
 def exported(plan):
-    return json.loads(cutlass_files(ErrorBudget(winner(plan))).files["gemm_cutlass.json"])
+    return json.loads(cutlass_files(ErrorBudget(winner(plan)), "gemm").files["gemm_cutlass.json"])
 
 
 def test_a_winner_that_cutlass_has_is_kept_whole():
@@ -93,7 +95,7 @@ def test_a_winner_that_cutlass_has_is_kept_whole():
     ],
 )  # fmt: skip
 def test_each_change_is_listed_and_is_a_reason_for_a_search(tuned, changes):
-    export = cutlass_files(ErrorBudget(winner(tuned)))
+    export = cutlass_files(ErrorBudget(winner(tuned)), "gemm")
     assert [line.partition(":")[0] for line in export.dropped] == changes
     assert expressible(tuned) == next(iter(export.dropped), None)
     assert all(change.encode() in export.files["gemm_cutlass.hpp"] for change in changes)
@@ -126,7 +128,7 @@ def test_an_activation_is_spelled_or_refused_by_name(base, gpu, functor, monkeyp
 
     def header(activation):
         result = replace(winner(plain), problem=replace(plain.problem, activation=activation))
-        return cutlass_files(ErrorBudget(result)).files["gemm_cutlass.hpp"]
+        return cutlass_files(ErrorBudget(result), "gemm").files["gemm_cutlass.hpp"]
 
     assert functor in header("relu") and functor not in header(None)
     with pytest.raises(InputError, match="novel"):
@@ -140,13 +142,13 @@ def test_a_batch_of_four_bit_matrices_steps_in_bytes():
     packed = plan(MMA, "instr=16x8x64 tile=128x128x128", dtype="s4", gpu="a100", batch=2)
     assert (
         b"x.m * x.lda / 2, x.n * x.ldb / 2,"
-        in cutlass_files(ErrorBudget(winner(packed))).files["gemm_cutlass.hpp"]
+        in cutlass_files(ErrorBudget(winner(packed)), "gemm").files["gemm_cutlass.hpp"]
     )
 
 
-def test_a_name_must_be_an_identifier():
+def test_a_name_must_be_an_identifier(tmp_path):
     with pytest.raises(InputError, match=r"'a \{} int b'"):
-        cutlass_files(ErrorBudget(winner(plan(WIDE))), "a {} int b")
+        Exporter("cutlass", tmp_path, name="a {} int b")
 
 
 @pytest.mark.parametrize("gpu", ["h100", "l40s"])
@@ -156,7 +158,7 @@ def test_the_nearest_kernel_needs_no_further_change_and_has_the_pins(gpu):
         if gpu == "h100" or tuned.problem.scales in ("none", "tensor"):
             draft = nearest(tuned.problem, tuned.config, card.arch, card.smem_per_block)
             assert nearest(draft.problem, draft.config, card.arch, card.smem_per_block).changes == []
-            fixed = pins(draft.problem, card)
+            fixed = pins(draft.problem) | ({} if gpu == "h100" else {"family": "mma", "raster": "n"})
             assert {knob: getattr(draft.config, knob) for knob in fixed} == fixed
             mapped += bool(draft.changes)
     assert mapped >= 10

@@ -5,6 +5,7 @@ import random
 from mmatune.config import parse_pins
 from mmatune.export.compilers import limits_of
 from mmatune.export.triton.files import triton_files
+from mmatune.export.triton.naming import VLLM
 from mmatune.export.triton.shortlist import shortlist
 from mmatune.isa.gpus import GPUS
 from mmatune.problem import parse_problem
@@ -30,8 +31,8 @@ def result_for(problem, gpu, configs, consumer=None):
     )
 
 
-def triton_export(budgets, *naming):
-    return triton_files([shortlist(budget) for budget in budgets], *naming)
+def triton_export(budgets, naming=VLLM):
+    return triton_files([shortlist(budget) for budget in budgets], naming, ())
 
 
 def pinned(problem, gpu, *settings):

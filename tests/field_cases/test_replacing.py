@@ -117,7 +117,8 @@ def test_export_replaces_another_export_only_if_it_is_unedited(db, other, format
     assert ours != earlier
 
     middle = len(ours) // 2
-    for edited in (ours + b"\n", ours[:middle] + bytes([ours[middle] ^ 1]) + ours[middle + 1 :]):
+    flipped = ours[:middle] + bytes([ours[middle] ^ 1]) + ours[middle + 1 :]
+    for edited in (flipped, ours + b"\n", ours + b"// mine\n", ours.replace(b"\n", b"\r\n")):
         path.write_bytes(edited)
         said = refused(*export)
         assert name in said and "--force" in said

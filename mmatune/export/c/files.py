@@ -9,7 +9,6 @@ from msgspec import UNSET
 
 from mmatune.errors import InputError
 from mmatune.export.files import Export
-from mmatune.export.names import DEFAULT_NAME, check_name
 from mmatune.export.templates import render
 from mmatune.isa.gpus import MAX_CLUSTER
 from mmatune.isa.instructions import arch_version
@@ -25,9 +24,9 @@ _MAP_TYPES = {
 }  # fmt: skip
 
 
-def c_files(result: Result, kernel: Kernel, name: str = DEFAULT_NAME) -> Export:
+def c_files(result: Result, kernel: Kernel, name: str) -> Export:
     """Every name in the header starts with `name`, so that one program can hold several."""
-    header, cubin = (each.format(name=check_name(name)) for each in FILES)
+    header, cubin = (each.format(name=name) for each in FILES)
     launch = kernel.launch
     in_order = {"repack": launch.repack, "product": launch}
     text = render(

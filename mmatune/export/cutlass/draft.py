@@ -79,6 +79,9 @@ class Draft:
         rows, columns, depth = self.config.tile
         self.set(why, tile=(m or rows, n or columns, k or depth))
 
+    def round_group(self) -> None:
+        self.set("CUTLASS's swizzle size is 1, 2, 4 or 8", group=power_below(min(self.config.group, 8)))
+
     def fix_knobs(self) -> None:
         for name, why in _FIXED.items():
             self.set(why, **{name: PINS[name]})

@@ -1,27 +1,27 @@
 """The two files of a CUTLASS export."""
 
+from collections.abc import Iterator
+
 from mmatune.export.accuracy import ErrorBudget
 from mmatune.export.cutlass import sm80_settings, sm90_settings
-from mmatune.export.cutlass.accuracy import summation, within
 from mmatune.export.cutlass.draft import Draft
+from mmatune.export.cutlass.nearest import summation, within
 from mmatune.export.cutlass.spelling import batch_strides
 from mmatune.export.files import Export
-from mmatune.export.names import DEFAULT_NAME, check_name
 from mmatune.export.templates import render
-from mmatune.isa.targets import parse_arch
 from mmatune.records import to_json
 
 CUTLASS_VERSION = "4.2"
 FILES = "{name}_cutlass.hpp", "{name}_cutlass.json"
 
 
-def cutlass_files(budget: ErrorBudget, name: str = DEFAULT_NAME) -> Export:
+def cutlass_files(budget: ErrorBudget, name: str) -> Export:
     """A header that defines the kernel nearest to the winner in the namespace `<name>_cutlass`, and its JSON."""
-    header, document = (each.format(name=check_name(name)) for each in FILES)
-    draft = within(budget, parse_arch(budget.result.target.arch), budget.gpu.smem_per_block)
+    header, document = (each.format(name=name) for each in FILES)
+    draft = within(budget)
     problem, config = draft.problem, draft.config
     interface = sm90_settings if config.family == "wgmma" else sm80_settings
-    dropped, notes = (*draft.changes, *draft.folded), _notes(budget, draft)
+    dropped, notes = (*draft.changes, *draft.folded), tuple(_notes(budget, draft))
     values = {
         "cutlass": CUTLASS_VERSION,
         "arch": draft.arch,
@@ -44,22 +44,17 @@ def cutlass_files(budget: ErrorBudget, name: str = DEFAULT_NAME) -> Export:
     return Export({header: text.encode(), document: to_json(values)}, dropped, notes)
 
 
-def _notes(budget: ErrorBudget, draft: Draft) -> tuple[str, ...]:
+def _notes(budget: ErrorBudget, draft: Draft) -> Iterator[str]:
     result, config = budget.result, draft.config
     whose = "Triton's" if result.consumer == "triton" and not result.measured else "its own"
-    notes = [
+    yield (
         f"mmatune's {'measured' if result.measured else 'predicted'} time is for {whose} kernel and does not "
-        "carry over to CUTLASS's; time that one on the card.",
-        budget.statement("this kernel", summation(budget, draft)),
-    ]
+        "carry over to CUTLASS's; time that one on the card."
+    )
+    yield budget.statement("this kernel", summation(budget, draft))
     if config.swap:
-        notes.append(
-            "CUTLASS computes the transposed product: its A, B, M and N are the problem's B, A, N and M."
-        )
+        yield "CUTLASS computes the transposed product: its A, B, M and N are the problem's B, A, N and M."
     if config.ctas_per_sm > 1:
-        notes.append(
-            f"ctas_per_sm={config.ctas_per_sm} is no setting in CUTLASS, where as many CTAs run as fit."
-        )
+        yield f"ctas_per_sm={config.ctas_per_sm} is no setting in CUTLASS, where as many CTAs run as fit."
     if config.family == "mma" and draft.problem.acc == "s32":
-        notes.append("CUTLASS's integer sums saturate, where mmatune's wrap.")
-    return tuple(notes)
+        yield "CUTLASS's integer sums saturate, where mmatune's wrap."

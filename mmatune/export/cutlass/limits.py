@@ -11,12 +11,14 @@ from msgspec.structs import replace
 
 from mmatune.config import KNOBS, Config, Pins
 from mmatune.errors import InputError
-from mmatune.export.cutlass.nearest import expressible, nearest, pins
+from mmatune.export.cutlass.draft import PINS
+from mmatune.export.cutlass.nearest import nearest
 from mmatune.export.cutlass.sm80 import LEAST_STAGES
 from mmatune.isa.families.wgmma import WGMMA_M
 from mmatune.isa.gpus import Gpu
+from mmatune.isa.types import FP8
 from mmatune.plan import Plan, WarpPlan
-from mmatune.problem import Problem
+from mmatune.problem import SCALE_BLOCK, Problem
 from mmatune.search.limits import CompilerLimits
 from mmatune.verify.rules import Rule, named, rule
 
@@ -42,8 +44,11 @@ def _nearest(plan: Plan) -> _Nearest:
         draft = nearest(plan.problem, plan.config, plan.gpu.arch, plan.gpu.smem_per_block)
     except InputError as refusal:
         return _Nearest(plan.config, {"problem": str(refusal)})
-    subjects = ((line.partition("=")[0], line) for line in reversed(draft.changes))
-    return _Nearest(draft.config, {name if name in KNOBS else "problem": line for name, line in subjects})
+    changes: dict[str, str] = {}
+    for line in draft.changes:
+        name = line.partition("=")[0]
+        changes.setdefault(name if name in KNOBS else "problem", line)
+    return _Nearest(draft.config, changes)
 
 
 def _unchanged(name: str, subjects: tuple[str, ...], *reads: str) -> Rule:
@@ -72,16 +77,15 @@ def cutlass_ring(plan: WarpPlan) -> str | None:
 def _on_a_plain_tile(plan: Plan) -> dict[str, str]:
     """What CUTLASS would change whatever the tile. A pin that is hopeless is so refused with no walk."""
     config = plan.config
-    instr, warps = (
-        ((WGMMA_M, 128, config.instr[2]), (8, 1)) if config.family == "wgmma" else (config.instr, (2, 2))
-    )
-    plain = replace(config, instr=instr, tile=(128, 128, 4 * instr[2]), warps=warps)
+    plain = replace(config, tile=(128, 128, 4 * config.instr[2]), warps=(2, 2))
+    if config.family == "wgmma":
+        plain = replace(plain, instr=(WGMMA_M, 128, config.instr[2]), warps=(8, 1))
     return _nearest(Plan(plan.problem, plain, plan.gpu)).changes
 
 
 @rule(Plan, "family")
 def cutlass_knobs(plan: Plan) -> str | None:
-    knobs = [*_fixed(plan.problem, plan.gpu), "ctas_per_sm"]
+    knobs = [*pins(plan.problem), "ctas_per_sm"]
     if plan.config.group not in _GROUPS:
         knobs.append("group")
     return next(filter(None, map(_on_a_plain_tile(plan).get, ("problem", "family", *knobs))), None)
@@ -92,8 +96,9 @@ def cutlass_instruction(plan: WarpPlan) -> str | None:
     return _on_a_plain_tile(plan).get("instr")
 
 
-def _whole(plan: Plan) -> str | None:
-    return expressible(plan) if _nearest(plan).changes else None
+def expressible(plan: Plan) -> str | None:
+    """Why CUTLASS cannot express a legal plan as it is, or None if it can."""
+    return next(iter(_nearest(plan).changes.values()), None)
 
 
 def _order(plan: Plan) -> Pins:
@@ -101,8 +106,11 @@ def _order(plan: Plan) -> Pins:
     return {knob: getattr(config, knob) for knob in _ORDER}
 
 
-def _fixed(problem: Problem, gpu: Gpu) -> Pins:
-    return {knob: value for knob, value in pins(problem, gpu).items() if knob not in ("family", *_ORDER)}
+def pins(problem: Problem) -> Pins:
+    """The knobs that have one value in every plan of this problem that CUTLASS expresses, on any card."""
+    if problem.scales == "block":
+        return {**PINS, "promote_k": SCALE_BLOCK}
+    return PINS if problem.a in FP8 and problem.acc == "f32" else {**PINS, "promote_k": None}
 
 
 def limits(problem: Problem, gpu: Gpu) -> CompilerLimits:
@@ -115,8 +123,8 @@ def limits(problem: Problem, gpu: Gpu) -> CompilerLimits:
         _unchanged("promotion", ("promote_k", "tile"), *_GEOMETRY, "promote_k"),
         *(_unchanged(knob, (knob,), *_GEOMETRY, knob) for knob in later),
         *(_unchanged(knob, (knob,), *_GEOMETRY, "schedule", knob) for knob in _ORDER),
-        Rule("cutlass", frozenset((*KNOBS, *_GEOMETRY)), _whole),
+        Rule("cutlass", frozenset((*KNOBS, *_GEOMETRY)), expressible),
     )
-    values: dict[str, Any] = {knob: (value,) for knob, value in _fixed(problem, gpu).items()}
+    values: dict[str, Any] = {knob: (value,) for knob, value in pins(problem).items()}
     values |= {"repeats_m": (1, 2, 4, 8, 16), "repeats_n": (1, 2, 4, 8, 16), "group": _GROUPS}
     return CompilerLimits(rules, values, tile_order=_order)

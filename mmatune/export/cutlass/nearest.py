@@ -1,33 +1,35 @@
-"""The kernel of CUTLASS's that is nearest to one of ours."""
+"""The kernel of CUTLASS's that is nearest to one of ours, and the nearest that keeps the error budget."""
 
-from typing import Any
+from collections.abc import Iterator
 
+from msgspec.structs import replace
+
+from mmatune.arithmetic import ceil_div
 from mmatune.config import Config
-from mmatune.errors import InputError
+from mmatune.export.accuracy import INTERVALS, ErrorBudget
 from mmatune.export.cutlass import sm80, sm90
-from mmatune.export.cutlass.draft import PINS, Draft
+from mmatune.export.cutlass.draft import Draft
 from mmatune.export.cutlass.spelling import functors
-from mmatune.isa.gpus import Gpu
 from mmatune.isa.instructions import shapes
+from mmatune.isa.targets import parse_arch
 from mmatune.isa.types import FP8
-from mmatune.plan import Plan
-from mmatune.problem import SCALE_BLOCK, Problem
+from mmatune.problem import Problem
+from mmatune.verify.accuracy import Summation
 
-
-def _has_wgmma(problem: Problem, arch: str) -> bool:
-    return bool(shapes(arch, "wgmma", problem.a, problem.b, problem.acc))
+_SPLITS = (2, 4, 8, 16)
 
 
 def nearest(problem: Problem, config: Config, arch: str, shared_limit: int) -> Draft:
     """Raises `InputError` for a problem that no exported kernel computes."""
-    return adapted(Draft(problem, config, arch, shared_limit))
+    return _adapted(Draft(problem, config, arch, shared_limit))
 
 
-def adapted(draft: Draft) -> Draft:
-    problem, config, arch = draft.problem, draft.config, draft.arch
+def _adapted(draft: Draft) -> Draft:
+    problem = draft.problem
     functors(problem)  # which refuses an activation that it lacks
-    beyond_sm80 = problem.scales != "none" or bool(problem.bias and problem.beta)
-    if config.family == "wgmma" or (beyond_sm80 and _has_wgmma(problem, arch)):
+    beyond_sm80 = problem.scales != "none" or (problem.bias and problem.beta)
+    is_moved = beyond_sm80 and shapes(draft.arch, "wgmma", problem.a, problem.b, problem.acc)
+    if draft.config.family == "wgmma" or is_moved:
         sm90.nearest(draft)
     else:
         sm80.nearest(draft)
@@ -35,22 +37,50 @@ def adapted(draft: Draft) -> Draft:
     return draft
 
 
-def expressible(plan: Plan) -> str | None:
-    """Why CUTLASS cannot express a legal plan as it is, or None if it can."""
-    try:
-        changes = nearest(plan.problem, plan.config, plan.gpu.arch, plan.gpu.smem_per_block).changes
-    except InputError as refusal:
-        return str(refusal)
-    return changes[0] if changes else None
+def summation(budget: ErrorBudget, draft: Draft) -> Summation:
+    """Padding adds only zeros. CUTLASS adds splits in the accumulator's type, so f16 sums gain nothing sure."""
+    config, problem = draft.config, replace(budget.result.problem, acc=draft.problem.acc)
+    steps = ceil_div(problem.k, config.tile[2] * config.split_k)
+    split_length = steps * config.tile[2] if config.split_k > 1 and problem.acc != "f16" else None
+    return Summation.by(problem, budget.gpu, config.family, config.instr[2], config.promote_k, split_length)
 
 
-def pins(problem: Problem, gpu: Gpu) -> dict[str, Any]:
-    """The knobs that have one value in every plan of this problem that CUTLASS expresses."""
-    fixed = dict(PINS)
-    if problem.scales == "block":
-        fixed["promote_k"] = SCALE_BLOCK
-    elif problem.a not in FP8 or problem.acc != "f32":
-        fixed["promote_k"] = None
-    if not _has_wgmma(problem, gpu.arch):
-        fixed |= {"family": "mma", "raster": "n"}
-    return fixed
+def within(budget: ErrorBudget) -> Draft:
+    """Raises NoAnswerError if there is none."""
+    problem, arch = budget.result.problem, parse_arch(budget.result.target.arch)
+    closest = nearest(problem, budget.result.config, arch, budget.gpu.smem_per_block)
+    if budget.keeps(plain := summation(budget, closest)):
+        return closest
+    tried = [plain]
+    for draft in _more_accurate(budget, arch, f"CUTLASS's nearest kernel would have {budget.excess(plain)}"):
+        tried.append(summation(budget, _adapted(draft)))
+        if budget.keeps(tried[-1]):
+            return draft
+    lacks = (
+        f"its {closest.config.family} kernel promotes only after whole steps"
+        if problem.a in FP8
+        else f"it does not promote sums of {problem.a}"
+    )
+    raise budget.refusal("CUTLASS", min(tried, key=budget.error), lacks)
+
+
+def _more_accurate(budget: ErrorBudget, arch: str, why: str) -> Iterator[Draft]:
+    """The least costly first: f32 sums, then more promotions for fp8, or more splits for any other type."""
+    problem, config = budget.result.problem, budget.result.config
+
+    def widened() -> Draft:
+        draft = Draft(problem, config, arch, budget.gpu.smem_per_block)
+        if problem.acc == "f16":
+            draft.restate(f"the accumulator becomes f32: {why}", acc="f32")
+        return draft
+
+    yield widened()
+    if problem.a in FP8:
+        for interval in INTERVALS:
+            (draft := widened()).set(why, promote_k=interval)
+            draft.set_tile(why, k=min(config.tile[2], interval))
+            yield draft
+    else:
+        for splits in (each for each in _SPLITS if each > config.split_k):
+            (draft := widened()).set(why, split_k=splits, stream_k=False)
+            yield draft

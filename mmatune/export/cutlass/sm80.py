@@ -7,7 +7,7 @@ from math import log2
 from msgspec.structs import replace
 
 from mmatune.errors import InputError
-from mmatune.export.cutlass.draft import VECTOR_BYTES, Draft, alignment_bytes, power_below, splits_k
+from mmatune.export.cutlass.draft import VECTOR_BYTES, Draft, alignment_bytes, splits_k
 from mmatune.isa.instructions import WARP
 from mmatune.isa.types import FP8, TYPES
 
@@ -55,10 +55,10 @@ def _epilogue(draft: Draft) -> None:
 def _storage(draft: Draft) -> None:
     if TYPES[draft.problem.a].bits < 16:
         draft.make_k_major()
-    for tensor in "ab":
-        if alignment_bytes(draft.problem.tensor(tensor)) < _LEAST_COPY:
+    for name in "ab":
+        if alignment_bytes(draft.problem.tensor(name)) < _LEAST_COPY:
             draft.align(
-                tensor, f"CUTLASS's cp.async needs rows of whole {_LEAST_COPY} B, and it repacks nothing"
+                name, f"CUTLASS's cp.async needs rows of whole {_LEAST_COPY} B, and it repacks nothing"
             )
     a, b = map(draft.problem.tensor, "ab")
     strides = a.stride_bytes | b.stride_bytes | draft.config.copy_bytes
@@ -66,19 +66,15 @@ def _storage(draft: Draft) -> None:
 
 
 @cache
-def geometries(
-    bits: int, acc_size: int, k_major: tuple[bool, bool], shared_limit: int
-) -> tuple[Geometry, ...]:
+def _geometries(bits: int, acc_size: int, k_major: tuple[bool, bool], shared_limit: int) -> list[Geometry]:
     """Those whose copies and stores CUTLASS's thread maps share out evenly, and whose sums fit the registers."""
     least = (16, 16) if bits == 64 else (16 if k_major[0] else 32, 32)
     found = []
     for warps, part, k_bytes in product(_WARPS, product((16, 32, 64, 128), repeat=2), (128, 64)):
         tile = warps[0] * part[0], warps[1] * part[1]
         if (
-            all(extent >= bound for extent, bound in zip(part, least, strict=True))
-            and all(
-                along_k or extent * bits >= 8 * 128 for extent, along_k in zip(tile, k_major, strict=True)
-            )
+            all(side >= bound for side, bound in zip(part, least, strict=True))
+            and all(along_k or side * bits >= 8 * 128 for side, along_k in zip(tile, k_major, strict=True))
             and min(tile) * k_bytes >= warps[0] * warps[1] * WARP * VECTOR_BYTES
             and max(tile) <= 256
             and part[0] * part[1] * acc_size <= _MOST_SUM_BYTES
@@ -86,13 +82,13 @@ def geometries(
             and (bits < 64 or k_bytes == 128)
         ):
             found.append(((*tile, 8 * k_bytes // bits), warps))
-    return tuple(found)
+    return found
 
 
 def _geometry(draft: Draft) -> None:
     problem, config, bits = draft.problem, draft.config, TYPES[draft.problem.a].bits
     k_major = problem.tensor("a").k_major, problem.tensor("b").k_major
-    legal = geometries(bits, TYPES[problem.acc].size, k_major, draft.shared_limit)
+    legal = _geometries(bits, TYPES[problem.acc].size, k_major, draft.shared_limit)
 
     def distance(geometry: Geometry) -> float:
         """The tile decides the traffic, so it counts for more than the warps."""
@@ -116,4 +112,4 @@ def _tile_order(draft: Draft) -> None:
     if splits_k(draft.config):
         draft.set("CUTLASS's stream-K has its own order of tiles", group=_COHORT_N)
     else:
-        draft.set("CUTLASS's swizzle size is 1, 2, 4 or 8", group=power_below(min(draft.config.group, 8)))
+        draft.round_group()

@@ -17,6 +17,7 @@ def settings(problem: Problem, config: Config) -> dict[str, Any]:
     (rows, columns, depth), (down, across) = config.tile, config.warps
     operator = "Saturate" if problem.acc == "s32" else "FastAccum" if is_fast_accum(problem, config) else ""
     streamed = splits_k(config)  # the plain kernel would add its splits in the output's type
+    swizzle = "ThreadblockSwizzleStreamK" if streamed else f"GemmIdentityThreadblockSwizzle<{config.group}>"
     return {
         "interface": "2.x",
         "kernel_name": _kernel_name(problem, config),
@@ -26,9 +27,7 @@ def settings(problem: Problem, config: Config) -> dict[str, Any]:
         "instruction": config.instr,
         "stages": config.stages,
         "operator": f"OpMultiplyAdd{operator}",
-        "swizzle": "ThreadblockSwizzleStreamK"
-        if streamed
-        else f"GemmIdentityThreadblockSwizzle<{config.group}>",
+        "swizzle": swizzle,
         "types": spelling.operand_types(problem, swap=False),
         "alignments": _alignments(problem),
         "arguments": {"splits": config.split_k} if streamed else {},

@@ -4,14 +4,13 @@ from math import gcd
 
 from mmatune.arithmetic import round_up
 from mmatune.config import Config
-from mmatune.export.cutlass.draft import VECTOR_BYTES, Draft, alignment_bytes, power_below
+from mmatune.export.cutlass.draft import VECTOR_BYTES, Draft, alignment_bytes, power_below, splits_k
 from mmatune.isa.families.wgmma import WARPGROUP, WGMMA_K_BYTES, WGMMA_M
 from mmatune.isa.instructions import shapes
 from mmatune.isa.smem import ATOM_ROWS, MAX_BOX
 from mmatune.isa.types import FP8, TYPES
 from mmatune.problem import SCALE_BLOCK, Problem
 
-MOST_SWIZZLE_SIZE = 8
 _MOST_ACCUMULATORS = 208  # registers of a thread; CUTLASS gives a consumer 240 in all
 _BARRIER_PAIR = 16  # bytes
 _TENSOR_ALIGNMENT = 128
@@ -47,10 +46,8 @@ def nearest(draft: Draft) -> None:
 def _storage(draft: Draft) -> None:
     if TYPES[draft.problem.a].bits != 16:
         draft.make_k_major()
-    for tensor in "ab":
-        draft.align(
-            tensor, f"CUTLASS's TMA loads need rows of whole {VECTOR_BYTES} B, and it repacks nothing"
-        )
+    for name in "ab":
+        draft.align(name, f"CUTLASS's TMA loads need rows of whole {VECTOR_BYTES} B, and it repacks nothing")
     if is_fused(draft.problem):
         draft.align("c", f"CUTLASS's fused epilogue needs rows of whole {VECTOR_BYTES} B")
     if draft.problem.scales == "block":
@@ -77,7 +74,7 @@ def _promotion(draft: Draft) -> None:
 
 def _warps(draft: Draft) -> None:
     config, blockwise = draft.config, draft.problem.scales == "block"
-    if config.split_k > 1 or config.stream_k:
+    if splits_k(config):
         draft.set("only CUTLASS's cooperative schedule splits K", schedule="cooperative", warps=(8, 1))
     elif config.warps != (4, 1):
         why = "CUTLASS has two warpgroups along M, or one to a tile"
@@ -142,8 +139,7 @@ def _derived(draft: Draft) -> None:
 
 def _tile_order(draft: Draft) -> None:
     if schedule(draft.config):
-        size = power_below(min(draft.config.group, MOST_SWIZZLE_SIZE))
-        draft.set("CUTLASS's swizzle size is 1, 2, 4 or 8", group=size)
+        draft.round_group()
     else:
         draft.set("with one consumer, CUTLASS has a CTA for each tile, in plain order", raster="n", group=1)
 

@@ -24,10 +24,8 @@ def settings(problem: Problem, config: Config) -> dict[str, Any]:
     if schedule:
         arguments |= {"raster_order": _RASTER_ORDERS[config.raster], "max_swizzle_size": config.group}
     if splits_k(config):
-        arguments |= {
-            "decomposition_mode": "StreamK" if config.stream_k else "SplitK",
-            "splits": config.split_k,
-        }
+        arguments["decomposition_mode"] = "StreamK" if config.stream_k else "SplitK"
+        arguments["splits"] = config.split_k
     if config.promote_k and not blockwise:
         arguments["mma_promotion_interval"] = config.promote_k // config.instr[2]
     return {

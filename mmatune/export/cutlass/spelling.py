@@ -25,12 +25,11 @@ _ACTIVATIONS = {"relu": Functors("ReLu", "LinearCombinationRelu")}
 
 def functors(problem: Problem) -> Functors | None:
     """Raises `InputError` for an activation that is not in the table."""
-    activation = problem.epilogue.activation
-    if activation and activation.name not in _ACTIVATIONS:
-        raise InputError(
-            f"the CUTLASS export has no activation {activation.name}; it has {', '.join(_ACTIVATIONS)}"
-        )
-    return _ACTIVATIONS[activation.name] if activation else None
+    if (activation := problem.epilogue.activation) is None:
+        return None
+    if (name := activation.name) not in _ACTIVATIONS:
+        raise InputError(f"the CUTLASS export has no activation {name}; it has {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
 
 
 def matrices(problem: Problem, swap: bool) -> dict[str, TensorSpec]:

@@ -38,21 +38,18 @@ def mlir_files(budget: ErrorBudget) -> Export:
     layouts, op = _layouts_part(budget), _instruction_part(budget)
     if isinstance(layouts, str) and isinstance(op, str):
         raise NoAnswerError(f"MLIR cannot express {result.problem}: {op}, and {layouts}")
-    parts = {
-        name: _Part(title, (f"it is empty: {part}",)) if isinstance(part, str) else part
-        for name, title, part in (
-            (LAYOUTS_FILE, "No layouts.", layouts),
-            (INSTRUCTION_FILE, "No operation.", op),
-        )
-    }
+    if isinstance(layouts, str):
+        layouts = _Part("No layouts.", (f"it is empty: {layouts}",))
+    if isinstance(op, str):
+        op = _Part("No operation.", (f"it is empty: {op}",))
+    parts = {LAYOUTS_FILE: layouts, INSTRUCTION_FILE: op}
     target = result.target
     origin = f"From mmatune's winner for {result.problem} on {target.gpu} ({target.arch}): {result.config}"
 
     def text(part: _Part) -> str:
-        changes = "Dropped or changed:", *(f"- {line}" for line in part.lost)
-        return "\n".join(
-            [*map(comment, (part.title, origin, _NO_PROMISE, *part.notes, *changes)), "", part.text]
-        )
+        lines = part.title, origin, _NO_PROMISE, *part.notes, "Dropped or changed:"
+        lost = (f"- {line}" for line in part.lost)
+        return "\n".join([*map(comment, (*lines, *lost)), "", part.text])
 
     return Export(
         {name: text(part).encode() for name, part in parts.items()},
@@ -104,9 +101,8 @@ def _instruction_part(budget: ErrorBudget) -> _Part | str:
         )
     how = [f"The loop around it must {', and '.join(steps)}."] if steps else []
     note = budget.statement("such a loop" if steps else "one chain of it over all of K", way)
-    return _Part(
-        f"{op.name}, for MLIR {MLIR_VERSION}.", (*op.changes, _ONE_INSTRUCTION), (*how, note), op.function
-    )
+    title = f"{op.name}, for MLIR {MLIR_VERSION}."
+    return _Part(title, (*op.changes, _ONE_INSTRUCTION), (*how, note), op.function)
 
 
 def _ways_to_sum(budget: ErrorBudget, op: Operation) -> list[Summation]:

@@ -7,6 +7,7 @@ from mmatune.isa.instructions import shapes
 from mmatune.isa.types import FP8
 from mmatune.problem import Problem
 from mmatune.verify.fragments import check_fragments
+from mmatune.verify.rules import joined
 
 Shape = tuple[int, int, int]
 
@@ -43,20 +44,16 @@ def operation(problem: Problem, arch: str, config: Config) -> Operation | str:
         return own
     for shape in sorted(shapes(arch, "mma", a, b, problem.acc), reverse=True):
         if isinstance(other := _mma_sync(shape, a, b, problem.acc, arch), Operation):
-            change = f"{config.family} {_joined(config.instr)} becomes mma.sync {_joined(shape)}: {own}"
+            change = f"{config.family} {joined(config.instr)} becomes mma.sync {joined(shape)}: {own}"
             return other._replace(changes=(change, *other.changes))
     return own
-
-
-def _joined(shape: tuple[int, ...]) -> str:
-    return "x".join(map(str, shape))
 
 
 def _attributes(flags: list[str]) -> str:
     return f" {{{', '.join(flags)}}}" if flags else ""
 
 
-def _function(name: str, types: tuple[str, str, str], *body: str) -> str:
+def _function(name: str, types: tuple[str, ...], *body: str) -> str:
     """It takes %a, %b and %c, and `body` gives %d."""
     aliases = [f"!{letter} = {each}" for letter, each in zip("abc", types, strict=True)]
     head = f"func.func @{name}(%a: !a, %b: !b, %c: !c) -> !c {{"
@@ -100,8 +97,8 @@ def _subgroup_mma(shape: Shape, dtype: str, acc: str, k_major: tuple[bool, bool]
     body, memories, fragments, flags = ["%0 = arith.constant 0 : index"], [], [], []
     for name, extents, is_transposed in (("a", (m, k), not a_is_k), ("b", (k, n), b_is_k)):
         stored = extents[::-1] if is_transposed else extents
-        memories.append(f"memref<{_joined(stored)}x{ELEMENTS.get(dtype, 'i8')}, 3>")
-        fragments.append(f'!gpu.mma_matrix<{_joined(extents)}x{element}, "{name.upper()}Op">')
+        memories.append(f"memref<{joined(stored)}x{ELEMENTS.get(dtype, 'i8')}, 3>")
+        fragments.append(f'!gpu.mma_matrix<{joined(extents)}x{element}, "{name.upper()}Op">')
         attributes = f"leadDimension = {stored[1]} : index"
         if is_transposed:
             flags.append(f"{name}_transpose")
@@ -113,6 +110,5 @@ def _subgroup_mma(shape: Shape, dtype: str, acc: str, k_major: tuple[bool, bool]
         f"  : {', '.join(fragments)} -> !c",
     ]
     sums = f'!gpu.mma_matrix<{m}x{n}x{ELEMENTS[acc]}, "COp">'
-    return Operation(
-        "gpu.subgroup_mma_compute", _function("wmma", (memories[0], memories[1], sums), *body), "wmma", k
-    )
+    text = _function("wmma", (*memories, sums), *body)
+    return Operation("gpu.subgroup_mma_compute", text, "wmma", k)

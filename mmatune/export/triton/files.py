@@ -8,7 +8,7 @@ from mmatune.export.files import Export
 from mmatune.export.templates import render
 from mmatune.export.triton.layouts import TRITON_VERSION, Derived
 from mmatune.export.triton.mapping import Mapped
-from mmatune.export.triton.naming import VLLM, Naming, options
+from mmatune.export.triton.naming import Naming, options
 from mmatune.export.triton.shortlist import Shortlist, for_every_shape
 from mmatune.export.triton.summation import can_promote, promotes
 from mmatune.problem import Problem
@@ -25,7 +25,7 @@ _SHARED_NOTE = (
 )
 
 
-def triton_files(shapes: Sequence[Shortlist], naming: Naming = VLLM, left_out: Sequence[str] = ()) -> Export:
+def triton_files(shapes: Sequence[Shortlist], naming: Naming, left_out: Sequence[str]) -> Export:
     """One pair of files for winners of different problems. `left_out` tells of any others."""
     listed = [mapped.config for shape in shapes for mapped in shape.configs]
     shared = for_every_shape([shape.budget for shape in shapes], listed)
@@ -73,9 +73,7 @@ def triton_files(shapes: Sequence[Shortlist], naming: Naming = VLLM, left_out: S
         options=options,
         summary=_summary,
     )
-    dropped = (
-        f"{shape.problem}, {line}" if are_several else line for shape in shapes for line in _dropped(shape)
-    )
+    dropped = (line for shape in shapes for line in _dropped(shape, is_named=are_several))
     files = {JSON_FILE: to_json(document), PYTHON_FILE: module.encode()}
     return Export(files, (*left_out, *dropped), tuple(notes))
 
@@ -86,13 +84,14 @@ def _error_note(shape: Shortlist, is_named: bool) -> str:
     return shape.budget.statement(f"{whose} for {shape.problem}" if is_named else whose, worst)
 
 
-def _dropped(shape: Shortlist) -> Iterator[str]:
+def _dropped(shape: Shortlist, is_named: bool) -> Iterator[str]:
     ranks = defaultdict(list)
     for rank, mapped in enumerate(shape.configs, 1):
         for change in mapped.changes:
             ranks[change].append(str(rank))
     for change, where in ranks.items():
-        yield f"{'configs' if where[1:] else 'config'} {', '.join(where)}: {change}"
+        line = f"{'configs' if where[1:] else 'config'} {', '.join(where)}: {change}"
+        yield f"{shape.problem}, {line}" if is_named else line
 
 
 def _ranked_by(result: Result) -> str:
@@ -106,11 +105,10 @@ def _ranked_by(result: Result) -> str:
 def _notes(result: Result) -> Iterator[str]:
     problem = result.problem
     yield f"The order is that of {_ranked_by(result)}."
-    if result.consumer == "triton":
-        if not result.measured and (kept_to := result.notes.get("consumer")):
-            yield f"The search {kept_to}."
-    else:
+    if result.consumer != "triton":
         yield "A search --for triton keeps to Triton's configs, and so needs no change."
+    elif not result.measured and (kept_to := result.notes.get("consumer")):
+        yield f"The search {kept_to}."
     if problem.scales == "block":
         yield "The kernel must start each step's tl.dot from zero, and add it, scaled, into an f32 total."
     if problem.a == "tf32":

@@ -31,8 +31,7 @@ LACKING = {
 }
 _REASONS = {
     "tile": "Triton's blocks are powers of two, of the product as it is given, and must fit the SM",
-    "family": "Triton derives it from the block and the warps",
-    "instr": "Triton derives it from the block and the warps",
+    **dict.fromkeys(("family", "instr"), "Triton derives it from the block and the warps"),
     "warps": "Triton takes only their number, a power of two, and lays them out itself",
     "swizzle": "Triton derives it from the block",
     "stages": "no more fit the card's shared memory",

@@ -33,9 +33,9 @@ def shortlist(budget: ErrorBudget) -> Shortlist:
     problem, arch = result.problem, result.target.arch
     if reason := refusal(problem, arch):
         raise NoAnswerError(f"Triton cannot express {problem}: {reason}")
+    is_exact = result.consumer == "triton"
     distinct: dict[object, Mapped] = {}
     for ours in (result.config, *(leader.config for leader in result.leaders[1:])):
-        is_exact = result.consumer == "triton"
         mapped = nearest(problem, arch, budget.gpu.smem_per_block, ours, is_exact=is_exact, budget=budget)
         distinct.setdefault(mapped.config._replace(imprecise_acc=None), mapped)
     return Shortlist(budget, list(distinct.values()))
