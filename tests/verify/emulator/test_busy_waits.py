@@ -51,6 +51,14 @@ def at_random(timeout):
     )
 
 
+def before_a_trap(goes_on):
+    """It sets p1 in every try but one, long before the count reaches a trap."""
+    return (
+        f"mov.u32 r1, 0; again: TEST @p0 bra done; {COUNT} setp.eq.u32 p2, r1, 2000000; @p2 trap;"
+        f"{goes_on} @p1 bra again; done:"
+    )
+
+
 def in_local_memory(timeout):
     return ".local .u32 n;" + in_memory(10**6, timeout, "ld.local", "st.local").replace(
         "st.shared", "st.local"
@@ -66,6 +74,9 @@ RIGHT = {
     "a trap on a count in memory": in_memory(10**6, "trap;"),
     "a trap on a count in local memory": in_local_memory("trap;"),
     "a trap on a random number": at_random("trap;"),
+    "a trap on the count, and a sleep that grows with it": merged_exit(
+        "setp.ge.u32 p1, r1, 5000; @p1 trap;"
+    ).replace(COUNT, f"{COUNT} min.u32 r3, r1, 256; nanosleep.u32 r3;"),
     "a store in every thousandth try": (
         f"mov.u32 r1, 0; again: TEST {COUNT} rem.u32 r2, r1, 1000; setp.eq.u32 p1, r2, 0; @p1 {BUSY} @!p0 bra again;"
     ),
@@ -91,6 +102,13 @@ TOO_LONG = {
     "a count in volatile memory": in_memory(10**6, "", "ld.volatile.shared", "st.volatile.shared"),
     "a count in local memory": in_local_memory(""),
     "a random number": at_random(""),
+    "a count that is not compared as it is": before_a_trap(
+        "set.eq.u32.u32 r2, r1, 5000; setp.eq.u32 p1, r2, 0;"
+    ),
+    "a count that wraps": before_a_trap("cvt.u16.u32 h0, r1; setp.ne.u16 p1, h0, 0;"),
+    "a bound that one lane has": before_a_trap(
+        "setp.eq.u32 p2, t, 5; selp.u32 r3, 5000, -1, p2; setp.ne.u32 p1, r1, r3;"
+    ),
     "the high half of a timer": "again: TEST mov.u32 r1, %clock_hi; setp.lt.and.u32 p1, r1, 2, !p0; @p1 bra again;",
 }
 

@@ -97,12 +97,9 @@ def _never_gives_up(test: FailingTest, now: State, failures: _Failures, trace: T
     if not is_early and failures.count < failures.next_replay:
         return False
     sightings = 1 if is_early else _REPLAY_AFTER - 1
+    threads = [(test.warpgroup, now), *trace.partners(test.warpgroup, test.lanes, failures.since)]
     loops = (
-        Loop(test, warpgroup, state, Replay(trace, warpgroup, failures.since, sightings))
-        for warpgroup, state in [
-            (test.warpgroup, now),
-            *trace.partners(test.warpgroup, test.lanes, failures.since),
-        ]
+        Loop(test, each, state, Replay(trace, each, failures.since, sightings)) for each, state in threads
     )
     if is_early:  # a short timeout would be reached before the first full replay
         return any(map(traps_soon, loops))

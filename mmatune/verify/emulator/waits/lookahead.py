@@ -49,7 +49,9 @@ def last_try(loop: Loop) -> State | NoTry:
         steps = {slot: step for slot in changed if (step := _even_step(recent, slot)) is not None}
         if len(steps) < len(changed) and len(tries) < _SETTLED:
             continue
-        all_even &= len(steps) == len(changed)
+        # A comparison of, say, a masked or converted counter can turn and turn back between two skips.
+        uneven = [pc for pc, operands in this.operands.items() if operands != recent[0].operands.get(pc)]
+        all_even &= len(steps) == len(changed) and not loop.steers(uneven)
         distance = _tries_to_a_turn(recent[:-1])
         if distance is None or (loop.masks and not tried_multiples):
             tried_multiples = True
@@ -63,12 +65,16 @@ def last_try(loop: Loop) -> State | NoTry:
 
 
 def traps_soon(loop: Loop) -> bool:
-    this = loop.first
+    return _ends_soon(loop, loop.first) is NoTry.NEVER
+
+
+def _ends_soon(loop: Loop, this: State) -> State | NoTry | None:
+    """As `last_try`, or None if the loop outlasts the next few tries."""
     for _ in range(_EVEN + 1):
         if (following := loop.run(this)) is None:
-            return not loop.gave_up
+            return this if loop.gave_up else NoTry.NEVER
         this = following
-    return False
+    return None
 
 
 def _on_a_multiple(
@@ -78,16 +84,12 @@ def _on_a_multiple(
     distances, lane = set(), lowest(start.places[min(start.places)])
     for slot, step in steps.items():
         value, by = int(start.values[slot][lane]), int(step.view(f"i{step.itemsize}")[lane])
-        for modulus in (
-            {*(2**bit for bit in range(1, min(8 * step.itemsize, _WIDEST))), *loop.divisors} if by else ()
-        ):
-            distances.add((-value if by > 0 else value) % modulus // abs(by))
+        moduli = {2**bit for bit in range(1, min(8 * step.itemsize, _WIDEST))} | loop.divisors
+        if by:
+            distances |= {(-value if by > 0 else value) % modulus // abs(by) for modulus in moduli}
     for distance in sorted(each for each in distances if before is None or each < before):
-        this = _advanced(start, steps, max(distance - _EVEN // 2, 0))
-        for _ in range(_EVEN + 1):
-            if (following := loop.run(this)) is None:
-                return this if loop.gave_up else NoTry.NEVER
-            this = following
+        if last := _ends_soon(loop, _advanced(start, steps, max(distance - _EVEN // 2, 0))):
+            return last
     return None
 
 

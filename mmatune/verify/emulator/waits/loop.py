@@ -1,7 +1,7 @@
 """Runs a waiting loop on a copy of its threads' registers, as if its test kept failing."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -50,6 +50,7 @@ class Loop:
         self._has_the_test = warpgroup is test.warpgroup
         self._steps = _REPLAYED_STEPS if replay else _STEPS
         self._looks = 0
+        self._ran: set[int] = set()
         self.gave_up = self.reads_a_timer = self.masks = False
         self.written: set[int] = set()
         self.divisors: set[int] = set()
@@ -65,6 +66,7 @@ class Loop:
                 if count and pc == self._head and (not operation.look or self._is_retry(operation, lanes)):
                     self._copy.time += TRY_TIME
                     return State.of(self._copy, places)
+                self._ran.add(pc)
                 if lanes.bits:
                     self._observe(start, pc, lanes)
                 if not self._step(places, pc, lanes):
@@ -102,6 +104,16 @@ class Loop:
             except KernelFaultError:
                 break
         return True
+
+    def steers(self, pcs: Iterable[int]) -> bool:
+        """Whether a result of those instructions may reach a branch, or any other guard, of the loop."""
+        operations = self._program.operations
+        ran, reached = [operations[pc] for pc in self._ran], set[int]()
+        new = {slot for pc in pcs for slot in operations[pc].writes}
+        while new:
+            reached |= new
+            new = {slot for each in ran if not new.isdisjoint(each.reads) for slot in each.writes} - reached
+        return any(each.guard in reached or (each.targets and reached & {*each.reads}) for each in ran)
 
     def _each_way(self, state: State, operation: Operation, lanes: Lanes) -> Iterator[Lanes]:
         """Those of `lanes` that may pass the guard, each time with the copy in `state`."""
@@ -142,11 +154,16 @@ class Loop:
     def _observe(self, this: State, pc: int, lanes: Lanes) -> None:
         """Keep what tells at which try a branch may turn."""
         operation, values = self._program.operations[pc], self._copy.values
-        if operation.opcode.startswith("setp.") and operation.opcode.endswith(_INTEGER_TYPES):
-            a, b = (values[slot][lanes.index[:1]] for slot in operation.reads[:2])
-            this.compared[pc] = a, b
+        operands = [values[slot][lanes.index] for slot in operation.reads]
+        is_linear = operation.opcode.startswith(("add.", "sub.", "mov.", "setp."))
+        is_linear &= operation.opcode.endswith(_INTEGER_TYPES)
+        if is_linear and operation.opcode.startswith("setp."):
+            this.compared[pc] = operands[0][:1], operands[1][:1]
+            is_linear = all((side == side[0]).all() for side in operands[:2])  # other lanes may turn sooner
+        if not is_linear and operation.effect is Effect.PRIVATE:
+            this.operands[pc] = b"".join(operand.tobytes() for operand in operands)
         if operation.opcode.startswith(("rem.", "div.u", "div.s")):
-            self.divisors.add(int(values[operation.reads[1]][lanes.index[0]]) or 1)
+            self.divisors.add(int(operands[1][0]) or 1)
         self.masks |= operation.opcode.startswith(("and.b", "bfe.", "rem."))
         self.reads_a_timer |= operation.effect is Effect.TIMER
 

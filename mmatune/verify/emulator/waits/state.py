@@ -14,16 +14,15 @@ from mmatune.verify.emulator.storage.regions import LocalMemory
 
 @dataclass
 class State:
-    """`places` has lanes, as bits, by their pc."""
+    """`places` has lanes, as bits, by their pc. The last two fields fill up, by pc, as the next try is run."""
 
     values: list[Array]
     junk: list[Array | None]
     local: LocalMemory
     time: int
     places: dict[int, int]
-    compared: dict[int, tuple[Array, Array]] = field(
-        default_factory=dict
-    )  # until the next try: by pc, in one lane
+    compared: dict[int, tuple[Array, Array]] = field(default_factory=dict)  # the sides, in one lane
+    operands: dict[int, bytes] = field(default_factory=dict)  # where results cannot be extrapolated
 
     @classmethod
     def of(cls, warpgroup: Warpgroup, places: dict[int, int]) -> "State":
@@ -38,9 +37,8 @@ class State:
         """With junk wherever `other` differs, in those registers or in local memory. Itself, if it has that."""
         junk, local = list(self.junk), self.local
         for slot in slots:
-            if (
-                wider := _wider(self.values[slot], junk[slot], other.values[slot], other.junk[slot])
-            ) is not None:
+            wider = _wider(self.values[slot], junk[slot], other.values[slot], other.junk[slot])
+            if wider is not None:
                 junk[slot] = wider
         if (wider := _wider(local.data, local.junk, other.local.data, other.local.junk)) is not None:
             local = copy.copy(local)

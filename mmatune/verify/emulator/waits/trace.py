@@ -42,11 +42,8 @@ class Trace:
 
     def note(self, warpgroup: Warpgroup, pc: int, everyone: Lanes, lanes: Lanes) -> None:
         """`everyone` has come to `pc`, and `lanes` pass its guard. Only now are their last results sure to be in."""
-        operations, values, unfinished = (
-            warpgroup.device.program.operations,
-            warpgroup.values,
-            self._unfinished[warpgroup],
-        )
+        operations, values = warpgroup.device.program.operations, warpgroup.values
+        unfinished = self._unfinished[warpgroup]
         for before, bits in [key for key in unfinished if key[1] & everyone.bits]:
             unfinished.pop((before, bits)).results = [values[slot] for slot in operations[before].writes]
         if (operation := operations[pc]).effect is not Effect.PUBLIC or not lanes.bits:
@@ -57,13 +54,10 @@ class Trace:
             run.operands = [values[slot] for slot in operation.reads]
             unfinished[pc, lanes.bits] = run
         if operation.opcode.startswith("bar"):
-            barrier = (
-                (warpgroup.cta, int(run.operands[0][lanes.index[0]])) if run.operands else warpgroup.cluster
-            )
-            self._arrivals[warpgroup, everyone.bits, barrier] = (
-                self.count,
-                State.of(warpgroup, {pc: everyone.bits}),
-            )
+            number = int(run.operands[0][lanes.index[0]]) if run.operands else None
+            barrier = warpgroup.cluster if number is None else (warpgroup.cta, number)
+            state = State.of(warpgroup, {pc: everyone.bits})
+            self._arrivals[warpgroup, everyone.bits, barrier] = self.count, state
 
     def partners(self, warpgroup: Warpgroup, lanes: Lanes, since: int) -> list[tuple[Warpgroup, State]]:
         """The threads that have shared a barrier with `lanes`, as they last came to it."""
@@ -86,8 +80,8 @@ class Replay:
         if lanes.bits & ~ran:
             return False
         unknown = np.zeros(len(lanes.index), np.bool_)
-        for junk in (copy.junk[slot] for slot in operation.reads):
-            unknown |= junk is not None and junk[lanes.index] != 0
+        for slot in operation.reads:
+            unknown |= (junk := copy.junk[slot]) is not None and junk[lanes.index] != 0
         keys = _rows(lanes, [copy.values[slot] for slot in operation.reads])
         seen = [[] if junk else table.get(key, []) for key, junk in zip(keys, unknown, strict=True)]
         if not operation.writes:
@@ -100,9 +94,8 @@ class Replay:
         for column, slot in enumerate(operation.writes, 1):
             dtype = copy.values[slot].dtype
             values = np.array([each[-1][column] if each else 0 for each in seen], dtype)
-            Destination(slot, dtype).write(
-                copy, lanes, spread(lanes, values), spread(lanes, all_junk(unknown, dtype))
-            )
+            junk = spread(lanes, all_junk(unknown, dtype))
+            Destination(slot, dtype).write(copy, lanes, spread(lanes, values), junk)
         return True
 
     def _table(self, pc: int) -> tuple[int, dict[Row, list[Row]]]:
@@ -112,10 +105,9 @@ class Replay:
             if run.number > self._since:
                 ran |= run.lanes.bits
                 if run.results is not None:
-                    for key, results in zip(
-                        _rows(run.lanes, run.operands), _rows(run.lanes, run.results), strict=True
-                    ):
-                        table[key].append(results)
+                    keys, results = _rows(run.lanes, run.operands), _rows(run.lanes, run.results)
+                    for key, result in zip(keys, results, strict=True):
+                        table[key].append(result)
         return ran, table
 
 
