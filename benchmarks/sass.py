@@ -32,17 +32,8 @@ CASES = (
     ("e4m3", (128, 128, 128), 8),
     ("e4m3", (64, 128, 128), 4),
 )
-COLUMNS = (
-    "Type",
-    "Tile",
-    "Warps",
-    "Kernel",
-    "wgmmas",
-    "Instructions",
-    "For each wgmma",
-    "Adds",
-    "Drains",
-    "Registers",
+HEADER = (
+    "| Type | Tile | Warps | Kernel | wgmmas | Instructions | For each wgmma | Adds | Drains | Registers |"
 )
 
 
@@ -58,7 +49,7 @@ def plan_for(dtype: str, tile: tuple[int, int, int], warps: int) -> Plan:
 def main() -> int:
     version = triton_gemm.import_triton().__version__
     print(f"Triton {version}, ptxas {tool_version('ptxas')}, nvdisasm {tool_version('nvdisasm')}\n")
-    print(f"| {' | '.join(COLUMNS)} |\n|{' --- |' * len(COLUMNS)}")
+    print(HEADER, re.sub("[^|]+", " --- ", HEADER), sep="\n")
     faults = []
     for dtype, tile, warps in CASES:
         plan = plan_for(dtype, tile, warps)
@@ -75,7 +66,7 @@ def main() -> int:
             loop, registers = main_loop(sass), 1 + max(map(int, re.findall(r"\bR(\d+)", sass)))
             cells = (
                 dtype, "x".join(map(str, tile)), warps, name, loop.wgmmas, loop.instructions,
-                f"{loop.instructions_per_wgmma:.1f}", loop.float_adds, loop.drains, registers,
+                f"{loop.instructions / loop.wgmmas:.1f}", loop.float_adds, loop.drains, registers,
             )  # fmt: skip
             print(f"| {' | '.join(map(str, cells))} |")
     for fault in faults:

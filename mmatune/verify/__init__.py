@@ -1,3 +1,1 @@
 """Checks on a kernel: legality, ptxas's verdict, arithmetic and results."""
-
-__all__: list[str] = []

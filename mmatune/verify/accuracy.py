@@ -11,6 +11,7 @@ from mmatune.isa.gpus import Gpu
 from mmatune.isa.instructions import arch_version, known_arch
 from mmatune.isa.types import Floats
 from mmatune.problem import Problem
+from mmatune.verify.numerics import two_sum
 from mmatune.verify.samples import INPUTS, Data, spread
 from mmatune.verify.summation import Summation, block_factors
 
@@ -45,9 +46,8 @@ def relative_error(summation: Summation, k: int, inputs: str | None = None) -> f
     """
     if k > MAX_K:
         raise InputError(f"K is {k}; the error model handles K up to {MAX_K}")
-    return _error(
-        summation, Data.named(inputs, summation.a, summation.b, k, summation.scales, summation.b_layout)
-    )
+    data = Data.named(inputs, summation.a, summation.b, k, summation.scales, summation.b_layout)
+    return _error(summation, data)
 
 
 @dataclass(frozen=True)
@@ -127,10 +127,8 @@ def _double_case(a: Floats, b: Floats) -> _Case:
         for row in np.moveaxis(a, -2, 0):
             products = row[:, None, :] * b
             running = np.cumsum(products, axis=-1)
-            before, after = running[..., :-1], running[..., 1:]
-            added = after - before
             sums.append(running[..., -1].copy())
-            rests.append(((before - (after - added)) + (products[..., 1:] - added)).sum(axis=-1))
+            rests.append(two_sum(running[..., :-1], products[..., 1:])[1].sum(axis=-1))
     return _Case(a, b, np.stack(sums, axis=-2), np.stack(rests, axis=-2))
 
 

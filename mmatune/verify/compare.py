@@ -1,6 +1,6 @@
 """Random inputs, and the comparison of a kernel's output with float64."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -17,7 +17,7 @@ Array = NDArray[Any]
 
 DISTRIBUTIONS = ("normal", "uniform", "integers")
 _MANY = 256  # elements, whose errors together say more than any one
-_CHUNK = 2**20  # elements drawn at a time, so that a large matrix needs no float64 twin
+_CHUNK = 2**20  # elements worked on at a time, so that a large matrix needs no float64 twin
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,11 @@ class Comparison:
     detail: str
 
 
+def chunks(flat: Array) -> Iterator[Array]:
+    """Views of its parts, in order."""
+    return (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
+
+
 def draw(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType, distribution: str) -> Array:
     """Values of `dtype` from normal(0, 1), uniform(0, 1) or the integers -2 to 2.
 
@@ -37,9 +42,8 @@ def draw(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType, distrib
     if distribution not in DISTRIBUTIONS:
         raise InputError(f"unknown distribution {distribution!r}; use {', '.join(DISTRIBUTIONS)}")
     values = np.empty(shape, dtype.storage)
-    flat, unsigned = values.reshape(-1), dtype in (U8, U4)
-    for start in range(0, flat.size, _CHUNK):
-        chunk = flat[start : start + _CHUNK]
+    unsigned = dtype in (U8, U4)
+    for chunk in chunks(values.reshape(-1)):
         if distribution == "integers":
             chunk[:] = rng.integers(0 if unsigned else -2, 3, chunk.size, np.int8).astype(np.float32)
         elif not dtype.is_float:

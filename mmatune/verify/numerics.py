@@ -143,15 +143,9 @@ def _chain(x: Floats, y: Floats, total: Floats, block: _Block) -> Floats:
         terms = x[ks] * scale
         terms *= y[ks]
         exact = (np.trunc(terms, out=terms).sum(axis=0) + np.trunc(total * scale)) / scale
-        total = _in_range(
-            F16.round(exact) if block.acc is F16 else _cut(exact, F32, block.result_bits), block.acc
-        )
+        rounded = F16.round(exact) if block.acc is F16 else _cut(exact, F32, block.result_bits)
+        total = rounded.astype(block.acc.storage).astype(np.float64) + 0.0  # overflows, and turns -0 into +0
     return total
-
-
-def _in_range(values: Floats, dtype: DType) -> Floats:
-    """Overflow to infinity, and turn -0 into +0."""
-    return np.asarray(values.astype(dtype.storage).astype(np.float64) + 0.0)
 
 
 def _widened_fp8_chain(x: Floats, y: Floats, total: Floats, depth: int, acc: DType) -> Floats:
@@ -189,8 +183,8 @@ def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Floats:
         product = x * y
         (x_high, x_low), (y_high, y_low) = _halves(x), _halves(y)
         product_error = ((x_high * y_high - product) + x_high * y_low + x_low * y_high) + x_low * y_low
-        high, low = _two_sum(z, product)
-        rest, error = _two_sum(low, product_error)
+        high, low = two_sum(z, product)
+        rest, error = two_sum(low, product_error)
         bits, inexact = rest.view(np.int64), error != 0
         odd = (bits - (inexact & (bits ^ error.view(np.int64) < 0))) | inexact
         result = np.where(rest == 0, high, high + odd.view(np.float64))  # a zero keeps its sign
@@ -217,7 +211,8 @@ def _halves(values: Floats) -> tuple[Floats, Floats]:
     return high, values - high
 
 
-def _two_sum(p: Floats, q: Floats) -> tuple[Floats, Floats]:
+def two_sum(p: Floats, q: Floats) -> tuple[Floats, Floats]:
+    """The rounded sum and what it lost, exactly (Knuth)."""
     total = p + q
     q_part = total - p
     return total, (p - (total - q_part)) + (q - q_part)

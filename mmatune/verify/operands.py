@@ -13,12 +13,11 @@ from numpy.typing import ArrayLike
 from mmatune.errors import InputError
 from mmatune.isa.types import TF32, TYPES, DType
 from mmatune.problem import Problem, TensorSpec
-from mmatune.verify.compare import Array, draw
+from mmatune.verify.compare import Array, chunks, draw
 from mmatune.verify.tolerance import with_role
 
 Operands = dict[str, Array]
 
-_CHUNK = 2**20  # elements drawn at a time
 _TYPICAL_SCALING = 0.25
 _HEADROOM = 64  # typical products that the output must hold: the largest scales and a rare sum may meet
 
@@ -56,8 +55,7 @@ def random_values(
     least = 4 if whole else 2.0 ** (dtype.min_exponent + 4)
     spread = max(min(_typical_product(problem, distribution) / factor, most / 4 / max(factor, 1)), least)
     values = np.empty(count, dtype.storage)
-    for start in range(0, count, _CHUNK):
-        chunk = values[start : start + _CHUNK]
+    for chunk in chunks(values):
         real = np.clip(spread * rng.standard_normal(chunk.size), -most, most)
         chunk[:] = np.rint(real) if whole else real
     return values
@@ -72,8 +70,7 @@ def _within_range(
     if excess <= 1 or not out.is_float:
         return values
     factor = 2.0 ** -math.ceil(math.log2(excess) / 2)  # A and B take a half each
-    for start in range(0, values.size, _CHUNK):
-        chunk = values[start : start + _CHUNK]
+    for chunk in chunks(values):
         real = chunk.astype(np.float64) * factor
         # Integers are rounded at random, or a long K would leave them all zero.
         chunk[:] = dtype.encode(real if dtype.is_float else np.floor(real + rng.random(chunk.size)))

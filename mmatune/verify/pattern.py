@@ -24,6 +24,5 @@ def pattern_of(problem: Problem) -> Problem:
         m, n = 2 * m, 2 * n
     blocks = {d.letter: _BLOCKS * d.block for spec in specs for d in spec.dimensions if d.block > 1}
     m, n = min(blocks.get("M", m), problem.m), min(blocks.get("N", n), problem.n)
-    return replace(
-        problem, m=m, n=n, batch=batch, **{s.leading_field: None for s in specs if s.leading_field}
-    )
+    unpadded = {spec.leading_field: None for spec in specs if spec.leading_field}
+    return replace(problem, m=m, n=n, batch=batch, **unpadded)

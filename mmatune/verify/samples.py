@@ -65,9 +65,8 @@ class Data:
     def __str__(self) -> str:
         if tensors := self._tensors():
             return " and ".join(f"{tensor}{self._clipped(tensor)}" for tensor in tensors)
-        return (
-            f"{'the worse of ' if len(self.source) > 1 else ''}{' and '.join(map(str, self.source))} inputs"
-        )
+        names = " and ".join(map(str, self.source))
+        return f"the worse of {names} inputs" if len(self.source) > 1 else f"{names} inputs"
 
     def _clipped(self, tensor: Tensor) -> str:
         """The error is that of the sum of quantised values, so it does not show what quantising loses."""

@@ -32,10 +32,6 @@ class MainLoop:
     shared_loads: int
     spills: int  # loads and stores of local memory
 
-    @property
-    def instructions_per_wgmma(self) -> float:
-        return self.instructions / self.wgmmas
-
 
 @dataclass(frozen=True)
 class _Instruction:

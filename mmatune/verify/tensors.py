@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from mmatune.errors import InputError
 from mmatune.isa.types import BF16, FOUR_BIT, FP8, TYPES, Floats
+from mmatune.verify.compare import chunks
 
 _CHUNK = 2**22  # elements read at a time
 _CAUSES = {  # numpy's words, and ours
@@ -133,7 +134,7 @@ def mapped(file: File, dtype: str) -> NDArray[Any]:
 def _scan(file: File, dtype: str) -> Contents:
     array, largest, clipped = mapped(file, dtype), 0.0, 0
     digest = hashlib.sha256(f"{array.dtype.str} {array.shape} {array.strides}".encode())
-    for chunk in _chunks(array):
+    for chunk in chunks(array.ravel(order="K")):
         digest.update(chunk.view(np.uint8).data)
         with np.errstate(invalid="ignore"):
             most = np.abs(chunk.astype(np.float32 if chunk.itemsize < 4 else np.float64)).max()
@@ -145,8 +146,3 @@ def _scan(file: File, dtype: str) -> Contents:
     if not largest:
         raise InputError(f"{file.path.name} {'is all zeros' if array.size else 'has no elements'}")
     return Contents(digest.hexdigest()[:12], largest, clipped)
-
-
-def _chunks(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
-    flat = array.ravel(order="K")
-    return (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))

@@ -9,6 +9,7 @@ import numpy as np
 from mmatune.isa.types import TYPES
 from mmatune.verify.emulator.ptx.syntax import TYPE_BITS, FloatBits
 from mmatune.verify.emulator.storage.memory import Array
+from mmatune.verify.numerics import two_sum
 
 ROUNDERS: dict[str, Callable[[Array], Array]] = {
     "rn": np.rint,
@@ -35,9 +36,10 @@ def literal_bits(literal: int | float | FloatBits, dtype: str) -> int | None:
     return None
 
 
-def decode(bits: Array, dtype: str) -> Array:
+def decode(bits: Array, dtype: str, *, ftz: bool = False) -> Array:
     """Bits to float64. Packed values come out side by side along the last axis."""
-    return np.ascontiguousarray(bits).view(TYPES[dtype].storage).astype(np.float64)
+    values = np.ascontiguousarray(bits).view(TYPES[dtype].storage).astype(np.float64)
+    return flush(values, dtype) if ftz else values
 
 
 def encode(values: Array, dtype: str, mode: str = "rn", *, saturate: bool = False) -> Array:
@@ -70,9 +72,8 @@ def to_odd(nearest: Array, error: Array) -> Array:
 
 
 def add_to_odd(a: Array, b: Array, mode: str) -> Array:
-    total = a + b
-    b_part = total - a
-    odd = to_odd(total, (a - (total - b_part)) + (b - b_part))
+    total, error = two_sum(a, b)
+    odd = to_odd(total, error)
     return np.where(total == 0, -(-a - b), odd) if mode == "rm" else odd
 
 

@@ -1,6 +1,7 @@
 """Checks a launch as the driver would, and runs it."""
 
 import math
+import operator
 import re
 from collections.abc import Collection, Sequence
 
@@ -127,27 +128,21 @@ def _check_shape(entry: Function, target: str, grid: Dim3, block: Dim3, cluster:
     bounds, threads, size = entry.directives, math.prod(block), math.prod(cluster)
     if min(*grid, *block, *cluster) < 1:
         raise InputError("the grid, the block and the cluster need extents of 1 or more")
-    rules = {
-        f"the block {block} is too large: at most 1024 threads, and 64 along z": threads <= 1024
-        and block[2] <= 64,
-        f"the grid {grid} is past {_MAX_GRID}": all(
-            g <= most for g, most in zip(grid, _MAX_GRID, strict=True)
-        ),
-        f"a cluster has at most {_MAX_CLUSTER} CTAs, not {size}": size <= _MAX_CLUSTER,
-        f"clusters need sm_90, and the target is {target}": size == 1 or target >= "sm_90",
-        f"the grid {grid} is not a whole number of clusters {cluster}": not any(np.mod(grid, cluster)),
-        f"the block is {block}, but .reqntid is {bounds.get('reqntid')}": (
-            bounds.get("reqntid", block) == tuple(block)
-        ),
-        f"the block is {block}, past .maxntid {bounds.get('maxntid')}": (
-            threads <= math.prod(bounds.get("maxntid", block))
-        ),
-        f"the cluster is {cluster}, but .reqnctapercluster is {bounds.get('reqnctapercluster')}": (
-            bounds.get("reqnctapercluster", cluster) == tuple(cluster)
-        ),
-        f"the cluster {cluster} is past .maxclusterrank": size <= bounds.get("maxclusterrank", (size,))[0],
-    }
-    for rule, holds in rules.items():
+    required, most = tuple(bounds.get("reqntid", block)), bounds.get("maxntid", block)
+    clustered = tuple(bounds.get("reqnctapercluster", cluster))
+    fits = threads <= 1024 and block[2] <= 64
+    rules = [
+        (fits, f"the block {block} is too large: at most 1024 threads, and 64 along z"),
+        (all(map(operator.le, grid, _MAX_GRID)), f"the grid {grid} is past {_MAX_GRID}"),
+        (size <= _MAX_CLUSTER, f"a cluster has at most {_MAX_CLUSTER} CTAs, not {size}"),
+        (size == 1 or target >= "sm_90", f"clusters need sm_90, and the target is {target}"),
+        (not any(np.mod(grid, cluster)), f"the grid {grid} is not a whole number of clusters {cluster}"),
+        (required == tuple(block), f"the block is {block}, but .reqntid is {required}"),
+        (threads <= math.prod(most), f"the block is {block}, past .maxntid {most}"),
+        (clustered == tuple(cluster), f"the cluster is {cluster}, but .reqnctapercluster is {clustered}"),
+        (size <= bounds.get("maxclusterrank", (size,))[0], f"the cluster {cluster} is past .maxclusterrank"),
+    ]
+    for holds, rule in rules:
         if not holds:
             raise bad_ptx(entry.line, rule)
 
@@ -183,9 +178,8 @@ def _entry_registers(program: Program, entry: Function, block: Dim3) -> int:
     bounds = entry.directives
     threads = round_up(math.prod(bounds.get("reqntid") or bounds.get("maxntid") or block), WIDTH)
     allowed = _REGISTER_FILE // (threads * bounds.get("minnctapersm", (1,))[0]) // 8 * 8
-    return min(
-        allowed, round_up(bounds.get("maxnreg", (256,))[0], 8), program.largest_register_request or 256
-    )
+    most = round_up(bounds.get("maxnreg", (256,))[0], 8)
+    return min(allowed, most, program.largest_register_request or 256)
 
 
 def _pack(program: Program, entry: Function, params: Sequence[bytes]) -> bytes:

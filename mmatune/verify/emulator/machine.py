@@ -1,6 +1,7 @@
 """The state of a running launch: the device, its clusters, their CTAs and their warpgroups."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -78,9 +79,8 @@ class Cluster:
         size, warpgroups = math.prod(device.cluster), ceil_div(math.prod(device.block), WIDTH)
         self.agents = Agents(device.timeline, number, size, warpgroups * WIDTH)
         self.barrier = Barrier(self.agents)
-        self.previous_grid = (
-            PreviousGrid(self.agents.threads, device.overlapped) if device.programmatic else None
-        )
+        threads = self.agents.threads
+        self.previous_grid = PreviousGrid(threads, device.overlapped) if device.programmatic else None
         self.polls = 0  # of global memory
         self.watched: dict[Flag, int] = {}  # the flags polled there, and the version of each when it last ran
         self.unfenced: list[Write] = []  # its writes to flags since its last fence.sc
@@ -151,9 +151,7 @@ class Warpgroup:
         self.registers = self.device.entry_registers
         self.wgmmas = Wgmmas()
         # The ticks of each thread's latest commits, newest first, for cp.async and for bulk copies.
-        self.commits = {
-            p: np.zeros((MAX_GROUPS + 1, WIDTH), np.int32) for p in (Plane.COPIED, Plane.BULK_READ)
-        }
+        self.commits = defaultdict[Plane, Array](lambda: np.zeros((MAX_GROUPS + 1, WIDTH), np.int32))
         self.warp_syncs: dict[int, Barrier] = {}
         self.cluster_arrivals = np.zeros(WIDTH, np.int64)  # the round that each thread is due to wait for
         self.last_polled: dict[tuple[int, int], tuple[bytes, int]] = {}

@@ -15,8 +15,8 @@ ELEMENT_TYPES = {
 }  # fmt: skip
 SWIZZLES = (0, 32, 64, 128)
 
-# The address; rank - 1, type, swizzle and fill; the strides, extents - 1, box and element strides.
-_LAYOUT = struct.Struct("<Q4B4x4Q5I5I5I20x")
+# The address; rank - 1, type and swizzle; the strides, extents - 1 and box.
+_LAYOUT = struct.Struct("<Q3B5x4Q5I5I40x")
 
 
 @dataclass(frozen=True)
@@ -29,33 +29,26 @@ class TensorMap:
     stride_bytes: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int
-    element_strides: tuple[int, ...]
-    nan_fill: bool
 
     def __post_init__(self) -> None:
         if self.dtype not in ELEMENT_TYPES:
             raise InputError(f"a tensor map has no type {self.dtype!r}; it has {', '.join(ELEMENT_TYPES)}")
         rank = len(self.dims)
-        counts = (len(self.box), len(self.stride_bytes) + 1, len(self.element_strides))
-        if not 1 <= rank <= 5 or counts != (rank,) * 3:
+        if not 1 <= rank <= 5 or len(self.box) != rank or len(self.stride_bytes) != rank - 1:
             raise InputError("a tensor map has 1 to 5 dims, as many box extents, and one stride fewer")
         width = self.box[0] * self.element_size
-        rules = {
-            f"address {self.address:#x} must be a multiple of 16, and not 0": (
-                0 < self.address < 2**64 and self.address % 16 == 0
-            ),
-            f"dims {self.dims} must be from 1 to 2^32": all(1 <= d <= 2**32 for d in self.dims),
-            f"strides {self.stride_bytes} must be multiples of 16 below 2^40": all(
-                0 <= s < 2**40 and s % 16 == 0 for s in self.stride_bytes
-            ),
-            f"box {self.box} must have extents from 1 to 256": all(1 <= b <= 256 for b in self.box),
-            "element strides must be from 1 to 8": all(1 <= s <= 8 for s in self.element_strides),
-            f"swizzle {self.swizzle} must be one of {SWIZZLES}": self.swizzle in SWIZZLES,
-            f"box is {width} bytes wide, which must be a multiple of 16": width % 16 == 0,
-            f"box is {width} bytes wide, more than its swizzle": not self.swizzle or width <= self.swizzle,
-            "NaN fill needs a floating-point type": not self.nan_fill or "f" in self.dtype,
-        }
-        for rule, holds in rules.items():
+        is_aligned = 0 < self.address < 2**64 and self.address % 16 == 0
+        has_strides = all(0 <= s < 2**40 and s % 16 == 0 for s in self.stride_bytes)
+        rules = [
+            (is_aligned, f"address {self.address:#x} must be a multiple of 16, and not 0"),
+            (all(1 <= d <= 2**32 for d in self.dims), f"dims {self.dims} must be from 1 to 2^32"),
+            (has_strides, f"strides {self.stride_bytes} must be multiples of 16 below 2^40"),
+            (all(1 <= b <= 256 for b in self.box), f"box {self.box} must have extents from 1 to 256"),
+            (self.swizzle in SWIZZLES, f"swizzle {self.swizzle} must be one of {SWIZZLES}"),
+            (width % 16 == 0, f"box is {width} bytes wide, which must be a multiple of 16"),
+            (not self.swizzle or width <= self.swizzle, f"box is {width} bytes wide, more than its swizzle"),
+        ]
+        for holds, rule in rules:
             if not holds:
                 raise InputError(f"a tensor map's {rule}")
 
@@ -71,36 +64,19 @@ def encode_tensor_map(
     stride_bytes: Sequence[int],
     box: Sequence[int],
     swizzle: int = 0,
-    *,
-    element_strides: Sequence[int] | None = None,
-    nan_fill: bool = False,
 ) -> bytes:
     """What `cuTensorMapEncodeTiled` makes, under its rules. `swizzle` is in bytes: 0, 32, 64 or 128."""
-    steps = tuple(element_strides or [1] * len(dims))
-    TensorMap(address, dtype, tuple(dims), tuple(stride_bytes), tuple(box), swizzle, steps, nan_fill)
+    TensorMap(address, dtype, tuple(dims), tuple(stride_bytes), tuple(box), swizzle)
     unused = [0] * (5 - len(dims))
-    return _LAYOUT.pack(
-        address,
-        *(len(dims) - 1, list(ELEMENT_TYPES).index(dtype), SWIZZLES.index(swizzle), nan_fill),
-        *(*stride_bytes, *unused),
-        *(*(d - 1 for d in dims), *unused),
-        *(*box, *unused),
-        *(*steps, *unused),
-    )
+    header = len(dims) - 1, list(ELEMENT_TYPES).index(dtype), SWIZZLES.index(swizzle)
+    arrays = stride_bytes, [d - 1 for d in dims], box
+    return _LAYOUT.pack(address, *header, *(value for array in arrays for value in (*array, *unused)))
 
 
 def decode_tensor_map(raw: bytes) -> TensorMap:
-    address, last, dtype, swizzle, nan_fill, *rest = _LAYOUT.unpack(raw)
+    address, last, dtype, swizzle, *rest = _LAYOUT.unpack(raw)
     if last >= 5 or dtype >= len(ELEMENT_TYPES) or swizzle >= len(SWIZZLES):
         raise InputError("these bytes are not a tensor map")
-    dims, box, steps = (tuple(rest[start : start + last + 1]) for start in (4, 9, 14))
-    return TensorMap(
-        address,
-        list(ELEMENT_TYPES)[dtype],
-        tuple(d + 1 for d in dims),
-        tuple(rest[:last]),
-        box,
-        SWIZZLES[swizzle],
-        steps,
-        bool(nan_fill),
-    )
+    last_indices, box = (tuple(rest[start : start + last + 1]) for start in (4, 9))
+    name, dims, strides = list(ELEMENT_TYPES)[dtype], tuple(i + 1 for i in last_indices), tuple(rest[:last])
+    return TensorMap(address, name, dims, strides, box, SWIZZLES[swizzle])

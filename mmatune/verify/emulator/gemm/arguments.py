@@ -27,21 +27,16 @@ def encode_params(
 def _encode(param: Param, declared: Variable, problem: Problem, addresses: Mapping[str, int]) -> bytes:
     if spec := param.tensor_map:
         dtype = spec.dtype(problem)
-        shape = spec.dims, spec.stride_bytes, spec.box
+        dtype, address = _MAP_TYPES.get(dtype, dtype), addresses[spec.tensor]
         try:
-            raw = encode_tensor_map(
-                addresses[spec.tensor], _MAP_TYPES.get(dtype, dtype), *shape, spec.swizzle
-            )
+            raw = encode_tensor_map(address, dtype, spec.dims, spec.stride_bytes, spec.box, spec.swizzle)
         except InputError as error:
             raise bad_ptx(declared.line, f"{declared.name}: {error}") from None
     else:
         raw = _scalar(param, addresses)
     # C++ passes a struct as an array of bytes: an empty one takes a byte, and one with a map is padded.
-    if (
-        declared.length is not None
-        and not any(raw[declared.size :])
-        and (param.tensor_map or declared.size < 16)
-    ):
+    is_struct = declared.length is not None and (param.tensor_map or declared.size < 16)
+    if is_struct and not any(raw[declared.size :]):
         return raw[: declared.size].ljust(declared.size, b"\0")
     return raw
 

@@ -18,10 +18,8 @@ class ComputedOperand:
 
     def __init__(self, problem: Problem, tensor: str, seed: int) -> None:
         self._spec = spec = problem.tensor(tensor)
-        rng, count = (
-            np.random.default_rng([seed, *tensor.encode()]),
-            (8 * _PIECE << _POOL_BITS) // spec.dtype.bits,
-        )
+        rng = np.random.default_rng([seed, *tensor.encode()])
+        count = (8 * _PIECE << _POOL_BITS) // spec.dtype.bits
         pool = random_values(rng, problem, spec, count).view(np.uint8)
         self._pool = pack_nibbles(pool) if spec.dtype.bits == 4 else pool
 
@@ -49,9 +47,8 @@ class RepeatedOperand:
 
     def __init__(self, problem: Problem, tensor: str, pattern: Problem, values: Array) -> None:
         self._spec, self._values = problem.tensor(tensor), values
-        self._stored = to_memory(pattern, tensor, values).reshape(
-            len(values), -1, pattern.tensor(tensor).row_bytes
-        )
+        row_bytes = pattern.tensor(tensor).row_bytes
+        self._stored = to_memory(pattern, tensor, values).reshape(len(values), -1, row_bytes)
 
     def read(self, offsets: Array, width: int) -> Array:
         spec = self._spec
@@ -66,6 +63,5 @@ class RepeatedOperand:
 
 
 def _indices(spec: TensorSpec, *chosen: Array | None) -> tuple[Array, ...]:
-    return np.ix_(
-        *(np.arange(d.size) if i is None else i for i, d in zip(chosen, spec.dimensions, strict=True))
-    )
+    axes = zip(chosen, spec.dimensions, strict=True)
+    return np.ix_(*(np.arange(axis.size) if indices is None else indices for indices, axis in axes))

@@ -11,16 +11,10 @@ from mmatune.errors import InputError
 from mmatune.launch import Launch, Repack
 from mmatune.problem import Problem
 from mmatune.verify.emulator.findings import Findings, Schedule
+from mmatune.verify.emulator.gemm import limits
 from mmatune.verify.emulator.gemm.arguments import encode_params
 from mmatune.verify.emulator.gemm.computed import ComputedOperand, RepeatedOperand
-from mmatune.verify.emulator.gemm.limits import (
-    MAX_INPUT_BYTES,
-    check_size,
-    gemm_budget,
-    input_bytes,
-    repack_budget,
-)
-from mmatune.verify.emulator.gemm.output import compare_all, compare_written, read_output
+from mmatune.verify.emulator.gemm.output import compare_all, compare_written
 from mmatune.verify.emulator.gemm.verdict import Emulation, Exploration
 from mmatune.verify.emulator.launcher import choose_arch, find_entry, run
 from mmatune.verify.emulator.machine import Dim3
@@ -28,7 +22,7 @@ from mmatune.verify.emulator.ptx.linker import link
 from mmatune.verify.emulator.ptx.parser import parse
 from mmatune.verify.emulator.ptx.syntax import Module
 from mmatune.verify.emulator.storage.memory import Array, GlobalMemory
-from mmatune.verify.operands import as_operands, random_operands, to_memory
+from mmatune.verify.operands import as_operands, from_memory, random_operands, to_memory
 from mmatune.verify.pattern import pattern_of
 from mmatune.verify.probes import ON_A_PROBE, normal_shows_a_step, probes
 
@@ -58,7 +52,7 @@ def emulate(
     lost step of K, so it must then pass on small integers as well.
     """
     problem, module = launch.problem, parse(ptx)
-    check_size(launch, ctas)
+    limits.check_size(launch, ctas)
     stream = _Stream(module, launch, ctas, strict, count_bank_conflicts)
     named = inputs if isinstance(inputs, Mapping) else dict(zip("ab", inputs or (), strict=False))
     given = as_operands(problem, named)
@@ -76,9 +70,8 @@ def emulate(
     if emulation.ok and (given or not normal_shows_a_step(problem)):
         for probe in _probes(problem, seed):
             if not (again := _Stream(module, launch, ctas, strict, False).launch_on(probe)).ok:
-                comparison = again.comparison and replace(
-                    again.comparison, detail=ON_A_PROBE + again.comparison.detail
-                )
+                if comparison := again.comparison:
+                    comparison = replace(comparison, detail=ON_A_PROBE + comparison.detail)
                 return replace(emulation, ok=False, faults=again.faults, comparison=comparison)
     return emulation
 
@@ -112,7 +105,7 @@ class _Stream:
         entry = find_entry(module, launch.entry)
         self.params = encode_params(entry, launch.params, problem, self.addresses)
         program = link(module, entry, choose_arch(module, launch.arch))
-        self.budget = gemm_budget(launch, ctas, program.uses_tensor_cores)
+        self.budget = limits.gemm_budget(launch, ctas, program.uses_tensor_cores)
 
     def launch_on(self, inputs: Mapping[str, Input], *, drawn: bool = True) -> Emulation:
         launch, problem, c = self.launch, self.launch.problem, self.buffers["c"]
@@ -133,10 +126,10 @@ class _Stream:
                     "the chosen CTAs wrote nothing of C, so there is nothing to compare; "
                     "with a workspace, choose all the CTAs that share a tile"
                 )
-            comparison, written = (compare_all if self.ctas is None else compare_written)(
-                c, problem, inputs, drawn
-            )
-            output = read_output(c, problem)[0 if problem.batch == 1 else slice(None)]
+            output = from_memory(problem, "c", c.data[: c.nbytes])
+            compare = compare_all if self.ctas is None else compare_written
+            comparison, written = compare(c, output, problem, inputs, drawn)
+            output = output[0] if problem.batch == 1 else output
         emulation = Emulation(
             findings.ok and comparison is not None and comparison.ok,
             tuple(findings.faults),
@@ -155,10 +148,9 @@ class _Stream:
         for buffer in packed:
             buffer.forget()
             buffer.read_only = False
-        params = encode_params(
-            find_entry(self.module, repack.entry), repack.params, self.launch.problem, self.addresses
-        )
-        findings = self._run(repack, params, budget=repack_budget(repack))
+        entry = find_entry(self.module, repack.entry)
+        params = encode_params(entry, repack.params, self.launch.problem, self.addresses)
+        findings = self._run(repack, params, budget=limits.repack_budget(repack))
         for buffer in packed:
             buffer.read_only = True
         return findings
@@ -197,13 +189,13 @@ def _in_launch(emulation: Emulation, number: int) -> Emulation:
 
 
 def _made_inputs(problem: Problem, seed: int) -> Mapping[str, Input]:
-    if input_bytes(problem) > MAX_INPUT_BYTES:
+    if limits.input_bytes(problem) > limits.MAX_INPUT_BYTES:
         return {tensor: ComputedOperand(problem, tensor, seed) for tensor in problem.inputs}
     return random_operands(problem, seed)
 
 
 def _probes(problem: Problem, seed: int) -> Iterator[Mapping[str, Input]]:
-    if input_bytes(problem) <= MAX_INPUT_BYTES:
+    if limits.input_bytes(problem) <= limits.MAX_INPUT_BYTES:
         yield from probes(problem, seed)
         return
     pattern = pattern_of(problem)

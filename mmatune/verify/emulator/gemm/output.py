@@ -8,21 +8,16 @@ import numpy as np
 from mmatune.problem import Problem
 from mmatune.verify.compare import Comparison, Computed, Reference, compare_batch
 from mmatune.verify.emulator.storage.memory import PAGE, Allocation, Array
-from mmatune.verify.operands import from_memory
 
 Inputs = Mapping[str, Array | Computed]
-
-
-def read_output(c: Allocation, problem: Problem) -> Array:
-    return from_memory(problem, "c", c.data[: c.nbytes])
+Counted = tuple[Comparison, int]
 
 
 def _within(problem: Problem, batch: int) -> str:
     return f"in product {batch}, " if problem.batch > 1 else ""
 
 
-def compare_all(c: Allocation, problem: Problem, inputs: Inputs, drawn: bool) -> tuple[Comparison, int]:
-    output = read_output(c, problem)
+def compare_all(c: Allocation, output: Array, problem: Problem, inputs: Inputs, drawn: bool) -> Counted:
     defined = c.defined[: c.nbytes].reshape(problem.batch, problem.m, -1, output.itemsize)
     written = defined[:, :, : problem.n].all(axis=3)
     count = int(np.count_nonzero(written))
@@ -30,15 +25,13 @@ def compare_all(c: Allocation, problem: Problem, inputs: Inputs, drawn: bool) ->
     if count < written.size:
         batch, row, column = map(int, np.unravel_index(np.argmin(written), written.shape))
         missing = f"{written.size - count} of {written.size} elements were never written"
-        return Comparison(
-            False, whole.rel_error, f"{missing}, the first {_within(problem, batch)}at [{row}, {column}]"
-        ), count
+        first = f"{_within(problem, batch)}at [{row}, {column}]"
+        return Comparison(False, whole.rel_error, f"{missing}, the first {first}"), count
     return whole, count
 
 
-def compare_written(c: Allocation, problem: Problem, inputs: Inputs, drawn: bool) -> tuple[Comparison, int]:
+def compare_written(c: Allocation, output: Array, problem: Problem, inputs: Inputs, drawn: bool) -> Counted:
     """Compare rectangles: the rows of a product in which the same columns were written go together."""
-    output = read_output(c, problem)
     size = output.itemsize
     pieces = [
         np.flatnonzero(c.defined[page * PAGE : (page + 1) * PAGE : size]) + page * PAGE // size
@@ -54,9 +47,8 @@ def compare_written(c: Allocation, problem: Problem, inputs: Inputs, drawn: bool
     worst = 0.0
     for (batch, key), chosen in rectangles.items():
         down, part = np.array(chosen), np.frombuffer(key, columns.dtype)
-        result = Reference.of(problem, inputs, batch, down, part).compare(
-            output[batch][np.ix_(down, part)], drawn=drawn
-        )
+        reference = Reference.of(problem, inputs, batch, down, part)
+        result = reference.compare(output[batch][np.ix_(down, part)], drawn=drawn)
         if not result.ok:
             where = f"{_within(problem, batch)}counting from [{chosen[0]}, {part[0]}]"
             return Comparison(False, result.rel_error, f"{where}, {result.detail}"), len(rows)

@@ -1,22 +1,7 @@
 """The instructions, a family a module. Importing a module registers its handlers."""
 
-from mmatune.verify.emulator.ops import (  # noqa: F401
-    atomic,
-    barrier,
-    bits,
-    bulk,
-    compare,
-    control,
-    convert,
-    cp_async,
-    floating,
-    integer,
-    load_store,
-    matrix_move,
-    mbarrier,
-    mma,
-    move,
-    warp,
-    wgmma,
-    wmma,
-)
+from importlib import import_module
+from pkgutil import iter_modules
+
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

@@ -44,13 +44,10 @@ def reducer(d: Decoder, dtype: str, *, flush: bool = False) -> tuple[str, Reduce
     if element in ("f16", "bf16"):
         d.flag("noftz")
 
-    def number(rows: Array) -> Array:
-        return floats.flush(floats.decode(rows, element), element) if flush else floats.decode(rows, element)
-
     def combine(*rows: Array) -> Array:
         if dtype not in FLOATS:
             return _OPERATIONS[name](*(row.view(numpy_type(dtype)) for row in rows)).view(np.uint8)
-        result = _OPERATIONS[name](*map(number, rows))
+        result = _OPERATIONS[name](*(floats.decode(row, element, ftz=flush) for row in rows))
         return floats.encode(floats.flush(result, element) if flush else result, element).view(np.uint8)
 
     return name, combine
@@ -77,9 +74,8 @@ def modify(
         part = access.only(turn)
         old[turn], was = spaces.load(warpgroup, part, space, addresses[turn], old.shape[1])
         old_junk[turn] = 0 if was is None else was
-        spoilt = (old_junk[turn].any(axis=1) & (not overwrites)) | (
-            junk is not None and junk[turn].any(axis=1)
-        )
+        spoilt = old_junk[turn].any(axis=1) & (not overwrites)
+        spoilt |= junk is not None and junk[turn].any(axis=1)
         new = combine(old[turn], *(operand[turn] for operand in operands))
         new_junk = np.broadcast_to(-spoilt.astype(np.uint8)[:, None], new.shape) if spoilt.any() else None
         spaces.store(warpgroup, part, space, addresses[turn], new, new_junk)
@@ -103,10 +99,9 @@ def atomic(d: Decoder) -> Step:
     d.program.uses_atomics = True
 
     def step(warpgroup: Warpgroup, lanes: Lanes) -> Flow | PendingTest:
-        addresses, (data, junk) = address.of(warpgroup, lanes), read_bytes(warpgroup, sources)
-        operands = [data[lanes.index, start : start + width] for start in range(0, data.shape[1], width)]
+        addresses, (data, junk) = address.of(warpgroup, lanes), read_bytes(warpgroup, sources, lanes.index)
+        operands = [data[:, start : start + width] for start in range(0, data.shape[1], width)]
         access = warpgroup.access(lanes.index, Plane.STORED, "atomic", strong=True)
-        junk = None if junk is None else junk[lanes.index]
         warpgroup.device.suspect(Schedule.REVERSE)
 
         def apply(chosen: Array) -> Loaded:

@@ -39,7 +39,7 @@ def _opening(cluster: Cluster) -> int:
 
     Where atomics show their order, all leave in the next. The last to come would otherwise lead both ways.
     """
-    return cluster.device.rounds + cluster.device.program.uses_atomics
+    return cluster.device.rounds + (1 if cluster.device.program.uses_atomics else 0)
 
 
 def _settle(barrier: Barrier, cta: Cta, number: int) -> None:
@@ -88,9 +88,8 @@ def _wait(
         if done := this.opens <= warpgroup.device.rounds:
             warpgroup.clocks.meet(lanes, this.clock)
             if tally:
-                tally[0].write(
-                    warpgroup, lanes, np.full(WIDTH, _TALLIES[tally[1]](this.votes), tally[0].stored)
-                )
+                result, operation = tally
+                result.write(warpgroup, lanes, np.full(WIDTH, _TALLIES[operation](this.votes), result.stored))
         return done
 
     return [] if ready() else [Wait(lanes.bits, ready, reason)]
@@ -171,10 +170,8 @@ def warp_barrier(d: Decoder) -> Step:
         waits = []
         for team in members.teams(warpgroup, lanes):
             key = next((k for k in warpgroup.warp_syncs if k & warpgroup.live == team), team)
-            barrier, part = (
-                warpgroup.warp_syncs.setdefault(key, Barrier(warpgroup.clocks.agents)),
-                lanes_of(team & lanes.bits),
-            )
+            barrier = warpgroup.warp_syncs.setdefault(key, Barrier(warpgroup.clocks.agents))
+            part = lanes_of(team & lanes.bits)
             this = barrier.arrive(warpgroup.clocks, part)
             _settle_warp(warpgroup, key)
             waits += _wait(warpgroup, part, this, lambda: "the rest of the warp")

@@ -58,11 +58,8 @@ def logical_not(d: Decoder) -> Step:
 @computes("lop3")
 def three_way_logic(d: Decoder) -> Step:
     dtype = d.choice("b32")
-    destination, sources, table = (
-        d.destination(dtype),
-        d.sources(dtype, dtype, dtype),
-        d.immediate(range(256)),
-    )
+    destination, sources = d.destination(dtype), d.sources(dtype, dtype, dtype)
+    table = d.immediate(range(256))
 
     def possible(values: list[Array], junks: list[Array], outcome: int) -> Array:
         result = np.zeros(WIDTH, np.uint32)
@@ -146,9 +143,8 @@ def bit_mask(d: Decoder) -> Step:
     clamp, dtype = d.choice("clamp", "wrap") == "clamp", d.choice("b32")
 
     def compute(start: Array, length: Array) -> Array:
-        return np.asarray(
-            _low_mask(length if clamp else length & 31, start) << (start if clamp else start & 31)
-        )
+        start, length = (start, length) if clamp else (start & 31, length & 31)
+        return np.asarray(_low_mask(length, start) << start)
 
     return elementwise(d.destination(dtype), d.sources(dtype, dtype), compute)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -26,7 +26,6 @@ from mmatune.verify.emulator.tensor_map import MAP_BYTES, TensorMap, decode_tens
 
 _BY_MBARRIER = "mbarrier::complete_tx::bytes"
 _REDUCTIONS = ("add", "min", "max", "inc", "dec", "and", "or", "xor")
-_NAN_FILL = {2: 0x7FF7, 4: 0x7FF7_7FF7, 8: 0x7FF7_7FF7_7FF7_7FF7}
 _decode = lru_cache(maxsize=64)(decode_tensor_map)
 
 
@@ -58,7 +57,7 @@ class _Transfer:
         return found
 
 
-Plan = Callable[[Warpgroup, Lanes], _Transfer]
+Locate = Callable[[Warpgroup, Lanes], _Transfer]
 
 
 def _one(operand: Source | Address, warpgroup: Warpgroup, lane: Lanes) -> int:
@@ -86,12 +85,12 @@ def _box(tensor: TensorMap, corner: list[int]) -> _Transfer:
         raise KernelFaultError(
             "misaligned", f"the innermost coordinate {corner[0]} is not on a 16-byte boundary"
         )
-    if np.prod(np.ceil(np.divide(tensor.box, tensor.element_strides))) * size > 2**18:
+    if np.prod(tensor.box) * size > 2**18:
         raise KernelFaultError("out-of-bounds", f"the box {tensor.box} is larger than shared memory")
     inner = corner[0] * size + np.arange(0, tensor.box[0] * size, CHUNK)
     far, valid = tensor.address + inner, np.where(inner < 0, 0, tensor.dims[0] * size - inner).clip(0, CHUNK)
     for axis in range(1, len(corner)):
-        at = corner[axis] + np.arange(0, tensor.box[axis], tensor.element_strides[axis])[:, None]
+        at = corner[axis] + np.arange(tensor.box[axis])[:, None]
         far = (at * tensor.stride_bytes[axis - 1] + far).reshape(-1)
         valid = (((at >= 0) & (at < tensor.dims[axis])) * valid).reshape(-1)
     # A row narrower than the swizzle still takes up its whole width.
@@ -99,7 +98,7 @@ def _box(tensor: TensorMap, corner: list[int]) -> _Transfer:
     return _Transfer(row * (tensor.swizzle or len(inner) * CHUNK) + chunk * CHUNK, far, valid, tensor)
 
 
-def _tensor_operand(d: Decoder) -> Plan:
+def _tensor_operand(d: Decoder) -> Locate:
     rank = int(d.choice("1d", "2d", "3d", "4d", "5d")[0])
     d.flag("tile")
     first, *rest = d.brackets()
@@ -109,8 +108,8 @@ def _tensor_operand(d: Decoder) -> Plan:
     return lambda w, lane: _box(_read_map(w, lane, address), [_one(c, w, lane) for c in corner])
 
 
-def _linear(far: Address, size: Source) -> Plan:
-    def plan(warpgroup: Warpgroup, lane: Lanes) -> _Transfer:
+def _linear(far: Address, size: Source) -> Locate:
+    def locate(warpgroup: Warpgroup, lane: Lanes) -> _Transfer:
         if (nbytes := _one(size, warpgroup, lane)) % CHUNK or not 0 < nbytes <= 2**18:
             raise KernelFaultError(
                 "misaligned", f"a bulk copy moves a multiple of 16 bytes up to 2^18, not {nbytes}"
@@ -118,10 +117,10 @@ def _linear(far: Address, size: Source) -> Plan:
         offsets = np.arange(0, nbytes, CHUNK)
         return _Transfer(offsets, _one(far, warpgroup, lane) + offsets, np.full(len(offsets), CHUNK))
 
-    return plan
+    return locate
 
 
-def _each_thread(run: Callable[[Warpgroup, Lanes], None]) -> Step:
+def _each_thread(run: Callable[[Warpgroup, Lanes], object]) -> Step:
     def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
         for lane in lanes.index.tolist():
             warpgroup.device.effort += 100
@@ -158,10 +157,8 @@ def _deliver(
     barrier.update(warpgroup.clocks.release(lane, relaxed=True), None, nbytes=-data.size)
 
 
-def _fetch(warpgroup: Warpgroup, access: Access, space: str, transfer: _Transfer) -> Loaded:
+def _fetch(warpgroup: Warpgroup, space: str, transfer: _Transfer, access: Access) -> Loaded:
     data, junk = np.zeros((2, len(transfer.far), CHUNK), np.uint8)
-    if transfer.tensor and transfer.tensor.nan_fill:
-        data.view(f"u{transfer.tensor.element_size}")[:] = _NAN_FILL[transfer.tensor.element_size]
     for chosen, start, size in transfer.pieces():
         got, spoilt = spaces.load(warpgroup, access, space, transfer.far[chosen] + start, size)
         data[chosen, start : start + size] = got
@@ -182,31 +179,22 @@ def _destination(warpgroup: Warpgroup, lane: Lanes, target: Address, signal: Add
 def _into_shared(d: Decoder, to: str, origin: str, combine: Reducer | None) -> Step:
     d.choice(_BY_MBARRIER)
     target = d.address(to)
-    plan = _tensor_operand(d) if "tensor" in d.name else _linear(d.address(origin), d.source("u32"))
+    locate = _tensor_operand(d) if "tensor" in d.name else _linear(d.address(origin), d.source("u32"))
     signal, mask = d.address(to), d.source("b16") if d.flag("multicast::cluster") else None
     d.cache_policy()
 
     def run(warpgroup: Warpgroup, lane: Lanes) -> None:
-        transfer, (cta, start, offset) = plan(warpgroup, lane), _destination(warpgroup, lane, target, signal)
-        receivers, ctas = (
-            1 << cta.rank if mask is None else _one(mask, warpgroup, lane),
-            warpgroup.cluster.ctas,
-        )
+        transfer = locate(warpgroup, lane)
+        cta, start, offset = _destination(warpgroup, lane, target, signal)
+        receivers = 1 << cta.rank if mask is None else _one(mask, warpgroup, lane)
+        ctas = warpgroup.cluster.ctas
         if receivers >> len(ctas):
             raise KernelFaultError(
                 "out-of-bounds", f"the mask {receivers:#x} is past a cluster of {len(ctas)}"
             )
+        fetch = partial(_fetch, warpgroup, origin, transfer)
         for receiver in (c for c in ctas if receivers >> c.rank & 1):
-            offsets = transfer.in_shared(start)
-            _deliver(
-                warpgroup,
-                lane,
-                receiver,
-                offset,
-                offsets,
-                lambda a: _fetch(warpgroup, a, origin, transfer),
-                combine,
-            )
+            _deliver(warpgroup, lane, receiver, offset, transfer.in_shared(start), fetch, combine)
 
     return _each_thread(run)
 
@@ -214,17 +202,15 @@ def _into_shared(d: Decoder, to: str, origin: str, combine: Reducer | None) -> S
 def _into_global(d: Decoder, combiners: dict[str | None, Reducer]) -> Step:
     d.choice("bulk_group")
     if "tensor" in d.name:
-        plan, origin = _tensor_operand(d), d.address("shared")
+        locate, origin = _tensor_operand(d), d.address("shared")
     else:
         target, origin = d.address("global"), d.address("shared")
-        plan = _linear(target, d.source("u32"))
+        locate = _linear(target, d.source("u32"))
     d.cache_policy()
 
     def run(warpgroup: Warpgroup, lane: Lanes) -> None:
-        transfer, start = (
-            plan(warpgroup, lane),
-            spaces.find_shared(warpgroup, "shared", _one(origin, warpgroup, lane))[1],
-        )
+        transfer = locate(warpgroup, lane)
+        _, start = spaces.find_shared(warpgroup, "shared", _one(origin, warpgroup, lane))
         reads, writes = (
             _access(warpgroup, lane, int(warpgroup.clocks.agent(plane, lane.index)[0]), "bulk store")
             for plane in (Plane.BULK_READ, Plane.BULK_WRITTEN)
@@ -251,13 +237,8 @@ def _combiners(d: Decoder) -> dict[str | None, Reducer]:
     if "tensor" not in d.name:
         return {None: reducer(d, d.choice(*ATOMIC_TYPES))[1]}
     operation, found = d.choice(*_REDUCTIONS), dict[str | None, Reducer]()
-    for dtype in (
-        "u32",
-        "s32",
-        "u64",
-        "s64",
-        *(("f16", "bf16", "f32") if operation in _REDUCTIONS[:3] else ()),
-    ):
+    floating = ("f16", "bf16", "f32") if operation in ("add", "min", "max") else ()
+    for dtype in ("u32", "s32", "u64", "s64", *floating):
         d.modifiers.append(operation)
         found[dtype] = reducer(d, dtype)[1]
     return found
@@ -281,13 +262,9 @@ def prefetch(d: Decoder) -> Step:
     d.needs("sm_90")
     d.choice("L2")
     space = d.choice("global")
-    plan = _tensor_operand(d) if "tensor" in d.name else _linear(d.address(space), d.source("u32"))
+    locate = _tensor_operand(d) if "tensor" in d.name else _linear(d.address(space), d.source("u32"))
     d.cache_policy()
-
-    def check(warpgroup: Warpgroup, lane: Lanes) -> None:
-        plan(warpgroup, lane)
-
-    return _each_thread(check)
+    return _each_thread(locate)
 
 
 @handles("st.async", "red.async")
@@ -302,11 +279,10 @@ def store_to_peer(d: Decoder) -> Step:
     target, sources, signal = d.address(space), d.source_vector(dtype, count), d.address(space)
 
     def step(warpgroup: Warpgroup, everyone: Lanes) -> None:
-        data, junk = read_bytes(warpgroup, sources)
         for _, lanes in everyone.by_value(signal.of(warpgroup, everyone)):
             cta, start, offset = _destination(warpgroup, lanes, target, signal)
             addresses = target.of(warpgroup, lanes)
-            rows = data[lanes.index], None if junk is None else junk[lanes.index]
+            rows = read_bytes(warpgroup, sources, lanes.index)
 
             def fetch(access: Access, rows: Loaded = rows) -> Loaded:
                 return rows

@@ -44,12 +44,7 @@ def _test(d: Decoder, dtype: str) -> Test:
         tests = _UNSIGNED if dtype[0] == "u" else _ORDERED
         return tests[d.choice("eq", "ne") if dtype in BITS else d.choice(*tests)]
     test, element, ftz = _FLOATING[d.choice(*_FLOATING)], dtype.removesuffix("x2"), d.flag("ftz")
-
-    def number(bits: Array) -> Array:
-        value = floats.decode(bits, element)
-        return floats.flush(value, element) if ftz else value
-
-    return lambda a, b: test(number(a), number(b))
+    return lambda a, b: test(floats.decode(a, element, ftz=ftz), floats.decode(b, element, ftz=ftz))
 
 
 def _operands(d: Decoder, dtype: str) -> tuple[list[Source], Callable[..., Array]]:
@@ -65,9 +60,8 @@ def set_predicate(d: Decoder) -> Step:
     test, (first, second), packed = _test(d, dtype), d.pair("pred"), dtype.endswith("x2")
     sources, combine = _operands(d, dtype)
     if second is None and not packed:
-        return elementwise(
-            first, sources, test if len(sources) == 2 else lambda a, b, c: combine(test(a, b), c)
-        )
+        compute = test if len(sources) == 2 else lambda a, b, c: combine(test(a, b), c)
+        return elementwise(first, sources, compute)
 
     def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
         a, b, *rest = (source.value(warpgroup) for source in sources)

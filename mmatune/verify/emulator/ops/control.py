@@ -20,7 +20,7 @@ def branch(d: Decoder) -> Step:
 def branch_by_index(d: Decoder) -> Step:
     d.flag("uni")
     index, table = d.source("u32"), d.take()
-    labels = d.scope.table(table.text) if isinstance(table, Name) else None
+    labels = d.scope.tables.get(table.text) if isinstance(table, Name) else None
     if labels is None:
         raise d.error("it needs a .branchtargets list")
     targets = [d.target(Name(label)) for label in labels]

@@ -1,6 +1,7 @@
 """cvt."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import methodcaller
 
 import numpy as np
 
@@ -30,9 +31,8 @@ def convert(d: Decoder) -> Step:
         low, high = max(limits.min, own.min), min(limits.max, own.max)
         if saturate:
             return elementwise(destination, sources, lambda a: np.clip(a, low, high).astype(result))
-        return elementwise(
-            destination, sources, lambda a: a.astype(result), moves_bits(lambda a: a.astype(result), 1)
-        )
+        wrap = methodcaller("astype", result)
+        return elementwise(destination, sources, wrap, moves_bits(wrap, 1))
     if source not in ("f16", "bf16", "f32", "f64"):
         raise d.error(f".{source} has no conversion to an integer")
     number, rounder = _reader(source, d.flag("ftz")), floats.ROUNDERS[d.choice(*_TO_INTEGRAL)[:2]]
@@ -50,21 +50,23 @@ def _reader(source: str, ftz: bool) -> Callable[[Array], Array]:
     if source in _WHOLE:
         return lambda a: a.astype(np.float64)
     element = source.removesuffix("x2")
-    if ftz and element == "f32":
-        return lambda a: floats.flush(floats.decode(a, element), element)
-    return lambda a: floats.decode(a, element)
+    return lambda a: floats.decode(a, element, ftz=ftz and element == "f32")
 
 
 def _from_64_bits(a: Array, to: str, mode: str) -> Array:
     """A 64-bit integer as a float64 that rounds to `to` as the integer itself would."""
     nearest = a.astype(np.float64)
-    error = np.array(
-        [float(whole - int(near)) for whole, near in zip(a.tolist(), nearest.tolist(), strict=True)]
-    )
+    pairs = zip(a.tolist(), nearest.tolist(), strict=True)
+    error = np.array([float(whole - int(near)) for whole, near in pairs])
     if to != "f64":
         return floats.to_odd(nearest, error)
     toward = nearest if mode == "rn" else np.array({"rz": 0.0, "rm": -np.inf, "rp": np.inf}[mode])
     return np.where((toward - nearest) * error > 0, np.nextafter(nearest, toward), nearest)
+
+
+def _interleaved(pair: Sequence[Array]) -> Array:
+    """The first goes high."""
+    return np.stack(pair[::-1], axis=1).reshape(-1)
 
 
 def _to_float(d: Decoder, to: str, source: str) -> Step:
@@ -80,27 +82,21 @@ def _to_float(d: Decoder, to: str, source: str) -> Step:
     half = unsigned(TYPE_BITS[to] // 2) if to != element else result
 
     def compute(*operands: Array) -> Array:
-        a = np.stack(operands[::-1], axis=1).reshape(-1) if packs else operands[0]  # the first goes high
+        a = _interleaved(operands) if packs else operands[0]
         value = _from_64_bits(a, to, mode or "rn") if source in ("u64", "s64") else number(a)
         if integral:
             value = floats.ROUNDERS[integral[:2]](value)
         bits = floats.encode(clamp(value, unit=unit, relu=relu), element, mode or "rn", saturate=finite)
         if ftz and to == "f32":
-            bits = floats.encode(floats.flush(floats.decode(bits, to), to), to)
+            bits = floats.encode(floats.decode(bits, to, ftz=True), to)
         return bits.view(result)
 
     def each_half(values: list[Array], junks: list[Array]) -> Array:
-        parts = (
-            np.stack(junks[::-1], axis=1).reshape(-1)
-            if packs
-            else junks[0].view(f"u{junks[0].itemsize // 2}")
-        )
+        parts = _interleaved(junks) if packs else junks[0].view(f"u{junks[0].itemsize // 2}")
         return all_junk(parts != 0, half)
 
-    destination, sources = (
-        d.destination(to, wider=True),
-        [d.source(source, wider=True) for _ in range(1 + packs)],
-    )
+    destination = d.destination(to, wider=True)
+    sources = [d.source(source, wider=True) for _ in range(2 if packs else 1)]
     return elementwise(destination, sources, compute, each_half if to != element else None)
 
 

@@ -5,6 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 
+from mmatune.isa.types import TYPES
 from mmatune.verify.emulator import floats
 from mmatune.verify.emulator.ptx.decoder import Decoder, computes
 from mmatune.verify.emulator.ptx.operands import JunkRule, all_junk, elementwise, unsigned
@@ -63,11 +64,10 @@ def _step(d: Decoder, dtype: str, count: int, compute: Callable[..., Array], mod
     unit, relu = d.name in _BASIC and d.flag("sat"), d.name == "fma" and d.flag("relu")
 
     def on_bits(*operands: Array) -> Array:
-        values = [floats.decode(operand, element) for operand in operands]
-        result = compute(*([floats.flush(v, element) for v in values] if ftz else values))
+        result = compute(*(floats.decode(operand, element, ftz=ftz) for operand in operands))
         bits = floats.encode(clamp(result, unit=unit, relu=relu), element, mode)
         if ftz:
-            bits = floats.encode(floats.flush(floats.decode(bits, element), element), element)
+            bits = floats.encode(floats.decode(bits, element, ftz=True), element)
         return bits.view(unsigned(TYPE_BITS[dtype]))
 
     rule: JunkRule | None = _each_half if dtype != element else None
@@ -137,5 +137,5 @@ def copy_sign(d: Decoder) -> Step:
 @computes("testp")
 def classify(d: Decoder) -> Step:
     test, dtype = _CLASSES[d.choice(*_CLASSES)], d.choice("f32", "f64")
-    tiny = 2.0 ** (-126 if dtype == "f32" else -1022)
+    tiny = 2.0 ** TYPES[dtype].min_exponent
     return elementwise(d.destination("pred"), d.sources(dtype), lambda a: test(a, tiny))

@@ -13,6 +13,7 @@ from mmatune.verify.emulator.ptx.operands import (
     all_junk,
     elementwise,
     numpy_type,
+    spoiled,
     unsigned,
 )
 from mmatune.verify.emulator.ptx.program import Step
@@ -24,9 +25,8 @@ _PACKED = {"u16x2": np.uint16, "s16x2": np.int16}
 
 
 def _remainder(a: Array, b: Array) -> Array:
-    return np.where(
-        b == 0, a, np.fmod(a, np.where(b == ~np.zeros_like(b), 1, b) if a.dtype.kind == "i" else b)
-    )
+    divisor = np.where(b == -1, 1, b) if a.dtype.kind == "i" else b
+    return np.where(b == 0, a, np.fmod(a, divisor))
 
 
 def _quotient(a: Array, b: Array) -> Array:
@@ -152,8 +152,8 @@ def _with_carry(
         carry = old.value(warpgroup) & carry_in
         result = a - b - carry if subtract else a + b + carry
         out = (a < b) | ((a == b) & carry) if subtract else (result < a) | ((result == a) & carry)
-        junk = np.logical_or.reduce(
-            [s.junk(warpgroup) != 0 for s in [*sources, old][: len(sources) + carry_in]]
+        junk = spoiled(
+            [source.junk(warpgroup) for source in ([*sources, old] if carry_in else sources)], flag
         )
         destination.write(warpgroup, lanes, result, all_junk(junk, bits))
         if carry_out:

@@ -8,12 +8,7 @@ from mmatune.verify.emulator.ops.bits import BITS
 from mmatune.verify.emulator.ops.integer import INTEGERS
 from mmatune.verify.emulator.ops.polling import look_at_flags, polled, test_of_flags
 from mmatune.verify.emulator.ptx.decoder import SCOPES, Decoder, handles
-from mmatune.verify.emulator.ptx.operands import (
-    elementwise,
-    numpy_type,
-    read_bytes,
-    write_bytes,
-)
+from mmatune.verify.emulator.ptx.operands import elementwise, numpy_type, read_bytes, write_bytes
 from mmatune.verify.emulator.ptx.program import Effect, PendingTest, Poll, Step
 from mmatune.verify.emulator.ptx.syntax import TYPE_BITS
 from mmatune.verify.emulator.storage import spaces
@@ -55,11 +50,8 @@ def load(d: Decoder) -> Step:
     d.option(*PREFETCH_SIZES)
     non_coherent = (space == "global" and d.flag("nc")) or d.name == "ldu"
     dtype, count, width = vector_type(d, *_TYPES)
-    destinations, address, kind = (
-        d.destination_vector(dtype, count, wider=True),
-        d.address(space),
-        numpy_type(dtype),
-    )
+    destinations = d.destination_vector(dtype, count, wider=True)
+    address, kind = d.address(space), numpy_type(dtype)
     d.cache_policy()
     if order:
         d.look = look_at_flags(address, destinations, dtype)
@@ -99,13 +91,14 @@ def store(d: Decoder) -> Step:
         d.effect = Effect.PRIVATE
 
     def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
-        addresses, (data, junk) = address.of(warpgroup, lanes), read_bytes(warpgroup, sources)
+        addresses = address.of(warpgroup, lanes)
         places = Places(warpgroup, lanes, address.space, addresses, width) if order else None
         way = warpgroup.device.way if order else 1  # the last store stays
         index = lanes.index[::way]
         access = warpgroup.access(index, Plane.STORED, "write", strong=order is not None)
-        junk = None if junk is None else junk[index]
-        spaces.store(warpgroup, access, address.space, addresses[::way], data[index], junk)
+        spaces.store(
+            warpgroup, access, address.space, addresses[::way], *read_bytes(warpgroup, sources, index)
+        )
         if order and places:
             places.publish(order)
 

@@ -32,11 +32,8 @@ def _rows_to_lanes(rows: Array, count: int, transposed: bool) -> Array:
 
 def _lanes_to_rows(registers: Array, count: int, transposed: bool) -> Array:
     matrices = registers.view(np.uint16).reshape(-1, WARP, count, 2).swapaxes(1, 2).reshape(-1, 8, 8)
-    return (
-        np.ascontiguousarray(matrices.swapaxes(1, 2) if transposed else matrices)
-        .reshape(-1, 8)
-        .view(np.uint8)
-    )
+    rows = np.ascontiguousarray(matrices.swapaxes(1, 2) if transposed else matrices)
+    return rows.reshape(-1, 8).view(np.uint8)
 
 
 @handles("ldmatrix")
@@ -51,9 +48,8 @@ def load_matrices(d: Decoder) -> Step:
         data, junk = spaces.load(warpgroup, access, space, address.of(warpgroup, givers), 16)
         warpgroup.clocks.sync_warps(lanes)
         junk = None if junk is None else _rows_to_lanes(junk, count, transposed)
-        write_bytes(
-            warpgroup, lanes, destinations, unsigned(32), _rows_to_lanes(data, count, transposed), junk
-        )
+        registers = _rows_to_lanes(data, count, transposed)
+        write_bytes(warpgroup, lanes, destinations, unsigned(32), registers, junk)
 
     return step
 
@@ -65,9 +61,9 @@ def store_matrices(d: Decoder) -> Step:
     address, sources = d.address(space), d.source_vector("b32", count)
 
     def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
-        givers, (data, junk) = _addressers(lanes, count), read_bytes(warpgroup, sources)
-        junk = None if junk is None else _lanes_to_rows(junk[lanes.index], count, transposed)
-        rows = _lanes_to_rows(data[lanes.index], count, transposed)
+        givers, (data, junk) = _addressers(lanes, count), read_bytes(warpgroup, sources, lanes.index)
+        junk = None if junk is None else _lanes_to_rows(junk, count, transposed)
+        rows = _lanes_to_rows(data, count, transposed)
         warpgroup.clocks.sync_warps(lanes)
         access = warpgroup.access(givers.index, Plane.STORED, "stmatrix")
         spaces.store(warpgroup, access, space, address.of(warpgroup, givers), rows, junk)

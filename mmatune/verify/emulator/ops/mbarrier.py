@@ -162,9 +162,8 @@ def count_bytes(d: Decoder) -> Step:
         for barrier, lanes in _each(warpgroup, everyone, address, remote=True):
             barrier.join_phase(warpgroup.clocks, lanes, "byte count")
             nbytes = sign * int(amounts.of(warpgroup, lanes, "byte count").sum())
-            barrier.update(
-                warpgroup.clocks.release(lanes, relaxed=True), _events(warpgroup, lanes), nbytes=nbytes
-            )
+            clock = warpgroup.clocks.release(lanes, relaxed=True)
+            barrier.update(clock, _events(warpgroup, lanes), nbytes=nbytes)
         warpgroup.device.changes += 1
 
     return step
@@ -204,9 +203,8 @@ def test_phase(d: Decoder) -> Step:
         return not guarded and retries_at_once(program.operations, pc, outcome.slot)
 
     def parities(warpgroup: Warpgroup, lanes: Lanes) -> Array:
-        return np.asarray(
-            phases.of(warpgroup, lanes, "phase") >> (0 if by_parity else _PHASE_SHIFT) & 1, np.uint8
-        )
+        shift = 0 if by_parity else _PHASE_SHIFT
+        return np.asarray(phases.of(warpgroup, lanes, "phase") >> shift & 1, np.uint8)
 
     def subject(warpgroup: Warpgroup, lanes: Lanes) -> bytes:
         return address.of(warpgroup, lanes).tobytes() + parities(warpgroup, lanes).tobytes()
@@ -246,9 +244,8 @@ def test_phase(d: Decoder) -> Step:
 
 @handles("mbarrier.pending_count")
 def pending_count(d: Decoder) -> Step:
-    count = elementwise(
-        d.destination("u32"), d.sources(d.choice("b64")), lambda state: state.astype(np.uint32)
-    )
+    dtype = d.choice("b64")
+    count = elementwise(d.destination("u32"), d.sources(dtype), lambda state: state.astype(np.uint32))
 
     def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
         warpgroup.device.suspect(Schedule.REVERSE)

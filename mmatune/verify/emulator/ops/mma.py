@@ -42,11 +42,7 @@ def multiply(d: Decoder) -> Step:
         kinds = (out, "k" if a_layout == "row" else "mn", "k" if b_layout == "col" else "mn", acc)
         layouts = [quad_pair_fragment(kind) for kind in kinds]
     else:
-        layouts = [
-            fragment(m, n, 2),
-            fragment(m, k, run_length(a)),
-            fragment(n, k, run_length(b)),
-            fragment(m, n, 2),
-        ]
+        sums = fragment(m, n, 2)
+        layouts = [sums, fragment(m, k, run_length(a)), fragment(n, k, run_length(b)), sums]
     shapes = ((m, n), (m, k), (n, k), (m, n))
     return Multiplication.decoded(d, product, *map(Fragment, (out, a, b, acc), shapes, layouts))

@@ -11,18 +11,10 @@ from mmatune.verify.emulator.ptx.decoder import Decoder, computes
 from mmatune.verify.emulator.ptx.operands import elementwise, read_bytes, unsigned, write_bytes
 from mmatune.verify.emulator.ptx.program import Effect, Step
 from mmatune.verify.emulator.ptx.syntax import TYPE_BITS, Name
-from mmatune.verify.emulator.storage.memory import Array
 from mmatune.verify.emulator.storage.spaces import RANK_SHIFT, WINDOW, WINDOWS
 
 _SPACES = ("global", "shared", "shared::cluster", "local", "const", "param")
-_TIMERS = {
-    "%clock": 0,
-    "%clock64": 0,
-    "%clock_hi": 32,
-    "%globaltimer": 0,
-    "%globaltimer_lo": 0,
-    "%globaltimer_hi": 32,
-}
+_TIMERS = ("%clock", "%clock64", "%clock_hi", "%globaltimer", "%globaltimer_lo", "%globaltimer_hi")
 
 
 @computes("mov")
@@ -33,7 +25,7 @@ def move(d: Decoder) -> Step:
     if len(targets) == len(origins) == count == 1:
         destination, origin = d.destination(dtype, targets[0]), origins[0]
         if isinstance(origin, Name) and origin.text in _TIMERS:
-            shift, d.effect = _TIMERS[origin.text], Effect.TIMER
+            shift, d.effect = 32 if origin.text.endswith("_hi") else 0, Effect.TIMER
             return lambda w, lanes: destination.write(
                 w, lanes, np.full(WIDTH, w.time % 2**64 >> shift, np.uint64)
             )
@@ -44,17 +36,13 @@ def move(d: Decoder) -> Step:
         return lambda w, lanes: destination.write(w, lanes, w.values[slot], w.junk[slot])
 
     to_bits, from_bits = (bits * count // len(side) for side in (targets, origins))
-    if (
-        {len(targets), len(origins)} - {1, 2, 4}
-        or min(to_bits, from_bits) < 8
-        or max(to_bits, from_bits) > 64
-    ):
+    if {len(targets), len(origins)} - {1, 2, 4} or not all(8 <= each <= 64 for each in (to_bits, from_bits)):
         raise d.error("these operands do not divide its type")
     destinations = [d.destination(f"b{to_bits}", target) for target in targets]
     sources = [d.source(f"b{from_bits}", origin) for origin in origins]
 
     def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
-        data, junk = read_bytes(warpgroup, sources)
+        data, junk = read_bytes(warpgroup, sources, lanes.index)
         write_bytes(warpgroup, lanes, destinations, unsigned(to_bits), data, junk)
 
     return step
@@ -66,11 +54,9 @@ def convert_address(d: Decoder) -> Step:
     if space == "generic":
         raise d.error("it needs a state space")
     base = WINDOWS.get(space.removesuffix("::cluster"), 0)
-
-    def compute(a: Array) -> Array:
-        return np.asarray(a - base if from_generic else a + base)
-
-    return elementwise(d.destination(dtype), d.sources(dtype), compute)
+    return elementwise(
+        d.destination(dtype), d.sources(dtype), lambda a: a - base if from_generic else a + base
+    )
 
 
 @computes("isspacep")

@@ -30,17 +30,12 @@ def look_at_flags(
 
 
 def test_of_flags(
-    places: Places,
-    missable: Sequence[Sequence[Write]],
-    finish: Callable[[list[Write | None]], Poll],
+    places: Places, missable: Sequence[Sequence[Write]], finish: Callable[[list[Write | None]], Poll]
 ) -> PendingTest:
     """`finish` takes, for each flag, the earliest write that the lanes have missed, if any."""
 
     def missed(ages: Ages) -> list[Write | None]:
         return [writes[age - 1] if age else None for writes, age in zip(missable, ages, strict=True)]
 
-    return PendingTest(
-        tuple(map(len, missable)),
-        lambda ages: places.outcome(missed(ages)),
-        lambda ages: finish(missed(ages)),
-    )
+    oldest = tuple(map(len, missable))
+    return PendingTest(oldest, lambda ages: places.outcome(missed(ages)), lambda ages: finish(missed(ages)))

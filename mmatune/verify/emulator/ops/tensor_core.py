@@ -1,7 +1,7 @@
 """What mma, wmma and wgmma share: fragments to matrices, the product, and back."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -36,6 +36,9 @@ class Matrix:
 
     values: Array
     junk: Array | None
+
+    def rearranged(self, move: Callable[[Array], Array]) -> "Matrix":
+        return Matrix(move(self.values), None if self.junk is None else move(self.junk))
 
 
 def take_shape(d: Decoder) -> tuple[int, int, int]:
@@ -105,10 +108,8 @@ class Fragment:
 
     def read(self, warpgroup: Warpgroup, lanes: Lanes, sources: Sequence[Source]) -> Matrix:
         """`sources` may be several fragments in a row. The result has each one's matrix in each warp."""
-        data, junk = read_bytes(warpgroup, sources)
-        order = self.shares(warpgroup, lanes.index)
-        held = elements(data[order], None if junk is None else junk[order], self.dtype)
-        return Matrix(self._gather(held.values), None if held.junk is None else self._gather(held.junk))
+        data, junk = read_bytes(warpgroup, sources, self.shares(warpgroup, lanes.index))
+        return elements(data, junk, self.dtype).rearranged(self._gather)
 
     def _gather(self, held: Array) -> Array:
         by_fragment = held.reshape(len(held), -1, self.layout.shape[1]).swapaxes(0, 1)
@@ -133,19 +134,12 @@ class Product:
 
     def __init__(self, d: Decoder, family: str, depth: int, a: str, b: str, acc: str) -> None:
         d.program.uses_tensor_cores = True
-        self.arch, self.family, self.depth, self.a, self.b, self.acc = (
-            d.program.arch,
-            family,
-            depth,
-            a,
-            b,
-            acc,
-        )
+        self.arch, self.family, self.depth = d.program.arch, family, depth
+        self.a, self.b, self.acc = a, b, acc
         self.saturate = acc == "s32" and d.flag("satfinite")
         self.mode = (a == "f64" and d.option("rn", "rz", "rm", "rp")) or "rn"
-        self.logic = (
-            d.choice("and", "xor") if (a, b, acc) == ("b1", "b1", "s32") and d.choice("popc") else None
-        )
+        on_bits = (a, b, acc) == ("b1", "b1", "s32")
+        self.logic = d.choice("and", "xor") if on_bits and d.choice("popc") else None
         try:
             self._values(np.zeros((1, depth)), np.zeros((1, depth)), np.zeros(1))
         except InputError as error:

@@ -6,16 +6,17 @@ but the card gives it, and libraries rely on it.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 
 from mmatune.verify.emulator.findings import KernelFaultError, Schedule
 from mmatune.verify.emulator.lanes import LANE, WARP, WIDTH, Lanes, bits_of, lanes_of, lowest
 from mmatune.verify.emulator.machine import Warpgroup
-from mmatune.verify.emulator.ops.elect import Election
+from mmatune.verify.emulator.ptx.control_flow import reachable
 from mmatune.verify.emulator.ptx.decoder import Decoder, computes, handles
-from mmatune.verify.emulator.ptx.operands import Source, all_junk, unsigned
-from mmatune.verify.emulator.ptx.program import Step
+from mmatune.verify.emulator.ptx.operands import Destination, Source, all_junk, unsigned
+from mmatune.verify.emulator.ptx.program import Program, Step
 from mmatune.verify.emulator.storage.memory import Array
 
 _VOTES: dict[str, Callable[[int, int], int]] = {
@@ -79,11 +80,9 @@ def _members(d: Decoder) -> Members:
 @computes("shfl")
 def shuffle(d: Decoder) -> Step:
     mode, dtype = d.choice("up", "down", "bfly", "idx"), d.choice("b32")
-    (destination, in_range), (source, *selectors), members = (
-        d.pair(dtype),
-        d.sources(dtype, dtype, dtype),
-        _members(d),
-    )
+    destination, in_range = d.pair(dtype)
+    source, *selectors = d.sources(dtype, dtype, dtype)
+    members = _members(d)
     lane = LANE % WARP
 
     def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
@@ -91,9 +90,8 @@ def shuffle(d: Decoder) -> Step:
         b, c = (selector.value(warpgroup).astype(np.int64) for selector in selectors)
         b, segment = b & 31, c >> 8 & 31
         limit = lane & segment | c & 31 & ~segment
-        wanted = {"up": lane - b, "down": lane + b, "bfly": lane ^ b, "idx": lane & segment | b & ~segment}[
-            mode
-        ]
+        choices = {"up": lane - b, "down": lane + b, "bfly": lane ^ b, "idx": lane & segment | b & ~segment}
+        wanted = choices[mode]
         valid = wanted >= limit if mode == "up" else wanted <= limit
         origin = LANE - lane + np.where(valid, wanted, lane)
         unsure = (selectors[0].junk(warpgroup) | selectors[1].junk(warpgroup)) != 0
@@ -106,18 +104,18 @@ def shuffle(d: Decoder) -> Step:
 
 
 def _by_team(
-    warpgroup: Warpgroup,
-    teams: list[Lanes],
-    source: Source,
-    dtype: np.dtype[np.generic],
-    compute: Callable[..., object],
-) -> tuple[Array, Array]:
+    members: Members, source: Source, destination: Destination, compute: Callable[[Lanes, Array], object]
+) -> Step:
     """One result for each team. Junk in any member spoils it."""
-    result, spoilt = np.zeros(WIDTH, dtype), np.zeros(WIDTH, np.bool_)
-    for team in teams:
-        result[team.index] = compute(team, source.value(warpgroup))
-        spoilt[team.index] = source.junk(warpgroup)[team.index].any()
-    return result, all_junk(spoilt, dtype if dtype == np.bool_ else unsigned(32))
+
+    def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
+        result, spoilt = np.zeros(WIDTH, destination.stored), np.zeros(WIDTH, np.bool_)
+        for team in members.meet(warpgroup, lanes):
+            result[team.index] = compute(team, source.value(warpgroup))
+            spoilt[team.index] = source.junk(warpgroup)[team.index].any()
+        destination.write(warpgroup, lanes, result, all_junk(spoilt, destination.stored))
+
+    return step
 
 
 @computes("vote")
@@ -129,9 +127,7 @@ def vote(d: Decoder) -> Step:
     def count(team: Lanes, votes: Array) -> int:
         return _VOTES[mode](bits_of(votes) & team.bits, team.bits)
 
-    return lambda w, lanes: destination.write(
-        w, lanes, *_by_team(w, members.meet(w, lanes), source, destination.stored, count)
-    )
+    return _by_team(members, source, destination, count)
 
 
 @computes("redux")
@@ -142,9 +138,7 @@ def reduce_warp(d: Decoder) -> Step:
     def total(team: Lanes, values: Array) -> int:
         return int(operation.reduce(values[team.index])) % 2**32
 
-    return lambda w, lanes: destination.write(
-        w, lanes, *_by_team(w, members.meet(w, lanes), source, destination.stored, total)
-    )
+    return _by_team(members, source, destination, total)
 
 
 @computes("match")
@@ -156,13 +150,38 @@ def match(d: Decoder) -> Step:
         same = values[team.index, None] == values[team.index]
         return np.where(same.all() or not everyone, (same << team.index % WARP).sum(axis=1), 0)
 
+    find_masks = _by_team(members, source, destination, alike)
+    masks = Source(destination.slot, "the mask", destination.stored, destination.stored)
+
     def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
-        result, junk = _by_team(warpgroup, members.meet(warpgroup, lanes), source, destination.stored, alike)
-        destination.write(warpgroup, lanes, result, junk)
+        find_masks(warpgroup, lanes)
         if agreed:
-            agreed.write(warpgroup, lanes, result != 0, junk != 0)
+            agreed.write(warpgroup, lanes, masks.value(warpgroup) != 0, masks.junk(warpgroup) != 0)
 
     return step
+
+
+def _telling_registers(program: Program, pc: int, leader: int) -> set[int] | None:
+    """All that may be read after the election at `pc`, or None if lanes can be told apart in another way."""
+    later = list(reachable(program.operations, pc + 1))
+    read = {slot for operation in later for slot in operation.reads}
+    by_lane = any(
+        operation.quorum
+        or operation.opcode.startswith(("activemask", "bar.warp"))
+        or "wait_" in operation.opcode
+        for operation in later
+    )
+    return None if by_lane or leader in read or program.local_bytes else read
+
+
+def _leader_matters(warpgroup: Warpgroup, teams: list[Lanes], registers: set[int] | None) -> bool:
+    """It does not if a team's lanes are alike in all that the rest of the kernel can tell them by."""
+    if registers is None:
+        return True
+    states: list[Array] = [warpgroup.clocks.own, warpgroup.clocks.fenced, warpgroup.cluster_arrivals]
+    states += [warpgroup.values[slot] for slot in registers]
+    states += [junk for slot in registers if (junk := warpgroup.junk[slot]) is not None]
+    return any((state[team.index] != state[team.index[0]]).any() for team in teams for state in states)
 
 
 @handles("elect")
@@ -171,11 +190,13 @@ def elect(d: Decoder) -> Step:
     (leader, elected), members = d.pair("b32"), _members(d)
     if elected is None:
         raise d.error("it needs a destination of the form d|p")
-    election = Election(d.program, d.pc, leader.slot)
+    telling = cache(partial(_telling_registers, d.program, d.pc, leader.slot))  # once all is decoded
 
     def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
         device, teams, chosen = warpgroup.device, members.meet(warpgroup, lanes), np.zeros(WIDTH, np.uint32)
-        if Schedule.LAST_LANE not in device.findings.suspects and election.matters(warpgroup, teams):
+        if Schedule.LAST_LANE not in device.findings.suspects and _leader_matters(
+            warpgroup, teams, telling()
+        ):
             device.suspect(Schedule.LAST_LANE)
         for team in teams:
             chosen[team.index] = team.index[-1 if device.schedule is Schedule.LAST_LANE else 0]

@@ -67,9 +67,7 @@ def _claim_registers(warpgroup: Warpgroup, new: Wgmma) -> None:
         warpgroup.device.warn("wgmma-registers", f"{message}; ptxas repairs this by moving the fence")
     for old in {(w.shape, w.accumulators, w.registers): w for w in state.pending()}.values():
         if (old.shape, old.accumulators) != (new.shape, new.accumulators):
-            written = old.registers.intersection(new.accumulators) | new.registers.intersection(
-                old.accumulators
-            )
+            written = (old.registers & {*new.accumulators}) | (new.registers & {*old.accumulators})
             if clash := written & state.busy:
                 _warn_busy(warpgroup, "this wgmma", old, min(clash))
     state.groups[-1].append(new)
@@ -97,20 +95,14 @@ class _SharedOperand:
             raise KernelFaultError("descriptor", f"the descriptor {descriptor:#018x} has reserved bits set")
         chunks, readers = descriptor_chunks(descriptor, self.rows, self.mn_major), LANE[::WARP]
         if by_warp:
-            readers = (
-                np.tile(np.repeat(readers, 2), 16)
-                if self.mn_major
-                else np.repeat(readers, 2 * _ROWS_PER_WARP)
-            )
+            readers = np.tile(readers.repeat(2), 16) if self.mn_major else readers.repeat(2 * _ROWS_PER_WARP)
         access = Access(
             warpgroup.clocks, readers, events, "wgmma's read", async_proxy=True, jointly=not by_warp
         )
         data, junk = warpgroup.cta.shared.read(access, chunks.reshape(-1), CHUNK)
         junk = None if junk is None else junk.reshape(len(chunks), -1)
         found = elements(data.reshape(len(chunks), -1), junk, self.dtype)
-        if self.mn_major:
-            return Matrix(found.values.T, None if found.junk is None else found.junk.T)
-        return found
+        return found.rearranged(np.transpose) if self.mn_major else found
 
 
 def _reshaped(matrix: Matrix, sign: int = 1) -> Matrix:
@@ -126,12 +118,8 @@ def multiply(d: Decoder) -> Step:
         raise d.error("the emulator has no sparse instructions")
     d.aligned(full_warpgroup)
     (m, n, k), (acc, a, b) = take_shape(d), (d.choice(*ELEMENT_BITS) for _ in range(3))
-    if (
-        m != 64
-        or k * ELEMENT_BITS[a] != 256
-        or n not in range(8, 257, 8)
-        or (acc == "s32" and n > 32 and n % 16)
-    ):
+    has_width = n in range(8, 257, 8) and not (acc == "s32" and n > 32 and n % 16)
+    if m != 64 or k * ELEMENT_BITS[a] != 256 or not has_width:
         raise d.error(f"there is no such shape for .{a}")
     product = Product(d, "wgmma", k, a, b, acc)
     result = Fragment(acc, (_ROWS_PER_WARP, n), fragment(_ROWS_PER_WARP, n, 2))
@@ -185,11 +173,7 @@ def fence(d: Decoder) -> Step:
 def commit_group(d: Decoder) -> Step:
     d.needs("sm_90a")
     d.aligned(full_warpgroup)
-
-    def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
-        warpgroup.wgmmas.groups.append([])
-
-    return step
+    return lambda warpgroup, lanes: warpgroup.wgmmas.groups.append([])
 
 
 @handles("wgmma.wait_group")
@@ -203,9 +187,7 @@ def wait_group(d: Decoder) -> Step:
         finished = [wgmma.tick for group in state.groups[:-kept] for wgmma in group]
         del state.groups[:-kept]
         state.fence_is_fresh &= not finished
-        state.busy &= {
-            register for registers in {w.registers for w in state.pending()} for register in registers
-        }
+        state.busy &= set[int]().union(*{wgmma.registers for wgmma in state.pending()})
         clocks.sync_warps(lanes)
         if finished:
             clock = clocks.agents.blank()

@@ -95,9 +95,8 @@ class _Tile:
     def access(self, warpgroup: Warpgroup, lanes: Lanes, plane: Plane, verb: str) -> tuple[Access, Array]:
         """With each piece's address. It orders the warp."""
         start = self.address.of(warpgroup, lanes).reshape(-1, WARP, 1)
-        pitch = (
-            self.stride.of(warpgroup, lanes, "stride").astype(np.int64).reshape(-1, WARP, 1) * self.bits // 8
-        )
+        stride = self.stride.of(warpgroup, lanes, "stride").astype(np.int64)
+        pitch = stride.reshape(-1, WARP, 1) * self.bits // 8
         if (start != start[:, :1]).any() or (pitch != pitch[:, :1]).any():
             raise KernelFaultError("divergence", "a warp's threads must give wmma one address and one stride")
         if ((start | pitch) % self.alignment).any():
@@ -135,11 +134,9 @@ def store(d: Decoder) -> Step:
 
     def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
         access, addresses = tile.access(warpgroup, lanes, Plane.STORED, "wmma.store")
-        data, junk = read_bytes(warpgroup, sources)
-        junk = None if junk is None else junk[lanes.index].reshape(-1, tile.width)
-        spaces.store(
-            warpgroup, access, tile.space, addresses, data[lanes.index].reshape(-1, tile.width), junk
-        )
+        data, junk = read_bytes(warpgroup, sources, lanes.index)
+        junk = None if junk is None else junk.reshape(-1, tile.width)
+        spaces.store(warpgroup, access, tile.space, addresses, data.reshape(-1, tile.width), junk)
         warpgroup.clocks.sync_warps(lanes)
 
     return step
@@ -154,6 +151,5 @@ def multiply(d: Decoder) -> Step:
         raise d.error("it needs two types or four")
     out, a, b, acc = types if len(types) == 4 else (types[0], "f16", "f16", types[1])
     fragments = [_fragment(d, shape, *each) for each in zip("dabc", (out, a, b, acc), orders, strict=True)]
-    return Multiplication.decoded(
-        d, Product(d, "wmma", shape[2], a, b, out if out == acc else "f32"), *fragments
-    )
+    product = Product(d, "wmma", shape[2], a, b, out if out == acc else "f32")
+    return Multiplication.decoded(d, product, *fragments)

@@ -5,7 +5,6 @@ leaves behind is an error, so nothing is ever skipped.
 """
 
 from collections.abc import Callable, Collection
-from typing import Protocol
 
 from mmatune.errors import InputError
 from mmatune.verify.emulator.findings import KernelFaultError
@@ -26,10 +25,7 @@ _SPACES = {
 }  # fmt: skip
 
 
-class Handler(Protocol):
-    def __call__(self, d: "Decoder", /) -> Step: ...
-
-
+Handler = Callable[["Decoder"], Step]
 HANDLERS: dict[str, list[tuple[Collection[str] | None, Effect, Handler]]] = {}
 
 
@@ -75,12 +71,8 @@ class Decoder:
     """One instruction being decoded. Operands are taken from left to right."""
 
     def __init__(self, instruction: Instruction, scope: Scope, storage: Storage, end: Target | None) -> None:
-        self.instruction, self.scope, self.storage, self.program = (
-            instruction,
-            scope,
-            storage,
-            storage.program,
-        )
+        self.instruction, self.scope = instruction, scope
+        self.storage, self.program = storage, storage.program
         self.end = end  # where `ret` goes in an inlined function
         self.name = ""
         self.modifiers: list[str] = []
@@ -279,7 +271,7 @@ class Decoder:
 
     def target(self, operand: Operand | None = None) -> Target:
         operand = self.take() if operand is None else operand
-        if isinstance(operand, Name) and (target := self.scope.label(operand.text)):
+        if isinstance(operand, Name) and (target := self.scope.labels.get(operand.text)):
             self.targets.append(target)
             return target
         raise self.error(f"there is no label {operand.text if isinstance(operand, Name) else operand}")

@@ -12,7 +12,7 @@ from mmatune.verify.emulator.machine import Warpgroup
 from mmatune.verify.emulator.ptx.decoder import Decoder
 from mmatune.verify.emulator.ptx.mma_batching import join_products
 from mmatune.verify.emulator.ptx.operands import elementwise
-from mmatune.verify.emulator.ptx.program import Effect, Operation, Program, Target
+from mmatune.verify.emulator.ptx.program import Effect, Operation, Program, Step, Target
 from mmatune.verify.emulator.ptx.symbols import Place, Scope, Storage
 from mmatune.verify.emulator.ptx.syntax import (
     Block,
@@ -39,7 +39,7 @@ def link(module: Module, entry: Function, arch: str) -> Program:
     for param in entry.params:
         offset = round_up(end, param.align)
         scope.declare(param)
-        scope.places[param.name] = _param_place(offset)
+        scope.places[param.name] = Place.fixed("param", offset)
         program.param_offsets.append(offset)
         end = offset + param.size
     assert entry.body is not None
@@ -50,10 +50,6 @@ def link(module: Module, entry: Function, arch: str) -> Program:
         operation.touches &= program.wgmma_registers
     join_products(program.operations, linker.landings)
     return program
-
-
-def _param_place(offset: int) -> Place:
-    return Place("param", lambda warpgroup: offset)
 
 
 class _Linker:
@@ -69,7 +65,7 @@ class _Linker:
     def block(self, block: Block, outer: Scope, end: Target | None, stack: tuple[str, ...]) -> None:
         scope = Scope(outer)
         for label in (s for s in block.statements if isinstance(s, Label)):
-            if label.name in scope.labels or label.name in scope.tables:
+            if label.name in scope.labels.maps[0] or label.name in scope.tables.maps[0]:
                 raise bad_ptx(label.line, f"the label {label.name} is defined twice")
             if label.targets:
                 scope.tables[label.name] = label.targets
@@ -81,7 +77,7 @@ class _Linker:
             elif isinstance(statement, Block):
                 self.block(statement, scope, end, self._deeper(stack, ""))
             elif isinstance(statement, Label):
-                self._land(scope.labels.get(statement.name, Target()))
+                self._land(Target() if statement.targets else scope.labels[statement.name])
             elif statement.opcode in ("call", "call.uni"):
                 self._call(statement, scope, stack)
             else:
@@ -99,9 +95,10 @@ class _Linker:
 
     def instruction(self, instruction: Instruction, scope: Scope, end: Target | None) -> None:
         decoder = Decoder(instruction, scope, self.storage, end)
-        self._append(decoder, Operation(instruction.line, instruction.opcode, decoder.decode()))
+        self._append(decoder, decoder.decode())
 
-    def _append(self, decoder: Decoder, operation: Operation) -> None:
+    def _append(self, decoder: Decoder, step: Step) -> None:
+        operation = Operation(decoder.instruction.line, decoder.instruction.opcode, step)
         if guard := decoder.instruction.guard:
             operation.guard, operation.guard_negated = decoder.source("pred", guard).slot, guard.negated
         operation.quorum, operation.effect, operation.look = decoder.quorum, decoder.effect, decoder.look
@@ -135,8 +132,7 @@ class _Linker:
         if call.guard:
             skip = Instruction(call.line, replace(call.guard, negated=not call.guard.negated), "ret", ())
             self.instruction(skip, scope, end)
-        for operation in self._bind(call, function, (*results, *arguments), scope, inner):
-            self.program.operations.append(operation)
+        self.program.operations += self._bind(call, function, (*results, *arguments), scope, inner)
         self.block(function.body, inner, end, self._deeper(stack, function.name))
         self._land(end)
 
@@ -155,13 +151,9 @@ class _Linker:
                 copy = callee.destination(formal.type, Name(formal.name))
                 source = caller.source(formal.type, actual)
                 step = elementwise(copy, [source], lambda value: value)
+                reads, writes = [source.slot], [copy.slot]
                 yield Operation(
-                    call.line,
-                    call.opcode,
-                    step,
-                    effect=Effect.PRIVATE,
-                    reads=[source.slot],
-                    writes=[copy.slot],
+                    call.line, call.opcode, step, effect=Effect.PRIVATE, reads=reads, writes=writes
                 )
             else:
                 raise caller.error(f"{formal.name} needs a .param variable as its argument")
@@ -175,7 +167,7 @@ def _parenthesised(operands: list[Operand]) -> tuple[Operand, ...]:
     return ()
 
 
-def _external_call(call: Instruction, name: str) -> Operation:
+def _external_call(call: Instruction, name: str) -> Step:
     """Libraries leave calls of printf and assert on paths that a good run never takes."""
 
     def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
@@ -183,4 +175,4 @@ def _external_call(call: Instruction, name: str) -> Operation:
             raise KernelFaultError("trap", f"an assertion fails in {warpgroup.describe(lanes.bits)}")
         raise bad_ptx(call.line, f"the kernel calls {name}, which has no body here")
 
-    return Operation(call.line, call.opcode, step)
+    return step

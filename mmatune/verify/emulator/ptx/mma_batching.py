@@ -26,11 +26,9 @@ def _runs(
     steps: list[Multiplication] = []
     written: set[int] = set()
     for pc, operation in enumerate(operations):
-        step = (
-            operation.step if isinstance(operation.step, Multiplication) and operation.guard is None else None
-        )
+        step = operation.step if operation.guard is None else None
         if run and not (
-            step
+            isinstance(step, Multiplication)
             and operation.opcode == run[0].opcode
             and pc not in landings
             and len(written) < _MOST_REGISTERS
@@ -38,7 +36,7 @@ def _runs(
         ):
             yield run, steps
             run, steps, written = [], [], set()
-        if step:
+        if isinstance(step, Multiplication):
             run.append(operation)
             steps.append(step)
             written.update(destination.slot for destination in step.destinations)

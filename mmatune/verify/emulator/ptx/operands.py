@@ -16,7 +16,7 @@ from mmatune.verify.emulator.machine import Warpgroup
 from mmatune.verify.emulator.ptx.program import Operation, Step
 from mmatune.verify.emulator.ptx.syntax import TYPE_BITS
 from mmatune.verify.emulator.storage.memory import Array
-from mmatune.verify.emulator.storage.regions import or_none
+from mmatune.verify.emulator.storage.regions import Loaded, or_none
 
 Dtype = np.dtype[Any]
 JunkRule = Callable[[list[Array], list[Array]], Array]
@@ -127,12 +127,12 @@ class Address:
         return addresses if self.space in ("global", "generic") else addresses & 0xFFFF_FFFF
 
 
-def read_bytes(warpgroup: Warpgroup, sources: Sequence[Source]) -> tuple[Array, Array | None]:
-    """Registers side by side, as a row of bytes for each lane."""
-    data = np.array([s.value(warpgroup) for s in sources]).T.copy().view(np.uint8)
+def read_bytes(warpgroup: Warpgroup, sources: Sequence[Source], lanes: Array) -> Loaded:
+    """Registers side by side, as a row of bytes for each of `lanes`."""
+    data = np.array([s.value(warpgroup) for s in sources]).T.take(lanes, axis=0).view(np.uint8)
     if all(warpgroup.junk[s.slot] is None for s in sources):
         return data, None
-    return data, np.array([s.junk(warpgroup) for s in sources]).T.copy().view(np.uint8)
+    return data, np.array([s.junk(warpgroup) for s in sources]).T.take(lanes, axis=0).view(np.uint8)
 
 
 def write_bytes(
@@ -185,9 +185,8 @@ def moves_bits(compute: Callable[..., Array], data: int) -> JunkRule:
     """The rule for an instruction that rearranges its first `data` operands as the rest direct."""
 
     def rule(values: list[Array], junks: list[Array]) -> Array:
-        moved = compute(
-            *(j.view(v.dtype) for v, j in zip(values[:data], junks, strict=False)), *values[data:]
-        )
+        as_values = (junk.view(value.dtype) for value, junk in zip(values[:data], junks, strict=False))
+        moved = compute(*as_values, *values[data:])
         moved = moved if moved.dtype == np.bool_ else moved.view(unsigned(moved.itemsize * 8))
         return moved | spoiled(junks[data:], moved.dtype) if junks[data:] else moved
 

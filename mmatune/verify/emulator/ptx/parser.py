@@ -5,7 +5,7 @@ import operator
 import re
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, cast
 
 from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken
 
@@ -126,8 +126,7 @@ def _fold(parts: list[Any]) -> Operand:
         else:
             raise bad_ptx(_line(sign), f"cannot evaluate the operands of {sign}")
         parts[at - 1 : at + 2] = [value]
-    result: Operand = parts[0]
-    return result
+    return cast(Operand, parts[0])
 
 
 def _depth(items: tuple[Operand, ...]) -> int:
@@ -162,9 +161,8 @@ def _variable(space: Token, attributes: list[Token], declarator: list[Any]) -> V
     if length == 0 and initial is not None:
         length = _count_leaves(initial)
     align = align or max(TYPE_BITS[dtype] // 8 * vector, 1)
-    return Variable(
-        line, str(name), space[1:], dtype, vector, length, count and _whole(count), align, initial
-    )
+    count = count and _whole(count)
+    return Variable(line, str(name), space[1:], dtype, vector, length, count, align, initial)
 
 
 def _flatten(items: list[Any]) -> list[Any]:
@@ -264,11 +262,9 @@ def parse(ptx: str) -> Module:
         raise InputError(f"the PTX has {len(ptx)} characters; the emulator takes up to {MAX_TEXT}")
     text = _UNUSED.sub(lambda match: match["string"] or " " + "\n" * match[0].count("\n"), ptx)
     try:
-        module: Any = _parser().parse(text)
+        return cast(Module, _parser().parse(text))
     except UnexpectedCharacters as error:
         raise bad_ptx(error.line, f"unexpected character {error.char!r}") from None
     except UnexpectedToken as error:
         found = "end of text" if error.token.type == "$END" else repr(error.token[:40])
         raise bad_ptx(max(error.line or 1, 1), f"unexpected {found}") from None
-    assert isinstance(module, Module)
-    return module

@@ -2,8 +2,9 @@
 
 import math
 import re
+from collections import ChainMap
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from mmatune.verify.emulator.findings import Schedule
 from mmatune.verify.emulator.floats import literal_bits
 from mmatune.verify.emulator.lanes import LANE, WARP, WIDTH
 from mmatune.verify.emulator.machine import Warpgroup, unravel
-from mmatune.verify.emulator.ptx.operands import Dtype, all_junk, unsigned
+from mmatune.verify.emulator.ptx.operands import Dtype, unsigned
 from mmatune.verify.emulator.ptx.program import SHARED_START, Program, Target
 from mmatune.verify.emulator.ptx.syntax import TYPE_BITS, Group, Name, Operand, Variable, bad_ptx
 from mmatune.verify.emulator.storage.memory import Array
@@ -82,18 +83,22 @@ class Place:
     space: str
     address: Preset
 
+    @classmethod
+    def fixed(cls, space: str, offset: int) -> "Place":
+        return cls(space, lambda warpgroup: offset)
 
-@dataclass
+
 class Scope:
     """The names of one block. Registers and variables get their storage when first used."""
 
-    parent: "Scope | None"
-    declared: dict[str, Variable] = field(default_factory=dict)
-    numbered: dict[str, Variable] = field(default_factory=dict)
-    registers: dict[str, int] = field(default_factory=dict)
-    places: dict[str, Place] = field(default_factory=dict)
-    labels: dict[str, Target] = field(default_factory=dict)
-    tables: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    def __init__(self, parent: "Scope | None") -> None:
+        self.parent = parent
+        self.declared: dict[str, Variable] = {}
+        self.numbered: dict[str, Variable] = {}
+        self.registers: dict[str, int] = {}
+        self.places: dict[str, Place] = {}
+        self.labels: ChainMap[str, Target] = parent.labels.new_child() if parent else ChainMap()
+        self.tables: ChainMap[str, tuple[str, ...]] = parent.tables.new_child() if parent else ChainMap()
 
     def declare(self, variable: Variable) -> None:
         names = self.declared if variable.count is None else self.numbered
@@ -111,12 +116,6 @@ class Scope:
                     return self, family
         return self.parent.find(name) if self.parent else None
 
-    def label(self, name: str) -> Target | None:
-        return self.labels.get(name) or (self.parent.label(name) if self.parent else None)
-
-    def table(self, name: str) -> tuple[str, ...] | None:
-        return self.tables.get(name) or (self.parent.table(name) if self.parent else None)
-
 
 class Storage:
     """Hands out a program's slots and memory."""
@@ -126,9 +125,7 @@ class Storage:
         self._constants: dict[tuple[int, int], int] = {}
         self._presets: dict[tuple[object, int], int] = {}
         self._static: dict[Variable, Place] = {}
-        self._blank = {
-            b: (np.zeros(WIDTH, unsigned(b)), np.ones(WIDTH, np.bool_)) for b in (1, 8, 16, 32, 64)
-        }
+        self._zeros = {bits: np.zeros(WIDTH, unsigned(bits)) for bits in (1, 8, 16, 32, 64)}
 
     def _slot(self, name: str, value: Array, junk: Array | None) -> int:
         self.program.names.append(name)
@@ -140,8 +137,7 @@ class Storage:
         return self.program.values[slot].dtype
 
     def fresh(self, name: str, bits: int) -> int:
-        zeros, everywhere = self._blank[bits]
-        return self._slot(name, zeros, all_junk(everywhere, zeros.dtype))
+        return self._slot(name, self._zeros[bits], ~self._zeros[bits])
 
     def constant(self, value: int, bits: int) -> int:
         value = int(value != 0) if bits == 1 else value % 2**bits
@@ -151,7 +147,7 @@ class Storage:
 
     def preset(self, key: object, name: str, bits: int, value: Preset) -> int:
         if (key, bits) not in self._presets:
-            self._presets[key, bits] = slot = self._slot(name, self._blank[bits][0], None)
+            self._presets[key, bits] = slot = self._slot(name, self._zeros[bits], None)
             self.program.presets.append((slot, value))
         return self._presets[key, bits]
 
@@ -187,7 +183,7 @@ class Storage:
     def _local(self, variable: Variable) -> Place:
         offset = _after(self.program.local_bytes, variable, "local")
         self.program.local_bytes = offset + variable.size
-        return Place("local", lambda warpgroup: offset)
+        return Place.fixed("local", offset)
 
     def _lay_out(self, variable: Variable) -> Place:
         program = self.program
@@ -198,7 +194,7 @@ class Storage:
         if variable.space == "const":
             offset = _after(len(program.constants), variable, "const")
             program.constants += bytes(offset - len(program.constants)) + _initial_bytes(variable)
-            return Place("const", lambda warpgroup: offset)
+            return Place.fixed("const", offset)
         if variable.length == 0:
             program.dynamic_align = max(program.dynamic_align, variable.align)
             return Place("shared", lambda warpgroup: warpgroup.cta.rank << RANK_SHIFT | program.dynamic_start)

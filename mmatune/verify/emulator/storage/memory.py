@@ -55,7 +55,6 @@ class GlobalMemory:
     """Buffers at 256-byte aligned addresses. A new one reads as zeros but counts as uninitialised."""
 
     def __init__(self) -> None:
-        self._starts: list[int] = []
         self._allocations: dict[int, Allocation] = {}
         self._next = _FIRST_ADDRESS
 
@@ -64,25 +63,23 @@ class GlobalMemory:
         if not 1 <= nbytes <= MAX_ALLOCATION:
             raise InputError(f"cannot allocate {nbytes} bytes; the emulator takes 1 to {MAX_ALLOCATION}")
         address = self._next
-        self._allocations[address] = Allocation(
-            address, nbytes, name or f"the buffer at {address:#x}", read_only
-        )
-        self._starts.append(address)
+        name = name or f"the buffer at {address:#x}"
+        self._allocations[address] = Allocation(address, nbytes, name, read_only)
         self._next += (nbytes // _GAP + 2) * _GAP
         return address
 
     def free(self, address: int) -> None:
         if self._allocations.pop(address, None) is None:
             raise InputError(f"{address:#x} is not the start of an allocation")
-        self._starts.remove(address)
 
     def allocation(self, start: int) -> Allocation:
         return self._allocations[start]
 
     def nearest(self, address: int) -> Allocation | None:
         """The allocation that holds `address`, or else the one that it most likely missed."""
-        index = bisect_right(self._starts, address + _GAP // 2) - 1
-        return self._allocations[self._starts[index]] if index >= 0 else None
+        starts = list(self._allocations)  # in rising order
+        index = bisect_right(starts, address + _GAP // 2) - 1
+        return self._allocations[starts[index]] if index >= 0 else None
 
     def read(self, address: int, nbytes: int) -> bytes:
         allocation, span = self._span(address, nbytes)

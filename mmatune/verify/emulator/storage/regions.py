@@ -1,10 +1,9 @@
 """The memories that a kernel touches, each with its own checks.
 
 Data moves as rows of bytes, one row an address. Beside it goes `junk`: the same shape, with a bit
-set for each bit that was never initialised, or None if there is no such bit.
+set for each bit that was never initialised, or None if there is no such bit. A write returns whether
+it changed a byte that another thread could see.
 """
-
-from typing import Protocol
 
 import numpy as np
 
@@ -17,13 +16,6 @@ from mmatune.verify.emulator.sync.flags import Flag
 from mmatune.verify.emulator.sync.shadow import Access, Shadow, Warn
 
 Loaded = tuple[Array, Array | None]
-
-
-class Region(Protocol):
-    def read(self, access: Access, offsets: Array, width: int) -> Loaded: ...
-
-    def write(self, access: Access, offsets: Array, data: Array, junk: Array | None) -> bool:
-        """Return whether any byte changed."""
 
 
 def or_none(junk: Array) -> Array | None:
@@ -207,3 +199,6 @@ class ConstantMemory:
 
     def write(self, access: Access, offsets: Array, data: Array, junk: Array | None) -> bool:
         raise KernelFaultError("out-of-bounds", f"this {access.verb} changes {self.name}, which is read-only")
+
+
+Region = SharedMemory | GlobalBuffer | LocalMemory | ConstantMemory

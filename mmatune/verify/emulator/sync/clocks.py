@@ -193,9 +193,8 @@ class Clocks:
         """
         agents, ticks = events & AGENT_MASK, events >> TICK_SHIFT
         cluster = events >> CLUSTER_SHIFT & CLUSTER_MASK
-        known: Array = (
-            self.table.reshape(-1)[(self.row[lanes] * self.agents.count)[:, None] + agents] >= ticks
-        )
+        cells = (self.row[lanes] * self.agents.count)[:, None] + agents
+        known: Array = self.table.reshape(-1)[cells] >= ticks
         if not known.all():
             plane, thread = np.divmod(agents, self.agents.threads)
             own = self.own[lanes[:, None], np.minimum(plane, Plane.MBARRIER)]

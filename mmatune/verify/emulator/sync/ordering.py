@@ -169,13 +169,8 @@ class Places:
         if (own := message.pop(warpgroup.clocks.agents.cluster, None)) is not None:
             warpgroup.clocks.acquire(lanes, own)
         if message:
-            _log(
-                warpgroup,
-                lanes,
-                message,
-                order.acquires and order.device_wide,
-                order.implicit and order.device_wide,
-            )
+            wide = order.device_wide
+            _log(warpgroup, lanes, message, order.acquires and wide, order.implicit and wide)
 
     def pass_along(self, order: Order) -> None:
         """Lanes of one atomic that share a flag follow each other, by whole warps if they are many."""
@@ -205,9 +200,8 @@ class Places:
         clock = clocks.release(lanes, relaxed=not order.releases)
         if order.releases and order.device_wide:
             clocks.agents.plane(clock, Plane.STORED_DEVICE)[:] = clocks.agents.plane(clock, Plane.STORED)
-        message = _merged(
-            {clocks.agents.cluster: clock}, *(entry.clocks for entry in _imports(warpgroup, lanes))
-        )
+        learnt = (entry.clocks for entry in _imports(warpgroup, lanes))
+        message = _merged({clocks.agents.cluster: clock}, *learnt)
         joined: dict[int, tuple[Message, Message]] = {}  # many addresses often hold the same message
         for place in self._places:
             flag, value = place.flag, place.region.peek(place.offset, self._width)

@@ -48,9 +48,8 @@ class Access:
 
     def only(self, chosen: Array) -> "Access":
         lanes, events = (v if len(v) == 1 else v[chosen] for v in (self.lanes, self.events))
-        return replace(
-            self, lanes=lanes, events=events, phases=None if self.phases is None else self.phases[chosen]
-        )
+        phases = None if self.phases is None else self.phases[chosen]
+        return replace(self, lanes=lanes, events=events, phases=phases)
 
 
 class Shadow:
@@ -183,11 +182,8 @@ class Shadow:
                 continue
             fenced = access.clocks.knows(access.lanes, np.where(chosen, events + agents.threads, 0))
             if not fenced.all():
-                event, offset = _first(~fenced, events, offsets)
-                message = (
-                    f"this {access.verb} of {self._place(offset)} needs a fence.proxy.async after the "
-                    f"{_WORDS[plane][0]} at line {agents.line_of(event)}{agents.owner(event)}"
-                )
+                relation = "needs a fence.proxy.async after"
+                message = self._pair(access, relation, *_first(~fenced, events, offsets))
                 if plane is Plane.STORED:
                     raise KernelFaultError("proxy-fence", message)
                 self._warn("cp-async-proxy-fence", message)
