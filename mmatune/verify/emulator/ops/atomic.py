@@ -10,8 +10,7 @@ from mmatune.verify.emulator.lanes import Lanes
 from mmatune.verify.emulator.machine import Warpgroup
 from mmatune.verify.emulator.ops.bits import BITS
 from mmatune.verify.emulator.ops.floating import FLOATS
-from mmatune.verify.emulator.ops.load_store import vector_type
-from mmatune.verify.emulator.ops.polling import look_at_flags, polled, test_of_flags
+from mmatune.verify.emulator.ops.load_store import look_at_flags, polled, test_of_flags, vector_type
 from mmatune.verify.emulator.ptx.decoder import SCOPES, Decoder, handles
 from mmatune.verify.emulator.ptx.operands import numpy_type, read_bytes, write_bytes
 from mmatune.verify.emulator.ptx.program import Effect, Flow, PendingTest, Poll, Step

@@ -167,10 +167,8 @@ def _fetch(warpgroup: Warpgroup, space: str, transfer: _Transfer, access: Access
 
 
 def _destination(warpgroup: Warpgroup, lane: Lanes, target: Address, signal: Address) -> tuple[Cta, int, int]:
-    (cta, start), (owner, offset) = (
-        spaces.find_shared(warpgroup, address.space, _one(address, warpgroup, lane))
-        for address in (target, signal)
-    )
+    cta, start = spaces.find_shared(warpgroup, target.space, _one(target, warpgroup, lane))
+    owner, offset = spaces.find_shared(warpgroup, signal.space, _one(signal, warpgroup, lane))
     if owner is not cta:
         raise KernelFaultError("mbarrier", "a copy's mbarrier must be in the CTA that it writes to")
     return cta, start, offset

@@ -231,10 +231,9 @@ def test_phase(d: Decoder) -> Step:
                 if not age:
                     barrier.observe(clocks, lanes, cluster_wide=cluster_wide)
             look.show(warpgroup, everyone, result(ages))
-            failed = everyone.bits & ~passing(ages)
-            return (
-                Poll(failed, lambda: str(pending[-1] if pending else over[0][0]), spins()) if failed else None
-            )
+            if failed := everyone.bits & ~passing(ages):
+                return Poll(failed, lambda: str(pending[-1] if pending else over[0][0]), spins())
+            return None
 
         ages = tuple(int(not (spins() or barrier.surely_over(clocks, lanes))) for barrier, lanes in over)
         return PendingTest(ages, result, finish) if any(ages) or warpgroup.made_to_fail else finish(ages)

@@ -22,7 +22,6 @@ from mmatune.verify.emulator.ptx.decoder import Decoder, full_warps, handles
 from mmatune.verify.emulator.ptx.operands import read_bytes, unsigned, write_bytes
 from mmatune.verify.emulator.ptx.program import Step
 from mmatune.verify.emulator.storage import spaces
-from mmatune.verify.emulator.storage.banks import lane_phases
 from mmatune.verify.emulator.storage.memory import Array
 from mmatune.verify.emulator.sync.clocks import Plane
 from mmatune.verify.emulator.sync.shadow import Access
@@ -107,7 +106,9 @@ class _Tile:
         addresses = start + self.outer[shares] * pitch + self.inner[shares] * self.bits // 8
         warpgroup.clocks.sync_warps(lanes)
         access = warpgroup.access(np.repeat(lanes.index, len(self.steps)), plane, verb)
-        access.phases = (lane_phases(lanes.index, self.width)[:, None] + WIDTH * self.steps).reshape(-1)
+        access.phases = (spaces.lane_phases(lanes.index, self.width)[:, None] + WIDTH * self.steps).reshape(
+            -1
+        )
         return access, addresses.reshape(-1)
 
 

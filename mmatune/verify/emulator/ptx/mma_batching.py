@@ -3,7 +3,7 @@
 They touch only their own warp's registers, so no thread can tell that the later ones were done early.
 """
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 
 from mmatune.verify.emulator.ops.tensor_core import Multiplication
 from mmatune.verify.emulator.ptx.program import Operation
@@ -13,32 +13,25 @@ _MOST_REGISTERS = 128  # of results in a run, so that its arrays stay in cache
 
 def join_products(operations: Sequence[Operation], landings: Container[int]) -> None:
     """`landings` are the places that a jump may reach."""
-    for (first, *rest), steps in list(_runs(operations, landings)):
+    runs: list[list[tuple[Operation, Multiplication]]] = []
+    written, follows = set[int](), -1
+    for pc, operation in enumerate(operations):
+        if not isinstance(step := operation.step, Multiplication) or operation.guard is not None:
+            continue
+        if (
+            pc != follows
+            or pc in landings
+            or operation.opcode != operations[pc - 1].opcode
+            or len(written) >= _MOST_REGISTERS
+            or not written.isdisjoint(operation.reads)
+        ):
+            runs.append([])
+            written = set()
+        runs[-1].append((operation, step))
+        written.update(operation.writes)
+        follows = pc + 1
+    for run in runs:
+        (first, *rest), steps = zip(*run, strict=True)
         first.step = Multiplication.joined(steps)
         for operation in rest:
             operation.step, operation.quorum = lambda warpgroup, lanes: None, None
-
-
-def _runs(
-    operations: Sequence[Operation], landings: Container[int]
-) -> Iterator[tuple[list[Operation], list[Multiplication]]]:
-    run: list[Operation] = []
-    steps: list[Multiplication] = []
-    written: set[int] = set()
-    for pc, operation in enumerate(operations):
-        step = operation.step if operation.guard is None else None
-        if run and not (
-            isinstance(step, Multiplication)
-            and operation.opcode == run[0].opcode
-            and pc not in landings
-            and len(written) < _MOST_REGISTERS
-            and written.isdisjoint(source.slot for sources in step.sources for source in sources)
-        ):
-            yield run, steps
-            run, steps, written = [], [], set()
-        if isinstance(step, Multiplication):
-            run.append(operation)
-            steps.append(step)
-            written.update(destination.slot for destination in step.destinations)
-    if run:
-        yield run, steps
