@@ -18,8 +18,9 @@ from itertools import islice, product
 from math import prod
 from typing import Any
 
+from mmatune.isa.families import Mma
 from mmatune.isa.gpus import GPUS, Gpu
-from mmatune.isa.instructions import Mma, instructions
+from mmatune.isa.instructions import instructions
 from mmatune.isa.types import FP8
 from mmatune.plan import Plan, WarpPlan
 from mmatune.problem import Problem, parse_problem

@@ -11,7 +11,8 @@ from mmatune.isa.families import declared_in
 from mmatune.isa.instructions import known_arch
 from mmatune.isa.smem import SWIZZLE_ALIGNMENT
 from mmatune.launch import Param
-from mmatune.plan import ENTRY, Plan
+from mmatune.plan import Plan
+from mmatune.plan.base import ENTRY
 
 _KERNELS: Mapping[str, type[Skeleton[Any]]] = declared_in("mmatune.codegen.families", "KERNEL")
 

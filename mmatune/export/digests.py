@@ -13,7 +13,7 @@ import msgspec
 from mmatune.bundle import BEST, CUBIN, LAUNCH, PTX
 from mmatune.bundle.digests import is_unchanged
 from mmatune.files import Kind, first_bytes
-from mmatune.plan import ENTRY
+from mmatune.plan.base import ENTRY
 from mmatune.records import to_json
 
 _LAST_DIGEST = re.compile(rb'(.*)([0-9a-f]{64})(["}\s]*)', re.DOTALL)

@@ -5,19 +5,6 @@ from functools import cache
 
 from mmatune.isa.families import FAMILIES, Mma, Shape
 
-__all__ = [
-    "ARCHS",
-    "FAMILIES",
-    "WARP",
-    "Mma",
-    "arch_version",
-    "instructions",
-    "is_emulated",
-    "known_arch",
-    "listed",
-    "shapes",
-]
-
 ARCHS = ("sm_80", "sm_89", "sm_90a")
 WARP = 32
 _FEW = 8  # shapes, which can be listed one by one

@@ -4,21 +4,10 @@ It is worked out here once, so the verifier checks the very numbers that the gen
 `Plan(...)` gives the subclass for the config's family.
 """
 
-from mmatune.plan.base import ENTRY, PARTIAL_SIZE, SLOT_HEADER_BYTES, Plan, Registers
+from mmatune.plan.base import Plan
 from mmatune.plan.cp_async import CpAsyncPlan
 from mmatune.plan.families.warp import WarpPlan
 from mmatune.plan.families.wgmma import WgmmaPlan
-from mmatune.plan.tma import BARRIER_BYTES, TmaPlan
+from mmatune.plan.tma import TmaPlan
 
-__all__ = [
-    "BARRIER_BYTES",
-    "ENTRY",
-    "PARTIAL_SIZE",
-    "SLOT_HEADER_BYTES",
-    "CpAsyncPlan",
-    "Plan",
-    "Registers",
-    "TmaPlan",
-    "WarpPlan",
-    "WgmmaPlan",
-]
+__all__ = ["CpAsyncPlan", "Plan", "TmaPlan", "WarpPlan", "WgmmaPlan"]

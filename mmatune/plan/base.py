@@ -23,7 +23,6 @@ from mmatune.plan.staging import Strip
 from mmatune.problem import SCALE_BLOCK, Problem
 
 ENTRY = "mmatune_gemm"
-PARTIAL_SIZE = 4  # of a split's sums, for every accumulator but f64
 SLOT_HEADER_BYTES = 128  # in the workspace, ahead of each member's partial sums; it holds a counter
 MAX_SLICES = 64  # instructions along a tile's K
 

@@ -7,7 +7,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from mmatune.isa.instructions import Mma, listed
+from mmatune.isa.families import Mma
+from mmatune.isa.instructions import listed
 from mmatune.report.console import table
 from mmatune.verify.support import Support
 

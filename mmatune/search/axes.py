@@ -29,10 +29,8 @@ def kinds(problem: Problem, arch: str, family: str) -> list[Kind]:
 
 def all_axes(problem: Problem, pins: Pins, gpu: Gpu, kind: Kind) -> tuple[Axis, ...]:
     """Those of one kind, in the order of choosing: what the rules need most comes first."""
-    search, most_splits = (
-        SEARCHES[kind.family](problem, gpu, kind),
-        problem.k // elements(problem, _LEAST_SPLIT_BYTES),
-    )
+    search = SEARCHES[kind.family](problem, gpu, kind)
+    most_splits = problem.k // elements(problem, _LEAST_SPLIT_BYTES)
     values = {
         "swizzle": KNOBS["swizzle"].values,
         "promote_k": _promotions(problem, pins, kind),

@@ -7,8 +7,8 @@ from itertools import takewhile
 from math import inf
 
 from mmatune.config import DEFAULTS, Config
+from mmatune.isa.families import FAMILIES
 from mmatune.isa.gpus import MAX_CLUSTER
-from mmatune.isa.instructions import FAMILIES
 from mmatune.search.axes import GEOMETRY
 from mmatune.search.families import SEARCHES
 from mmatune.search.families.base import Effort, Values

@@ -8,8 +8,9 @@ from itertools import chain
 from typing import Any
 
 from mmatune.config import DEFAULTS, Config, Pins
+from mmatune.isa.families import FAMILIES
 from mmatune.isa.gpus import Gpu
-from mmatune.isa.instructions import ARCHS, FAMILIES, instructions
+from mmatune.isa.instructions import ARCHS, instructions
 from mmatune.plan import Plan
 from mmatune.problem import Problem
 from mmatune.records import Rejection

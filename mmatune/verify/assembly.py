@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from mmatune.plan import ENTRY, Plan
+from mmatune.plan import Plan
+from mmatune.plan.base import ENTRY
 from mmatune.records import Rejection
 
 _SERIALISED = range(7510, 7515)

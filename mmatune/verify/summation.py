@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mmatune.arithmetic import ceil_div
+from mmatune.isa.families import FAMILIES
 from mmatune.isa.gpus import Gpu
-from mmatune.isa.instructions import FAMILIES, known_arch
+from mmatune.isa.instructions import known_arch
 from mmatune.isa.types import FP8, TYPES, Floats
 from mmatune.plan import Plan
 from mmatune.problem import SCALE_BLOCK, Problem, Scales

@@ -6,8 +6,9 @@ from typing import Literal
 import msgspec
 
 from mmatune.config import Config
+from mmatune.isa.families import FAMILIES, Mma
 from mmatune.isa.gpus import gpu_like
-from mmatune.isa.instructions import ARCHS, FAMILIES, Mma, instructions
+from mmatune.isa.instructions import ARCHS, instructions
 from mmatune.plan import Plan
 from mmatune.problem import parse_problem
 from mmatune.verify.rules import INPUT_TYPES, check, named

@@ -49,6 +49,12 @@ def test_every_activation_matches_its_reference_and_is_missed_if_left_out(settin
     assert not emulate(generate(plan_for(settings, "35x40x32", out_dtype="f32")), plan.launch()).ok
 
 
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_every_activation_in_f64(activation):
+    settings = "family=mma instr=8x8x4 tile=16x16x8 warps=1x1 swizzle=64 stages=2"
+    run(plan_for(settings, "17x16x8", "f64", activation=activation))
+
+
 @each_kernel
 def test_padding_is_neither_read_nor_written(settings):
     plan = plan_for(settings, "35x45x37", lda=40, ldb=48, ldd=48, beta=1)

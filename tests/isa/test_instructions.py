@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from mmatune.isa.instructions import ARCHS, FAMILIES, instructions, shapes
+from mmatune.isa.families import FAMILIES
+from mmatune.isa.instructions import ARCHS, instructions, shapes
 from mmatune.toolchain.ptxas import run_ptxas
 from mmatune.toolchain.tools import disassemble
 from tests.isa.one_instruction import kernel

@@ -59,10 +59,8 @@ class Strips:
         rows = _Rows(self._ptx, plan, self._thread, tile, self._buffer)
         pitch, height = plan.band_rows
         for first in sums.columns[:: plan.strip.columns]:
-            columns, fused = (
-                sums.columns[first:][: plan.strip.columns],
-                FusedEpilogue(self._ptx, plan, self._thread, tile),
-            )
+            columns = sums.columns[first:][: plan.strip.columns]
+            fused = FusedEpilogue(self._ptx, plan, self._thread, tile)
             for band in range(len(sums.bands)):
                 values = self._output_values(fused, sums, band, columns)
                 for row in range(band * pitch, band * pitch + height, STRIP_ROWS):

@@ -38,10 +38,8 @@ class TmaStore:
                 thread.sync_member()
             for slab, offset, owned in placed:
                 with ptx.when(owned):
-                    band, fused = (
-                        slab.row // self._plan.band_rows[0],
-                        FusedEpilogue(ptx, self._plan, thread, tile),
-                    )
+                    band = slab.row // self._plan.band_rows[0]
+                    fused = FusedEpilogue(ptx, self._plan, thread, tile)
                     values = fused(cells(self._plan, band, slab.span), sums.values(band, slab.span))
                     write = self._write_words if slab.size == 4 else self._write_halves
                     write(slab, offset, values)

@@ -37,11 +37,8 @@ class Feed:
     def __init__(
         self, ptx: Builder, plan: CpAsyncPlan, tensor: Input, thread: Reg, base: Reg, tile: Tile
     ) -> None:
-        self._ptx, self._copies, self._source = (
-            ptx,
-            (copies := plan.copies(tensor)),
-            (source := plan.source(tensor)),
-        )
+        copies, source = plan.copies(tensor), plan.source(tensor)
+        self._ptx, self._copies, self._source = ptx, copies, source
         self._tile, self._stride = copies.tile, ptx.parameter(f"{tensor}_stride")
         self._elements = 8 * copies.nbytes // source.bits
         # Only a copy that K ends in needs a size, which costs several instructions more than a predicate.

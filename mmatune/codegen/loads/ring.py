@@ -7,7 +7,8 @@ arrives that reads what this CTA sends. A cursor's slot and phase run on from ti
 from mmatune.codegen.ptx.builder import Address, Builder, Reg
 from mmatune.codegen.ptx.hopper import Mbarrier, in_peer
 from mmatune.codegen.threads import Consumer, Cta
-from mmatune.plan import BARRIER_BYTES, TmaPlan
+from mmatune.plan import TmaPlan
+from mmatune.plan.tma import BARRIER_BYTES
 
 
 class Ring:

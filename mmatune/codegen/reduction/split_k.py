@@ -15,8 +15,10 @@ from mmatune.codegen.ptx.numbers import add_into, clear, load_into, store
 from mmatune.codegen.scheduler import Tile
 from mmatune.codegen.threads import Consumer, Cta
 from mmatune.isa.types import TYPES
-from mmatune.plan import BARRIER_BYTES, SLOT_HEADER_BYTES, Plan, TmaPlan
+from mmatune.plan import Plan, TmaPlan
+from mmatune.plan.base import SLOT_HEADER_BYTES
 from mmatune.plan.staging import OutputSlab
+from mmatune.plan.tma import BARRIER_BYTES
 
 _VECTOR_BYTES = 16
 

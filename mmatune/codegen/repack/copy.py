@@ -96,10 +96,8 @@ def _copy_tail(frame: JobFrame) -> None:
     byte, loaded = frame.thread % CHUNK, []
     for ahead in range(0, TAIL_CHUNKS, THREADS // CHUNK):
         place = tail + (frame.thread // CHUNK + ahead)
-        inside, bits = (
-            ptx.compute("pred", "setp.lt.u64", place.packed(), end),
-            place.ends_row().select(frame.u32("last_bits"), CHUNK_BITS),
-        )
+        inside = ptx.compute("pred", "setp.lt.u64", place.packed(), end)
+        bits = place.ends_row().select(frame.u32("last_bits"), CHUNK_BITS)
         value = ptx.variable(0)
         ptx.emit(
             f"ld.{ptx.read_only}.u8",

@@ -52,11 +52,9 @@ def _body(jobs: Sequence[Job], programmatic: bool) -> str:
     if programmatic:
         # The kernel cannot start until every CTA here has, so it takes no room that this launch needs.
         ptx.emit("griddepcontrol.launch_dependents")
-    thread, cta, ctas = (
-        ptx.special("%tid.x"),
-        ptx.special("%ctaid.x"),
-        ptx.special("%nctaid.x").at_most(_MOST_CTAS),
-    )
+    thread = ptx.special("%tid.x")
+    cta = ptx.special("%ctaid.x")
+    ctas = ptx.special("%nctaid.x").at_most(_MOST_CTAS)
     ptx.emit("ret", when=cta >= ctas)
     for index, job in enumerate(jobs):
         # The second job starts from the grid's far end, so two small ones run side by side.

@@ -140,11 +140,9 @@ def dependencies(groups: tuple[Group, ...], promotes: bool, fragment_buffers: in
 
 @cache
 def order(knobs: LoopKnobs) -> Loop:
-    groups, promotes, ahead = (
-        tuple(_groups(knobs)),
-        knobs.promote_k is not None,
-        knobs.a_from == "registers_ahead",
-    )
+    groups = tuple(_groups(knobs))
+    promotes = knobs.promote_k is not None
+    ahead = knobs.a_from == "registers_ahead"
     buffers = 0 if knobs.a_from == "shared" else min(2 + ahead, len(groups))
     needs = dependencies(groups, promotes, buffers)
 

@@ -55,7 +55,7 @@ def evaluate(w: Work, c: Constants) -> Timeline:
     waited = send * w.waited_share
     main = w.steps * step.alone
     write = larger(w.output_bytes / c.smem_read_rate, w.store_instructions * c.instruction_latency)
-    fetch = w.finish_trips * step.latency + w.addend_bytes / c.load_rate
+    fetch = w.epilogue_trips * step.latency + w.addend_bytes / c.load_rate
     epilogue = c.tile_clocks + w.store_rounds * c.store_round_clocks + write + waited + fetch
     exposed = larger(epilogue - (w.turns - 1) * main, 0) / w.turns
     used = w.steps * step.used

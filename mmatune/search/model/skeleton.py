@@ -143,5 +143,5 @@ def epilogue(
         "store_instructions": each * sums_per_thread(plan) * owned,
         "store_waste": 1.0 if plan.output_aligned else _PIECES_WASTE,
         "addend_bytes": output_bytes if problem.beta else 0.0,
-        "finish_trips": bool(problem.beta) or problem.bias or problem.scales in ("tensor", "row"),
+        "epilogue_trips": bool(problem.beta) or problem.bias or problem.scales in ("tensor", "row"),
     }

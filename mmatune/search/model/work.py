@@ -74,7 +74,7 @@ class Work(NamedTuple):
     cluster_bytes: Number = 0.0  # the same two, through the cluster's shared memory
     # Problems that are not plain, or not aligned
     addend_bytes: Number = 0.0  # of one tile
-    finish_trips: Number = 0.0  # loads of an addend, a bias or scales that a tile's epilogue waits for
+    epilogue_trips: Number = 0.0  # loads of an addend, a bias or scales that a tile's epilogue waits for
     store_waste: Number = 1.0  # what its stores cost, over what aligned ones would
     repacks: Number = 0.0  # launches ahead of the kernel
     repacked_bytes: Number = 0.0

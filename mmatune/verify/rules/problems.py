@@ -1,6 +1,7 @@
 """Rules that a problem breaks whatever the config."""
 
-from mmatune.isa.instructions import FAMILIES, arch_version, instructions, shapes
+from mmatune.isa.families import FAMILIES
+from mmatune.isa.instructions import arch_version, instructions, shapes
 from mmatune.plan import Plan
 from mmatune.problem import Problem
 from mmatune.verify.rules.rule import Level, rule, rules_in

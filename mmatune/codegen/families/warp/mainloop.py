@@ -126,9 +126,8 @@ class WarpLoop:
         plan, (a, b), interval = self._plan, fragments, self._plan.config.promote_k or 0
         nought = zero(self._ptx, kind_of(plan.problem.acc)) if promotion and k % interval == 0 else None
         for i, across in product(range(len(a)), range(len(b))):
-            j = (
-                len(b) - 1 - across if i % 2 else across
-            )  # so that an operand stays in the reuse cache at each turn
+            # Back and forth, so that an operand stays in the reuse cache at each turn.
+            j = len(b) - 1 - across if i % 2 else across
             d = self._partial.registers(i, block_columns(plan, j))
             self._multiplier.issue(d, a[i], b[j], [nought] * len(d) if nought else d)
         if promotion and (k + plan.config.instr[2]) % interval == 0:

@@ -64,10 +64,8 @@ class _Blocks:
 
     def __init__(self, ptx: Builder, plan: WarpPlan, side: int, base: Reg, thread: Consumer) -> None:
         self._ptx, self._tile = ptx, (tile := (plan.a, plan.b)[side])
-        self._height, self._depth = (
-            plan.block[side] // 8,
-            8 * MATRIX_ROW // tile.bits if tile.by_ldmatrix else 4,
-        )
+        self._height = plan.block[side] // 8
+        self._depth = 8 * MATRIX_ROW // tile.bits if tile.by_ldmatrix else 4
         tall, deep, lane = plan.part[side] // 8, plan.config.instr[2] // self._depth, thread.lane
         if tile.by_ldmatrix:
             down = gcd(tall, 4 // deep)
@@ -124,10 +122,8 @@ class _QuadPairRows:
             own = (row, row // 2 * 8 + pair * 2 + row % 2)[side]
         else:
             own = (row + lane // 2 % 2 * 8, lane // 16 * 8 + pair * 2 + lane % 2)[side]
-        first, spots = (
-            own + thread.part[side] * plan.part[side],
-            product(self._rows, range(0, plan.config.tile[2], 4)),
-        )
+        first = own + thread.part[side] * plan.part[side]
+        spots = product(self._rows, range(0, plan.config.tile[2], 4))
         self._addresses = Addresses((plan.a, plan.b)[side], base, first, ptx.variable(0), spots)
 
     def load(self, fragments: Fragments, stage: Reg, k: int) -> None:
@@ -139,11 +135,9 @@ class _QuadPairRows:
 
 class Mma:
     def __init__(self, ptx: Builder, plan: WarpPlan, bases: tuple[Reg, Reg], thread: Consumer) -> None:
-        (m, n, k), problem, kind = (
-            plan.config.instr,
-            plan.problem,
-            _QuadPairRows if plan.quad_pairs else _Blocks,
-        )
+        (m, n, k) = plan.config.instr
+        problem = plan.problem
+        kind = _QuadPairRows if plan.quad_pairs else _Blocks
         self._ptx, self._opcode = ptx, f"mma.sync.aligned.m{m}n{n}k{k}.row.col"
         self._opcode += f".{problem.acc}.{problem.a}.{problem.b}.{problem.acc}"
         self.readers: tuple[Reader, Reader] = (

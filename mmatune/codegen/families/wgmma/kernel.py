@@ -16,7 +16,8 @@ from mmatune.codegen.skeleton import Skeleton
 from mmatune.codegen.threads import Consumer
 from mmatune.isa.families.wgmma import WARPGROUP_WARPS
 from mmatune.isa.instructions import WARP
-from mmatune.plan import BARRIER_BYTES, WgmmaPlan
+from mmatune.plan import WgmmaPlan
+from mmatune.plan.tma import BARRIER_BYTES
 
 
 class WgmmaKernel(Skeleton[WgmmaPlan]):

@@ -45,9 +45,7 @@ class Fragments:
         loaded = {(row, k): [self._ptx.reg("b32") for _ in range(4)] for k in ks for row in rows}
         for (row, k), registers in loaded.items():
             offset = self._operand.offset(row, k)
-            within = (
-                offset % self._operand.width
-            )  # these are bits that the swizzle flips, so they are not added
+            within = offset % self._operand.width  # bits that the swizzle flips, so they are not added
             self._ptx.emit(
                 "ldmatrix.sync.aligned.m8n8.x4.shared.b16",
                 registers,

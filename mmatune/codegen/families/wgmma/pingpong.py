@@ -12,7 +12,8 @@ from mmatune.codegen.ptx.builder import Address, Builder, Reg
 from mmatune.codegen.ptx.hopper import Mbarrier
 from mmatune.codegen.threads import Consumer
 from mmatune.isa.families.wgmma import WARPGROUP_WARPS
-from mmatune.plan import BARRIER_BYTES, WgmmaPlan
+from mmatune.plan import WgmmaPlan
+from mmatune.plan.tma import BARRIER_BYTES
 
 
 class PingPong:

@@ -2,7 +2,8 @@
 
 from mmatune.arithmetic import ceil_div
 from mmatune.isa.families.wgmma import WARPGROUP_WARPS, WGMMA_K_BYTES, WGMMA_M
-from mmatune.plan import PARTIAL_SIZE, WgmmaPlan
+from mmatune.isa.types import TYPES
+from mmatune.plan import WgmmaPlan
 from mmatune.search.model import skeleton
 from mmatune.search.model.families.wgmma_loop import stages_in_use, step_counts
 from mmatune.search.model.work import Work
@@ -34,7 +35,7 @@ def describe(plan: WgmmaPlan, sass: MainLoop | None = None) -> Work:
     splits, rounds = plan.cluster_splits, len(staging.rounds)
     slabs = sum(map(len, staging.rounds))
     owned = ceil_div(team * slabs, splits) / (team * slabs)
-    partial_bytes = min(tile_m, ceil_div(rows, _WARP_ROWS) * _WARP_ROWS) * tile_n * PARTIAL_SIZE
+    partial_bytes = min(tile_m, ceil_div(rows, _WARP_ROWS) * _WARP_ROWS) * tile_n * TYPES[plan.sum_type].size
     cluster_sums = share.tiles if splits > 1 else 0
     # A transposed tile is stored one element at a time, unless stmatrix can turn it.
     store_instructions = 2 if config.swap and plan.output_size == 4 else 1
