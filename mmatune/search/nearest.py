@@ -37,12 +37,12 @@ def _cures(region: Region) -> list[tuple[str, object]]:
     return [cure for rejection in region.obstacles for cure in cures.get(rejection.rule, ())]
 
 
-def _is_legal(problem: Problem, gpu: Gpu, pins: Pins, consumer: CompilerLimits = NO_LIMITS) -> bool:
-    return next(Space(problem, gpu, pins, consumer=consumer).walk(), None) is not None
+def _is_legal(problem: Problem, gpu: Gpu, pins: Pins, limits: CompilerLimits = NO_LIMITS) -> bool:
+    return next(Space(problem, gpu, pins, limits=limits).walk(), None) is not None
 
 
 def nearest_legal(
-    problem: Problem, gpu: Gpu, pins: Pins, consumer: CompilerLimits = NO_LIMITS
+    problem: Problem, gpu: Gpu, pins: Pins, limits: CompilerLimits = NO_LIMITS
 ) -> Config | None:
     """Change one pin if that is enough, in as few numbers and by as small a factor as can be.
 
@@ -52,28 +52,28 @@ def nearest_legal(
     if Space(problem, gpu, {}).unsupported():
         return None
     able, space = list(able_families(problem, gpu.arch)), Space(problem, gpu, pins)
-    if consumer is not NO_LIMITS:
-        able = [family for family in able if _is_legal(problem, gpu, {"family": family}, consumer)] or able
+    if limits is not NO_LIMITS:
+        able = [family for family in able if _is_legal(problem, gpu, {"family": family}, limits)] or able
     meant = (space.regions[0] if space.regions else space.meant()).kind.family
     kept: dict[str, object] = {"family": meant if meant in able else able[0]}
     pins = {**pins, **kept}
     suspects = [{knob} for knob in pins if knob != "family" and not KNOBS[knob].always_legal]
     found = [
-        config for knobs in (set(), *suspects) for config in _releasing(problem, gpu, pins, knobs, consumer)
+        config for knobs in (set(), *suspects) for config in _releasing(problem, gpu, pins, knobs, limits)
     ]
     if not found:
         for knob, value in pins.items():
-            if _is_legal(problem, gpu, kept | {knob: value}, consumer):
+            if _is_legal(problem, gpu, kept | {knob: value}, limits):
                 kept[knob] = value
-        found = list(_releasing(problem, gpu, pins, pins.keys() - kept.keys(), consumer))
+        found = list(_releasing(problem, gpu, pins, pins.keys() - kept.keys(), limits))
     return min(found, key=lambda config: _distance(config, pins), default=None)
 
 
 def _releasing(
-    problem: Problem, gpu: Gpu, pins: Pins, released: set[str], consumer: CompilerLimits
+    problem: Problem, gpu: Gpu, pins: Pins, released: set[str], limits: CompilerLimits
 ) -> Iterator[Config]:
     held = {knob: value for knob, value in pins.items() if knob not in released}
-    space = Space(problem, gpu, held, consumer=consumer)
+    space = Space(problem, gpu, held, limits=limits)
     # A tile takes its size from the other geometric axes, so releasing it varies them all.
     vary = GEOMETRY if "tile" in released else {a.name for a in space.axes if a.knob in released} & GEOMETRY
     near = {knob: value for knob, value in pins.items() if knob != "instr"}

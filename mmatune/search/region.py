@@ -43,22 +43,22 @@ class Region:
         narrowed: Values,
         pdl: bool,
         rules: Sequence[Rule] = RULES,
-        consumer: CompilerLimits = NO_LIMITS,
+        limits: CompilerLimits = NO_LIMITS,
     ) -> None:
         self.problem, self.gpu, self.kind, self.pins = problem, gpu, kind, dict(pins)
         self.family, self.search = FAMILIES[kind.family], SEARCHES[kind.family](problem, gpu, kind)
-        self._narrowed, self._pdl, self._consumer = narrowed, pdl, consumer
+        self._narrowed, self._pdl, self._limits = narrowed, pdl, limits
         every = [
             axis.narrowed(narrowed[axis.name]) if axis.name in narrowed and axis.name != "family" else axis
-            for axis in map(consumer.narrowed, all_axes(problem, pins, gpu, kind))
+            for axis in map(limits.narrowed, all_axes(problem, pins, gpu, kind))
         ]
         self.axes = tuple(axis for axis in every if axis.knob not in pins)
         self._usual = DEFAULTS | {axis.name: axis.usual for axis in every}
         self._blocks: dict[tuple[int, int, int], tuple[int, int]] = {}
         plan_type = plan_types()[kind.family]
-        ranked = enumerate((*RULES, *consumer.rules))
+        ranked = enumerate((*RULES, *limits.rules))
         self._rank = {rule.name: i for i, rule in ranked if issubclass(plan_type, rule.kind)}
-        self._own_rules = [rule for rule in (*rules, *consumer.rules) if issubclass(plan_type, rule.kind)]
+        self._own_rules = [rule for rule in (*rules, *limits.rules) if issubclass(plan_type, rule.kind)]
 
         self._rules = [rule for rule in self._own_rules if rule.name not in _SETTLED]
 
@@ -82,9 +82,7 @@ class Region:
 
     def narrowed(self, values: Values) -> "Region":
         values = {**self._narrowed, **values}
-        return Region(
-            self.problem, self.gpu, self.kind, self.pins, values, self._pdl, consumer=self._consumer
-        )
+        return Region(self.problem, self.gpu, self.kind, self.pins, values, self._pdl, limits=self._limits)
 
     def values(self, name: str) -> tuple[Any, ...]:
         """Those of an axis. A knob that is pinned, or is another family's, has none."""
@@ -110,13 +108,13 @@ class Region:
         }
         at |= {knob: DEFAULTS[knob] for knob in moot if moot[knob] and knob not in self.pins}
         config = Config(*map(at.__getitem__, KNOBS))
-        if self._consumer.tile_order and ("raster" in point or "group" in point):
-            order = self._consumer.tile_order(self.plan(config))
+        if self._limits.tile_order and ("raster" in point or "group" in point):
+            order = self._limits.tile_order(self.plan(config))
             config = replace(config, **{knob: order[knob] for knob in order if knob not in self.pins})
         if "stages" in self.pins:
             return config
         plan = self.plan(config)
-        stages = _most_stages(plan, self._consumer) - point["spare_stages"] if "spare_stages" in point else 0
+        stages = _most_stages(plan, self._limits) - point["spare_stages"] if "spare_stages" in point else 0
         return replace(config, stages=max(stages, plan.least_stages))
 
     def _covered(self, instr: tuple[int, int, int], warps: tuple[int, int]) -> tuple[int, int]:
@@ -128,7 +126,7 @@ class Region:
 
     def point(self, config: Config) -> dict[str, Any]:
         """Where a config lies. One from outside the region gives values that are not on the axes."""
-        at = coordinates(self.plan(config), self._consumer)
+        at = coordinates(self.plan(config), self._limits)
         return {axis.name: at[axis.name] for axis in self.axes}
 
     def legal(self, point: Point) -> Config | None:
@@ -218,7 +216,7 @@ class Region:
 
     def translated(self, config: Config) -> Iterator[Config]:
         """A like region's config with each of these instructions, on the same tile and warps."""
-        at = coordinates(self.plan(config), self._consumer) | {"family": self.kind.family}
+        at = coordinates(self.plan(config), self._limits) | {"family": self.kind.family}
         for instr in self.values("instr") or [self.pins["instr"]]:
             rows, columns = self._covered(instr, config.warps)
             repeats = {"repeats_m": config.tile[0] // rows, "repeats_n": config.tile[1] // columns}
@@ -260,7 +258,7 @@ class Region:
         )
 
 
-def coordinates(plan: Plan, consumer: CompilerLimits = NO_LIMITS) -> dict[str, Any]:
+def coordinates(plan: Plan, limits: CompilerLimits = NO_LIMITS) -> dict[str, Any]:
     """A config's value on every axis of every family."""
     config = plan.config
     return asdict(config) | {
@@ -268,9 +266,9 @@ def coordinates(plan: Plan, consumer: CompilerLimits = NO_LIMITS) -> dict[str, A
         "repeats_m": plan.repeats[0],
         "repeats_n": plan.repeats[1],
         "tile_k": config.tile[2],
-        "spare_stages": max(_most_stages(plan, consumer) - config.stages, 0),
+        "spare_stages": max(_most_stages(plan, limits) - config.stages, 0),
     }
 
 
-def _most_stages(plan: Plan, consumer: CompilerLimits) -> int:
-    return min(plan.most_stages, SEARCHES[plan.config.family].most_stages, consumer.most_stages)
+def _most_stages(plan: Plan, limits: CompilerLimits) -> int:
+    return min(plan.most_stages, SEARCHES[plan.config.family].most_stages, limits.most_stages)

@@ -34,14 +34,13 @@ class Space:
         pins: Pins,
         narrowed: Values | None = None,
         pdl: bool = False,
-        consumer: CompilerLimits = NO_LIMITS,
+        limits: CompilerLimits = NO_LIMITS,
     ) -> None:
         self.problem, self.gpu, self.pins, self._pdl = problem, gpu, dict(pins), pdl
-        self._consumer, narrowed = consumer, narrowed or {}
+        self._limits, narrowed = limits, narrowed or {}
         every = [kind for family in self._families(narrowed) for kind in self._kinds(family, narrowed)]
         self.candidates = tuple(
-            Region(problem, gpu, kind, pins, _within(kind, narrowed), pdl, consumer=consumer)
-            for kind in every
+            Region(problem, gpu, kind, pins, _within(kind, narrowed), pdl, limits=limits) for kind in every
         )
 
     def _families(self, narrowed: Values) -> list[str]:
@@ -59,7 +58,7 @@ class Space:
 
     def of(self, regions: Iterable[Region]) -> "Space":
         """The same problem and pins, with only these regions."""
-        space = Space(self.problem, self.gpu, self.pins, pdl=self._pdl, consumer=self._consumer)
+        space = Space(self.problem, self.gpu, self.pins, pdl=self._pdl, limits=self._limits)
         space.candidates = tuple(regions)
         return space
 
@@ -89,9 +88,9 @@ class Space:
         return Plan(self.problem, config, self.gpu, self._pdl)
 
     def broken(self, config: Config) -> list[Rejection]:
-        """Our rules that a config breaks, or if there are none the consumer's."""
+        """Our rules that a config breaks, or if there are none the other compiler's."""
         plan = self.plan(config)
-        return check(plan, RULES) or check(plan, self._consumer.rules)
+        return check(plan, RULES) or check(plan, self._limits.rules)
 
     def config(self, point: Point) -> Config:
         """The config at a point, legal or not. Axes left out take their usual values, and stages the fewest."""
@@ -100,7 +99,7 @@ class Space:
 
     def point(self, config: Config) -> dict[str, Any]:
         """Where a config lies. One from outside the space gives values that are not on the axes."""
-        at = coordinates(self.plan(config), self._consumer)
+        at = coordinates(self.plan(config), self._limits)
         return {axis.name: at[axis.name] for axis in self.axes}
 
     def legal(self, point: Point) -> Config | None:

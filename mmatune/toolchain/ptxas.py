@@ -9,10 +9,7 @@ from dataclasses import dataclass
 
 from mmatune.errors import ToolError
 from mmatune.toolchain import cache
-from mmatune.toolchain.cache import cache_folder
 from mmatune.toolchain.tools import run_tool, scratch_folder, tool_version
-
-__all__ = ["Assembly", "assemble", "cache_folder", "run_ptxas"]
 
 # ptxas exits with the same status for these as for a mistake in the text.
 _NO_DISK = re.compile("Failed to write|could not be opened")

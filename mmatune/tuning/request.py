@@ -48,7 +48,7 @@ class SearchRequest:
             raise InputError(f"no kernel for {self.problem} ({unsupported[0].rule}): {unsupported[0].detail}")
         if self.consumer is not None:
             object.__setattr__(self, "consumer", parse_compiler(self.consumer))
-            if broken := self._inexpressible(Space(self.problem, self.gpu, {}, consumer=self._limits)):
+            if broken := self._inexpressible(Space(self.problem, self.gpu, {}, limits=self._limits)):
                 raise InputError(f"{self._title} cannot express {self.problem}: {broken[0].detail}")
 
     @property
@@ -111,7 +111,7 @@ class SearchRequest:
     def legal(self) -> Space:
         """Every config that has the pins, whatever its error. It may hold none."""
         pins = self.pins if self.consumer else with_implied(self.problem, self.gpu, self.pins)
-        return Space(self.problem, self.gpu, pins, pdl=bool(self.pdl), consumer=self._limits)
+        return Space(self.problem, self.gpu, pins, pdl=bool(self.pdl), limits=self._limits)
 
     @cached_property
     def _tolerated(self) -> list[Tolerated]:

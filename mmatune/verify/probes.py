@@ -131,7 +131,8 @@ def _probe(problem: Problem, rng: np.random.Generator, round_: int) -> Operands:
         if spec.role == "factor":
             choices = (1.0, 2.0) if _is_unsigned(spec.dtype) else (-_unit(problem), _unit(problem))
         elif spec.role == "scale":
-            choices = 2.0 ** (scale_exponent(problem, spec) + 1), 2.0 ** (scale_exponent(problem, spec) + 2)
+            least = 2.0 ** max(scale_exponent(problem, spec), -3)
+            choices = least, 2 * least
         picks = np.where(kept.get(spec.name, True), rng.integers(1, 3, spec.logical_shape, np.uint8), 0)
         operands[spec.name] = spec.dtype.encode((0.0, *choices))[picks]
     return operands

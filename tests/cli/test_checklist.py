@@ -106,7 +106,7 @@ def test_a_sanitizer_that_cannot_attach_blames_no_kernel(monkeypatch, with_the_k
     tool.write_text(f'#!/bin/sh\necho "$2"\n[ "$5" = -m ] && exit {with_the_kernel}\nexit {with_none}\n')
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", str(Path.cwd()))
-    row = programs.sanitized(kernel, 0)
+    row = programs.sanitized(kernel)
     assert (row["status"], row["detail"].endswith("--report-api-errors=no")) == (verdict, True)
     assert bool(Outcome("right", 1, 1, [row]).wrong) == (verdict == "fault")
 
@@ -116,7 +116,7 @@ def test_a_bad_access_is_a_fault_even_if_the_sanitizer_fails_on_everything(monke
     tool.write_text('#!/bin/sh\necho "========= Invalid __global__ write of size 4 bytes"\nexit 9\n')
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", str(Path.cwd()))
-    assert programs.sanitized(kernel, 0)["status"] == "fault"
+    assert programs.sanitized(kernel)["status"] == "fault"
 
 
 @pytest.mark.parametrize(

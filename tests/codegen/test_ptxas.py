@@ -3,7 +3,8 @@ import pytest
 from mmatune.codegen import generate
 from mmatune.errors import ToolError
 from mmatune.toolchain import tools as toolchain
-from mmatune.toolchain.ptxas import assemble, cache_folder
+from mmatune.toolchain.cache import cache_folder
+from mmatune.toolchain.ptxas import assemble
 from tests.kernels import plan_for
 
 

@@ -48,5 +48,5 @@ def sampled(seed, compiler, leaders=1):
         for index, (dtype, options) in enumerate(types):
             a_layout, b_layout = LAYOUTS[(seed + index) % len(LAYOUTS)]
             problem = parse_problem("1024x768x2048", dtype, a_layout=a_layout, b_layout=b_layout, **options)
-            space = Space(problem, GPUS[gpu], {}, consumer=limits_of(compiler, problem, GPUS[gpu]))
+            space = Space(problem, GPUS[gpu], {}, limits=limits_of(compiler, problem, GPUS[gpu]))
             yield result_for(problem, gpu, [space.sample(rng) for _ in range(leaders)], compiler)

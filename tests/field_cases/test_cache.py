@@ -12,7 +12,8 @@ import pytest
 from mmatune.codegen import generate
 from mmatune.errors import InputError, StorageError, ToolError
 from mmatune.toolchain import cache, ptxas
-from mmatune.toolchain.ptxas import assemble, cache_folder, run_ptxas
+from mmatune.toolchain.cache import cache_folder
+from mmatune.toolchain.ptxas import assemble, run_ptxas
 from mmatune.toolchain.tools import disassemble
 from tests.field_cases.mishaps import fill, in_child, obey_permissions, small_disk
 from tests.kernels import plan_for

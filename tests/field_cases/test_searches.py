@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mmatune.toolchain.ptxas import cache_folder
+from mmatune.toolchain.cache import cache_folder
 from mmatune.tuning import finals
 from mmatune.tuning.evaluators import NoCard
 from tests.cli import TINY, mmatune, result_of

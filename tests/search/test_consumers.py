@@ -6,7 +6,7 @@ import pytest
 from mmatune.config import parse_pins
 from mmatune.errors import InputError, NoAnswerError
 from mmatune.export.compilers import note_on
-from mmatune.export.cutlass import expressible
+from mmatune.export.cutlass.limits import expressible
 from mmatune.export.triton import limits as triton
 from mmatune.export.triton.mapping import nearest
 from mmatune.isa.gpus import GPUS

@@ -25,7 +25,7 @@ _FINDING = re.compile(r"=+ Invalid __\w+__ .*")  # of an access
 _LEAST_TESTS_S = 90
 
 
-def sanitized(kernel: Kernel, _: float = 0) -> Row:
+def sanitized(kernel: Kernel) -> Row:
     """In some containers the tool cannot attach, and fails whatever it runs. That says nothing of a kernel."""
     with tempfile.TemporaryDirectory(prefix="mmatune-") as folder:
         ptx, launch = Path(folder, "kernel.ptx"), Path(folder, "launch.json")

@@ -1,5 +1,1 @@
 """A winner as a CUTLASS kernel: through the sm90 builders for wgmma, and the 2.x device GEMM for mma."""
-
-from mmatune.export.cutlass.limits import expressible
-
-__all__ = ["expressible"]

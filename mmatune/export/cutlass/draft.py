@@ -18,6 +18,8 @@ _FIXED = dict.fromkeys(("unroll", "commit_k", "in_flight", "release", "overlap",
     "l2_hint": "CUTLASS takes no eviction hint",
     "prefetch": "CUTLASS always prefetches its tensor maps",
 }
+_KEPT = ("cluster", "schedule", "ctas_per_sm", "swap", "split_k", "stream_k", "raster", "group", "copy_bytes")
+_FIXED |= {knob: "CUTLASS has no such setting" for knob in DEFAULTS if knob not in (*_FIXED, *_KEPT)}
 PINS: dict[str, Any] = {knob: DEFAULTS[knob] for knob in _FIXED}
 
 

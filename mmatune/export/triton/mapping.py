@@ -18,17 +18,15 @@ from mmatune.verify.accuracy import Summation
 
 _IN_THE_SOURCE = "that is written in a Triton kernel's source, not in its config"
 _CHOSEN = "Triton orders its own loads and main loop"
-# Why a knob cannot leave its default.
+# Why a knob cannot leave its default. A new knob is one of these until it is given a meaning here.
 LACKING = {
     "schedule": "a Triton config has no warps that take turns",
     "ctas_per_sm": "Triton's occupancy follows from its registers and shared memory",
     "raster": "GROUP_M makes bands of rows only",
     "a_rows": "Triton loads whole blocks",
     **dict.fromkeys(("swap", "split_k", "reduce", "stream_k", "l2_hint", "unroll"), _IN_THE_SOURCE),
-    **dict.fromkeys(
-        ("prefetch", "commit_k", "in_flight", "release", "overlap", "a_from", "copy_bytes"), _CHOSEN
-    ),
 }
+LACKING |= {knob: _CHOSEN for knob in DEFAULTS if knob not in (*LACKING, "cluster", "group")}
 _REASONS = {
     "tile": "Triton's blocks are powers of two, of the product as it is given, and must fit the SM",
     **dict.fromkeys(("family", "instr"), "Triton derives it from the block and the warps"),

@@ -44,6 +44,14 @@ def in_memory(tries, timeout, load="ld.shared", store="st.shared"):
     )
 
 
+def in_every_eighth_try(tries, write):
+    return (
+        f"st.shared.u32 [slot+4096], 0; mov.u32 r1, 0; again: TEST @p0 bra done; {COUNT} ld.shared.u32 r3, [slot+4096];"
+        f"setp.ge.u32 p1, r3, {tries}; @p1 bra done; add.u32 r3, r3, 1; and.b32 r2, r1, 7; setp.eq.u32 p1, r2, 0;"
+        f"@p1 {write} bra again; done:"
+    )
+
+
 def at_random(timeout):
     return (
         "mov.u32 r1, 1; again: TEST @p0 bra done; mad.lo.u32 r1, r1, 1664525, 1013904223;"
@@ -90,6 +98,10 @@ RACES = {
     "two tries in a kernel that can trap": NEVER_TRAPS + bounded(2, "", BUSY),
     "50 tries and a barrier": bounded(50, "", WORK["a barrier"]),
     "a count in memory": NEVER_TRAPS + in_memory(40, ""),
+    "a slow count in memory": in_every_eighth_try(4, "st.shared.u32 [slot+4096], r3;"),
+    "a slow count by red": in_every_eighth_try(4, "red.shared.add.u32 [slot+4096], 1;"),
+    "a count in memory that ends before an early trap": "mov.u32 r3, 0;"
+    + in_memory(3, "").replace("bra done;", "bra done; add.u32 r3, r3, 1; setp.eq.u32 p2, r3, 5; @p2 trap;"),
     "a mask that turns before the trap": (
         f"mov.u32 r1, 0; again: TEST {COUNT} {BUSY} setp.eq.u32 p1, r1, 1000001; @p1 trap;"
         "and.b32 r2, r1, 63; setp.ne.and.u32 p1, r2, 0, !p0; @p1 bra again;"
@@ -100,6 +112,7 @@ TOO_LONG = {
     "twenty seconds": timed("").replace("again:", f"again: {WORK['a store']}"),
     "a count in memory": in_memory(10**6, ""),
     "a count in volatile memory": in_memory(10**6, "", "ld.volatile.shared", "st.volatile.shared"),
+    "a slow count in memory": in_every_eighth_try(10**6, "st.shared.u32 [slot+4096], r3;"),
     "a count in local memory": in_local_memory(""),
     "a random number": at_random(""),
     "a count that is not compared as it is": before_a_trap(

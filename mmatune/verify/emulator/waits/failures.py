@@ -96,9 +96,8 @@ def _never_gives_up(test: FailingTest, now: State, failures: _Failures, trace: T
     is_early = failures.count == 1 and test.warpgroup.device.program.may_abort
     if not is_early and failures.count < failures.next_replay:
         return False
-    sightings = 1 if is_early else _REPLAY_AFTER - 1
     threads = [(test.warpgroup, now), *trace.partners(test.warpgroup, test.lanes, failures.since)]
-    loops = (Loop(test, who, at, Replay(trace, who, failures.since, sightings)) for who, at in threads)
+    loops = (Loop(test, who, at, Replay(trace, who, failures.since)) for who, at in threads)
     if is_early:  # a short timeout would be reached before the first full replay
         return any(map(traps_soon, loops))
     failures.next_replay += max(_REPLAY_AFTER, failures.count // 4)

@@ -82,14 +82,16 @@ class Loop:
 
         What differs from one try to the next becomes junk, as do the timers, and a guard of junk goes both ways.
         """
-        todo, seen = [self.first], dict[frozenset[tuple[int, int]], State]()
+        todo, seen = [self.first], dict[object, State]()
         for _ in range(8 * self._steps):
             if not todo:
                 return False
             state = todo.pop()
             operation = self._program.operations[pc := self._next(places := dict(state.places))]
             if operation.guard is not None or operation.targets:
-                known = seen.get(key := frozenset(places.items()))
+                known = seen.get(
+                    key := (frozenset(places.items()), self._replay and self._replay.after_rare_write)
+                )
                 seen[key] = state = known.widened(state, self.written) if known else state
                 if state is known:
                     continue

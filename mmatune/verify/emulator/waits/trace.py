@@ -4,7 +4,7 @@ A replay touches nothing. An instruction gets the result that it had for the sam
 stands for an unknown value, if that result kept changing, as a counter in memory does.
 """
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -19,6 +19,7 @@ from mmatune.verify.emulator.waits.state import State
 
 Row = tuple[int, ...]  # a lane, and what some registers hold in it
 
+_SIGHTINGS = 3
 _KEPT = 256  # runs of one instruction
 _MOST_OPERANDS = 16  # more are a tensor-core instruction's, whose results are not kept
 
@@ -67,10 +68,12 @@ class Trace:
 
 
 class Replay:
-    """One warpgroup's runs after number `since`. A result is known once it has been seen `sightings` times."""
+    """One warpgroup's runs after number `since`. A result is known once it has been seen a few times."""
 
-    def __init__(self, trace: Trace, warpgroup: Warpgroup, since: int, sightings: int) -> None:
-        self._trace, self._warpgroup, self._since, self._sightings = trace, warpgroup, since, sightings
+    def __init__(self, trace: Trace, warpgroup: Warpgroup, since: int) -> None:
+        self._trace, self._warpgroup, self._since = trace, warpgroup, since
+        self.after_rare_write = False  # a count in memory may then move, however still it has seemed
+        self._rare: dict[int, bool] = {}
         self._tables: dict[int, tuple[int, dict[Row, list[Row]]]] = {}
 
     def step(self, copy: Warpgroup, pc: int, lanes: Lanes) -> bool:
@@ -79,6 +82,8 @@ class Replay:
         ran, table = self._tables.get(pc) or self._tables.setdefault(pc, self._table(pc))
         if lanes.bits & ~ran:
             return False
+        if operation.opcode.startswith(("st.", "red.", "atom.")):
+            self.after_rare_write |= self._is_rare(pc, lanes)
         unknown = np.zeros(len(lanes.index), np.bool_)
         for slot in operation.reads:
             unknown |= (junk := copy.junk[slot]) is not None and junk[lanes.index] != 0
@@ -89,7 +94,8 @@ class Replay:
             repeating = {key[0] for key, results in table.items() if len(results) > 1}
             return all(results or key[0] not in repeating for key, results in zip(keys, seen, strict=True))
         unknown[:] = [
-            len(each) < self._sightings or sum(a != b for a, b in pairwise(each[-4:])) > 1 for each in seen
+            self.after_rare_write or len(each) < _SIGHTINGS or sum(a != b for a, b in pairwise(each[-4:])) > 1
+            for each in seen
         ]
         for column, slot in enumerate(operation.writes, 1):
             dtype = copy.values[slot].dtype
@@ -97,6 +103,20 @@ class Replay:
             junk = spread(lanes, all_junk(unknown, dtype))
             Destination(slot, dtype).write(copy, lanes, spread(lanes, values), junk)
         return True
+
+    def _is_rare(self, pc: int, lanes: Lanes) -> bool:
+        """Whether the first of these lanes has run it at most half as often as something else."""
+        if pc not in self._rare:
+            first = lanes.bits & -lanes.bits
+            own = ((place, runs) for (who, place), runs in self._trace.runs.items() if who is self._warpgroup)
+            counts = Counter(
+                place
+                for place, runs in own
+                for run in runs
+                if run.number > self._since and run.lanes.bits & first
+            )
+            self._rare[pc] = 2 * counts[pc] <= max(counts.values())
+        return self._rare[pc]
 
     def _table(self, pc: int) -> tuple[int, dict[Row, list[Row]]]:
         """The lanes that ran `pc`, and the results that each has had for its operands."""
