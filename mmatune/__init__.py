@@ -23,13 +23,7 @@ __all__ = [
     "tune",
 ]
 
-_HOMES = {
-    "Gemm": "serve",
-    "load": "serve",
-    "Result": "records",
-    "Tuned": "api",
-    "tune": "api",
-}
+_HOMES = {"Gemm": "serve", "load": "serve", "Result": "records", "Tuned": "api", "tune": "api"}
 
 if TYPE_CHECKING:
     from mmatune.api import Tuned, tune

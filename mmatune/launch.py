@@ -1,10 +1,12 @@
 """How to start a kernel: the contents of `launch.json`."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
+import numpy as np
 from msgspec import UNSET, Meta, UnsetType
+from numpy.typing import NDArray
 
 from mmatune.errors import InputError
 from mmatune.problem import Problem
@@ -14,6 +16,7 @@ Packed = Literal["packed_a", "packed_b"]
 Buffer = Literal[Tensor, Packed, "workspace", "addend", "bias", "scale_a", "scale_b"]
 Positive = Annotated[int, Meta(ge=1)]
 Dim3 = tuple[Positive, Positive, Positive]
+_SCALARS = {"u32": np.uint32, "s32": np.int32, "u64": np.uint64, "f32": np.float32, "f64": np.float64}
 
 
 class TensorMap(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -49,6 +52,19 @@ class Param(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise InputError(f"a parameter has exactly one of {', '.join(self.__struct_fields__)}")
         if self.u64 is not UNSET and self.u64 >= 2**64:
             raise InputError(f"{self.u64} does not fit a u64")
+
+    @property
+    def kind(self) -> str:
+        """The name of the field that is set."""
+        return next(name for name in self.__struct_fields__ if getattr(self, name) is not UNSET)
+
+    @property
+    def scalar(self) -> NDArray[Any]:
+        """A number as the kernel takes it. For a pointer, the address 0."""
+        if self.kind not in _SCALARS:
+            return np.zeros(1, np.uint64)
+        with np.errstate(over="ignore"):
+            return np.array([getattr(self, self.kind)], _SCALARS[self.kind])
 
     @property
     def buffer(self) -> Buffer | None:

@@ -27,7 +27,7 @@ def instructions(
     Example: mmatune instructions --arch sm_90a --json
     """
     from mmatune.isa import instructions as table
-    from mmatune.isa.targets import parse_arch
+    from mmatune.isa.gpus import parse_arch
     from mmatune.report.console import console
     from mmatune.report.facts import print_instructions, print_support
     from mmatune.verify.support import support_table

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec import UNSET
-
 from mmatune.codegen.repack.entry import repack_entry
 from mmatune.codegen.skeleton import SHARED, Skeleton
 from mmatune.isa.families import declared_in
@@ -46,5 +44,4 @@ def generate(plan: Plan) -> str:
 def _declaration(name: str, param: Param) -> str:
     if param.tensor_map:
         return f".align 64 .b8 param_{name}[128]"
-    kind = next(field for field in param.__struct_fields__ if getattr(param, field) is not UNSET)
-    return f".{'u64' if kind == 'pointer' else kind} param_{name}"
+    return f".{'u64' if param.kind == 'pointer' else param.kind} param_{name}"

@@ -1,20 +1,13 @@
 """Who a thread is. Those that compute come first, team by team, and any producer is last."""
 
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from mmatune.codegen.ptx.builder import ALL_LANES, Builder, Reg
 from mmatune.isa.instructions import WARP
 from mmatune.plan import Plan
 
-
-class Placed(Protocol):
-    """A tile, by its first row and column."""
-
-    @property
-    def row(self) -> Reg: ...
-
-    @property
-    def column(self) -> Reg: ...
+if TYPE_CHECKING:
+    from mmatune.codegen.scheduler import Tile
 
 
 class Cta:
@@ -69,7 +62,7 @@ class Consumer:
         self.sync_warp()
         return self._ptx.compute("pred", "vote.sync.any.pred", condition, ALL_LANES)
 
-    def corner(self, tile: Placed) -> tuple[Reg, Reg]:
+    def corner(self, tile: "Tile") -> tuple[Reg, Reg]:
         """The first row and column of the output that its warp holds."""
         rows, columns = self._plan.part
         top = tile.row + self.part[0] * rows + self.warp * self._plan.band_rows[1]
@@ -79,6 +72,6 @@ class Consumer:
         """Its row, and its pair of columns, in each 8x8 block of sums."""
         return self.lane // 4, self.lane % 4
 
-    def first_element(self, tile: Placed) -> tuple[Reg, Reg]:
+    def first_element(self, tile: "Tile") -> tuple[Reg, Reg]:
         (top, left), (row, pair) = self.corner(tile), self.quad()
         return top + row, left + pair * 2

@@ -1,3 +1,1 @@
 """Facts about the hardware: types, instructions, shared-memory layouts and cards."""
-
-__all__: list[str] = []

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from mmatune.errors import InputError
+from mmatune.isa.instructions import ARCHS, arch_version
 from mmatune.isa.types import FOUR_BIT, FP8
 
 REGISTERS_PER_SM = 65536
@@ -194,3 +195,16 @@ def recognise(driver_name: str, arch: str, sm_count: int, top_clock_mhz: float) 
         peaks=Peaks(half, fp8, int8, int4, f64, like.peaks.f16_sums),
         estimated_from=like.name,
     )
+
+
+def parse_arch(text: str) -> str:
+    """From the user's name for it, or for a card."""
+    name = text.strip().lower()
+    if gpu := find_gpu(name):
+        return gpu.arch
+    if not re.fullmatch(r"sm_[0-9]{2,3}[af]?", name) or arch_version(name) < arch_version(ARCHS[0]):
+        raise InputError(
+            f"unknown architecture {text!r}; use {', '.join(ARCHS)}, another from {ARCHS[0]} on, "
+            f"or a card: {', '.join(GPUS)}"
+        )
+    return "sm_90a" if name == "sm_90" else name

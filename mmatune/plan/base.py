@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from math import gcd
-from typing import ClassVar, cast
+from typing import ClassVar, Literal, cast
 
 from mmatune.config import Config
-from mmatune.isa.families import FAMILIES, Family, declared_in
+from mmatune.isa.families import FAMILIES, Family, Shape, declared_in
 from mmatune.isa.gpus import SMEM_RESERVED, Gpu
 from mmatune.isa.instructions import WARP, is_emulated
 from mmatune.isa.types import TYPES
@@ -311,3 +311,10 @@ class Plan(Grid):
             programmatic=self.programmatic,
             repack=repack_launch(self.problem, self.repacked, self.gpu) if self.repacked else None,
         )
+
+
+def bare_plan(
+    problem: Problem, gpu: Gpu, family: str, instr: Shape, copy_bytes: Literal[16, 8, 4] = 16
+) -> Plan:
+    """For what follows from the instruction and the loads alone."""
+    return Plan(problem, Config(family, instr, instr, (1, 1), 0, None, 2, copy_bytes=copy_bytes), gpu)

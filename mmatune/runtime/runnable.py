@@ -7,14 +7,11 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
-from msgspec import UNSET
 from numpy.typing import NDArray
 
 from mmatune.launch import Kernel, Param
 from mmatune.runtime import driver
 from mmatune.runtime.buffers import Scratch, Slot
-
-_SCALARS = {"u32": np.uint32, "s32": np.int32, "u64": np.uint64, "f32": np.float32, "f64": np.float64}
 
 
 class Runnable(Protocol):
@@ -82,11 +79,8 @@ class LoadedKernel:
             function.launch(arguments)
 
     def _value(self, param: Param, slot: Slot) -> NDArray[Any]:
-        for field, dtype in _SCALARS.items():
-            if (value := getattr(param, field)) is not UNSET:
-                return np.array([value], dtype)
         if not (name := param.buffer):
-            return np.zeros(1, np.uint64)
+            return param.scalar
         address = self._scratch[name].address if name in self._scratch else slot[name]
         if tensor_map := param.tensor_map:
             return driver.encode_tensor_map(tensor_map, tensor_map.dtype(self._launch.problem), address)

@@ -1,3 +1,1 @@
 """The space of configs, the cost model, and the study that explores one with the other."""
-
-__all__: list[str] = []

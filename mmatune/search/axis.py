@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from mmatune.config import DEFAULTS, KNOBS, Config
+from mmatune.config import DEFAULTS, KNOBS
 from mmatune.isa.families import Shape
-from mmatune.isa.gpus import Gpu
 from mmatune.isa.types import TYPES
-from mmatune.plan import Plan
 from mmatune.problem import Problem
 
 
@@ -53,11 +51,6 @@ class Kind(NamedTuple):
     @property
     def depth(self) -> int:
         return self.shapes[0][2]
-
-
-def bare_plan(problem: Problem, gpu: Gpu, family: str, instr: Shape, copy_bytes: Any = 16) -> Plan:
-    """For what follows from the instruction and the loads alone."""
-    return Plan(problem, Config(family, instr, instr, (1, 1), 0, None, 2, copy_bytes=copy_bytes), gpu)
 
 
 def elements(problem: Problem, nbytes: int) -> int:

@@ -23,12 +23,6 @@ _CLEARLY_BETTER = 0.995
 _OPENING = 6
 _ALIKE = 3
 _WORTH_A_TRIAL = 1.3  # times the best prediction: the model knows little of what sets techniques apart
-
-
-def _is_of(family: str, config: Config) -> bool:
-    return config.family == family
-
-
 _TECHNIQUES: tuple[Callable[[Config], bool], ...] = (
     lambda c: c.split_k > 1 and c.reduce == "workspace",
     lambda c: c.split_k > 1 and c.reduce == "cluster",
@@ -37,7 +31,7 @@ _TECHNIQUES: tuple[Callable[[Config], bool], ...] = (
     lambda c: c.ctas_per_sm > 1,
     lambda c: c.swap,
     lambda c: c.cluster != (1, 1),
-    *(partial(_is_of, family) for family in FAMILIES),
+    *(partial(lambda family, c: c.family == family, family) for family in FAMILIES),
     lambda c: c.copy_bytes < 16,
     lambda c: all(getattr(c, knob) == default for knob, default in DEFAULTS.items()),
 )

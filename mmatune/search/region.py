@@ -12,11 +12,11 @@ from mmatune.config import DEFAULTS, KNOBS, Config, Pins
 from mmatune.isa.families import FAMILIES
 from mmatune.isa.gpus import Gpu
 from mmatune.plan import Plan
-from mmatune.plan.base import plan_types
+from mmatune.plan.base import bare_plan, plan_types
 from mmatune.problem import Problem
 from mmatune.records import Rejection
 from mmatune.search.axes import all_axes
-from mmatune.search.axis import Kind, bare_plan
+from mmatune.search.axis import Kind
 from mmatune.search.families import SEARCHES
 from mmatune.search.families.base import Values
 from mmatune.search.limits import NO_LIMITS, CompilerLimits

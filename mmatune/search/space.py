@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-from mmatune.config import DEFAULTS, Config, Pins
+from mmatune.config import Config, Pins
 from mmatune.isa.families import FAMILIES
 from mmatune.isa.gpus import Gpu
 from mmatune.isa.instructions import ARCHS, instructions
@@ -101,12 +101,6 @@ class Space:
         """Where a config lies. One from outside the space gives values that are not on the axes."""
         at = coordinates(self.plan(config), self._limits)
         return {axis.name: at[axis.name] for axis in self.axes}
-
-    def legal(self, point: Point) -> Config | None:
-        """The config at a whole point, if it is on the axes of a region and breaks no rule."""
-        region = self.region_of(point)
-        foreign = (axis.name for axis in self.axes if axis.name in DEFAULTS and not region.values(axis.name))
-        return None if any(point[knob] != DEFAULTS[knob] for knob in foreign) else region.legal(point)
 
     def walk(self, vary: Collection[str] = (), near: Point | None = None) -> Iterator[Config]:
         """Legal configs: every value of the axes in `vary`, and of the others the first that serves.

@@ -3,24 +3,18 @@
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any
-
-import numpy as np
-from msgspec import UNSET
-from numpy.typing import NDArray
 
 from mmatune.launch import Param, TensorMap
 from mmatune.problem import Problem
 from mmatune.runtime import driver
 
-_SCALARS = {"u32": np.uint32, "s32": np.int32, "u64": np.uint64, "f32": np.float32, "f64": np.float64}
 _ADDRESS = struct.Struct("Q")
 _KEPT_MAPS = 1024  # of each parameter: enough for one kernel to serve every layer of a model
 
 
 class Block(driver.Arguments):
     def __init__(self, params: Sequence[Param], problem: Problem) -> None:
-        values = list(map(_blank, params))
+        values = [driver.aligned_bytes(driver.TENSOR_MAP_BYTES) if p.tensor_map else p.scalar for p in params]
         super().__init__(values)
         self.sizes = [value.nbytes for value in values]
         self._slots: list[tuple[str, memoryview, Callable[[int], bytes]]] = []
@@ -41,12 +35,3 @@ class Block(driver.Arguments):
 
 def _encoded(tensor_map: TensorMap, dtype: str, address: int) -> bytes:
     return driver.encode_tensor_map(tensor_map, dtype, address).tobytes()
-
-
-def _blank(param: Param) -> NDArray[Any]:
-    if param.tensor_map:
-        return driver.aligned_bytes(driver.TENSOR_MAP_BYTES)
-    for field, dtype in _SCALARS.items():
-        if (value := getattr(param, field)) is not UNSET:
-            return np.array([value], dtype)
-    return np.zeros(1, np.uint64)

@@ -11,8 +11,8 @@ from math import prod
 import msgspec
 
 from mmatune.errors import InputError
+from mmatune.isa.gpus import parse_arch
 from mmatune.isa.instructions import ARCHS, WARP, is_emulated, shapes
-from mmatune.isa.targets import parse_arch
 from mmatune.isa.types import TYPES
 from mmatune.problem import Problem, parse_problem
 from mmatune.records import Rejection

@@ -5,11 +5,11 @@ from typing import Literal
 
 import msgspec
 
-from mmatune.config import Config
 from mmatune.isa.families import FAMILIES, Mma
 from mmatune.isa.gpus import gpu_like
 from mmatune.isa.instructions import ARCHS, instructions
 from mmatune.plan import Plan
+from mmatune.plan.base import bare_plan
 from mmatune.problem import parse_problem
 from mmatune.verify.rules import INPUT_TYPES, check, named
 
@@ -60,11 +60,4 @@ def _repacked(mma: Mma, arch: str) -> Iterator[str]:
 def _plan(mma: Mma, arch: str, layout: str = "row") -> Plan:
     """A kernel whose tile is one instruction."""
     problem = parse_problem(_ALIGNED, mma.a, b_dtype=mma.b, acc=mma.acc, a_layout=layout, b_layout=layout)
-    knobs = {
-        "family": mma.family,
-        "instr": mma.shape,
-        "tile": mma.shape,
-        "warps": (FAMILIES[mma.family].member_warps, 1),
-    }
-    config = msgspec.convert(knobs | {"swizzle": 0, "promote_k": None, "stages": 2}, Config)
-    return Plan(problem, config, gpu_like(arch))
+    return bare_plan(problem, gpu_like(arch), mma.family, mma.shape)

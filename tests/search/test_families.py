@@ -41,7 +41,7 @@ def test_every_instruction_is_in_the_space_and_samples_are_legal(gpu):
         assert {(c.family, c.instr) for c in space.walk(["family", "instr", "instr_n"])} == wanted
         for config in (space.sample(rng) for _ in range(3)):
             assert check(space.plan(config)) == []
-            assert space.legal(space.point(config)) == config
+            assert space.home(config).legal(space.point(config)) == config
 
 
 @pytest.mark.parametrize(

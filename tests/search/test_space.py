@@ -43,7 +43,7 @@ def test_the_44_proven_configurations_are_in_the_space():
     for (schedule, groups, (m, n)), cluster, swap in product(kinds, [(1, 2), (2, 1)], [False, True]):
         point = {"warps": (4 * groups, 1), "instr_n": n, "repeats_m": m // 64 // groups}
         point |= {"schedule": schedule, "cluster": cluster, "swap": swap}
-        config = space.legal({axis.name: axis.usual for axis in space.axes} | point)
+        config = space.regions[0].legal({axis.name: axis.usual for axis in space.axes} | point)
         assert (config.tile, config.stages >= 3) == ((m, n, 64), True)
         configs.add(config)
     assert len(configs) == 44

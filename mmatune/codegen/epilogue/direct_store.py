@@ -24,9 +24,10 @@ class OutputWriter(Protocol):
 
     def drain(self) -> None:
         """Emitted before the member leaves."""
+        return
 
 
-class Scatter:
+class Scatter(OutputWriter):
     """For a transposed output. Eight lanes hold neighbours, so elements go straight from the registers."""
 
     def __init__(self, ptx: Builder, plan: Plan, thread: Consumer) -> None:
@@ -44,11 +45,8 @@ class Scatter:
                     address, inside = output.at(cell)
                     store(ptx, "global", address, [value], inside)
 
-    def drain(self) -> None:
-        pass
 
-
-class Strips:
+class Strips(OutputWriter):
     """Each warp turns its rows round in a `buffer` of its own, eight at a time, and stores 16 bytes a lane."""
 
     def __init__(self, ptx: Builder, plan: Plan, thread: Consumer, buffer: Reg) -> None:
@@ -71,9 +69,6 @@ class Strips:
     ) -> dict[Cell, Reg]:
         places = cells(self._plan, band, columns)
         return dict(zip(places, fused(places, sums.values(band, columns)), strict=True))
-
-    def drain(self) -> None:
-        pass
 
 
 class _Rows:

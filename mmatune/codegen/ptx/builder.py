@@ -56,10 +56,10 @@ class Reg:
             return self & other - 1
         return self._binary("rem.u32", other)
 
-    def __lshift__(self, bits: int) -> "Reg":
+    def __lshift__(self, bits: Value) -> "Reg":
         return self._binary("shl.b32", bits, identity=0)
 
-    def __rshift__(self, bits: int) -> "Reg":
+    def __rshift__(self, bits: Value) -> "Reg":
         return self._binary("shr.u32", bits, identity=0)
 
     def __and__(self, other: Value) -> "Reg":

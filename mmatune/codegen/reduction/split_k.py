@@ -151,10 +151,7 @@ class ThroughCluster(Reduction):
                 clear(registers)
                 with ptx.loop("split", self._cta.tile, plan.cluster_size, plan.multicast) as rank:
                     theirs = Address(in_peer(ptx, self._sums, rank))
-                    self._add(
-                        "shared::cluster",
-                        self._vectors(theirs, band, registers, slab.registers.start),
-                    )
+                    self._add("shared::cluster", self._vectors(theirs, band, registers, slab.registers.start))
         yield sums
         # A release across the cluster is a device-wide fence, so this one goes after the stores are issued.
         self._tell_every_split(self._free)

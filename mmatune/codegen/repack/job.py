@@ -26,7 +26,7 @@ class JobFrame:
     def divmod(self, value: Reg, divisor: str) -> tuple[Reg, Reg]:
         """Of a value below 2^31 by a parameter, whose reciprocal is a parameter too."""
         high = self.ptx.compute("b32", "mul.hi.u32", value << 1, self.u32(f"{divisor}_magic"))
-        quotient = shift_right(high, self.u32(f"{divisor}_shift"))
+        quotient = high >> self.u32(f"{divisor}_shift")
         return quotient, value - quotient * self.u32(divisor)
 
 
@@ -37,14 +37,6 @@ def either(condition: Reg, if_true: Callable[[], None], if_false: Callable[[], N
         ptx.emit("bra", end)
     if_false()
     ptx.place(end)
-
-
-def shift_left(value: Reg, bits: Reg) -> Reg:
-    return value.ptx.compute("b32", "shl.b32", value, bits)
-
-
-def shift_right(value: Reg, bits: Reg) -> Reg:
-    return value.ptx.compute("b32", "shr.u32", value, bits)
 
 
 def stepped(address: Reg, count: Reg, stride: Value) -> Reg:

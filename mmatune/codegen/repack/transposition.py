@@ -8,16 +8,7 @@ own banks.
 """
 
 from mmatune.codegen.ptx.builder import Address, Reg
-from mmatune.codegen.repack.job import (
-    JobFrame,
-    aligned_below,
-    either,
-    funnel,
-    plus,
-    shift_left,
-    shift_right,
-    stepped,
-)
+from mmatune.codegen.repack.job import JobFrame, aligned_below, either, funnel, plus, stepped
 from mmatune.plan.repack import THREADS, Transposition
 from mmatune.plan.sources import CHUNK
 
@@ -57,8 +48,8 @@ class _Tile:
         self._shared = frame.ptx.special(SHARED)
         rest, across = frame.divmod(piece, "tiles_across")
         product, down = frame.divmod(rest, "tiles_down")
-        self._top = shift_left(down, frame.u32("log_down"))  # in cells
-        self._left = shift_left(across, frame.u32("log_across"))
+        self._top = down << frame.u32("log_down")  # in cells
+        self._left = across << frame.u32("log_across")
         self._given, self._packed = (self._matrix(name, product) for name in ("given", "packed"))
 
     def _matrix(self, buffer: str, product: Reg) -> Reg:
@@ -95,9 +86,7 @@ class _Tile:
     def load_overhang(self) -> None:
         """An unaligned row of the tile ends in one more chunk."""
         frame, ptx, log_down = self._frame, self._ptx, self._frame.u32("log_down")
-        rows = (frame.u32("given_stride") % CHUNK > 0).select(
-            shift_left(ptx.variable(self._job.side), log_down), 0
-        )
+        rows = (frame.u32("given_stride") % CHUNK > 0).select(self._job.side << log_down, 0)
         with (
             ptx.when(frame.thread < rows, "no_overhang"),
             ptx.loop("overhang", frame.thread, rows, THREADS) as index,
@@ -120,7 +109,7 @@ class _Tile:
         log_lanes, per_word = frame.u32("log_lanes_down"), job.side // _WORDS
         rest, lane = _split(unit, log_lanes)
         band, word = _split(rest, frame.u32("log_across") + 2)
-        down = shift_left(band, log_lanes) + lane
+        down = (band << log_lanes) + lane
         chunk, column = self._top + down, self._left * job.side + word * per_word
         wanted = (chunk * job.side < frame.u32("rows")) & (column < frame.u32("columns"))
         if job.cells * _WORDS < THREADS:
@@ -162,8 +151,8 @@ class _Tile:
 
 def _split(value: Reg, bits: Reg) -> tuple[Reg, Reg]:
     """What lies above the low `bits`, and those."""
-    high = shift_right(value, bits)
-    return high, value - shift_left(high, bits)
+    high = value >> bits
+    return high, value - (high << bits)
 
 
 def _transposed(rows: list[Reg]) -> list[Reg]:

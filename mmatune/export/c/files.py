@@ -10,9 +10,8 @@ from msgspec import UNSET
 from mmatune.errors import InputError
 from mmatune.export.files import Export
 from mmatune.export.templates import render
-from mmatune.isa.gpus import MAX_CLUSTER
+from mmatune.isa.gpus import MAX_CLUSTER, parse_arch
 from mmatune.isa.instructions import arch_version
-from mmatune.isa.targets import parse_arch
 from mmatune.launch import Kernel, Launch, Param, Repack
 from mmatune.problem import TensorSpec
 from mmatune.records import Result

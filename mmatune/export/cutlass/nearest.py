@@ -10,8 +10,8 @@ from mmatune.export.accuracy import INTERVALS, ErrorBudget
 from mmatune.export.cutlass import sm80, sm90
 from mmatune.export.cutlass.draft import Draft
 from mmatune.export.cutlass.spelling import functors
+from mmatune.isa.gpus import parse_arch
 from mmatune.isa.instructions import shapes
-from mmatune.isa.targets import parse_arch
 from mmatune.isa.types import FP8
 from mmatune.problem import Problem
 from mmatune.verify.accuracy import Summation

@@ -2,7 +2,8 @@
 
 from mmatune.config import KNOBS, Pins
 from mmatune.plan import Plan
-from mmatune.search.axis import Axis, bare_plan, elements
+from mmatune.plan.base import bare_plan
+from mmatune.search.axis import Axis, elements
 from mmatune.search.families.base import Effort, FamilySearch, Values
 from mmatune.verify.rules.problems import device_memory
 

@@ -1,17 +1,14 @@
 """The bytes of a kernel's parameters, from their description."""
 
-import struct
 from collections.abc import Mapping, Sequence
 
 from mmatune.errors import InputError
-from mmatune.isa.types import F32
 from mmatune.launch import Param
 from mmatune.problem import Problem
 from mmatune.verify.emulator.ptx.syntax import Function, Variable, bad_ptx
 from mmatune.verify.emulator.tensor_map import encode_tensor_map
 
 _MAP_TYPES = {"e4m3": "u8", "e5m2": "u8", "s8": "u8", "tf32": "f32"}
-_SCALAR_FORMATS = {"u32": "<I", "u64": "<Q", "s32": "<i", "f64": "<d"}
 
 
 def encode_params(
@@ -33,18 +30,9 @@ def _encode(param: Param, declared: Variable, problem: Problem, addresses: Mappi
         except InputError as error:
             raise bad_ptx(declared.line, f"{declared.name}: {error}") from None
     else:
-        raw = _scalar(param, addresses)
+        raw = addresses[param.pointer].to_bytes(8, "little") if param.pointer else param.scalar.tobytes()
     # C++ passes a struct as an array of bytes: an empty one takes a byte, and one with a map is padded.
     is_struct = declared.length is not None and (param.tensor_map or declared.size < 16)
     if is_struct and not any(raw[declared.size :]):
         return raw[: declared.size].ljust(declared.size, b"\0")
     return raw
-
-
-def _scalar(param: Param, addresses: Mapping[str, int]) -> bytes:
-    if isinstance(param.f32, int | float):
-        return F32.encode(param.f32).tobytes()
-    for name, form in _SCALAR_FORMATS.items():
-        if isinstance(value := getattr(param, name), int | float):
-            return struct.pack(form, value)
-    return struct.pack("<Q", addresses[param.pointer] if param.pointer else 0)
