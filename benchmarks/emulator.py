@@ -9,7 +9,7 @@ from mmatune.codegen import generate
 from mmatune.launch import Launch, parse_launch
 from mmatune.verify.emulator import emulate
 from mmatune.verify.emulator_check import small_launch
-from tests.kernels import plan_for
+from tests.kernels import plan_for, resized
 from tests.shared_data import SHARED
 
 LIMIT = 10.0  # seconds
@@ -49,9 +49,9 @@ def main() -> int:
         times.append(timed(label, generate(plan), small_launch(plan), strict=True))
 
     plan, growth = plan_for(BF16), []
-    base = timed("base", generate(plan), plan.resized(256, 256, 512).launch())
+    base = timed("base", generate(plan), resized(plan, 256, 256, 512).launch())
     for label, shape in (("ten times the CTAs", (2560, 256, 512)), ("ten times K", (256, 256, 5120))):
-        growth.append(timed(label, generate(plan), plan.resized(*shape).launch()) / base)
+        growth.append(timed(label, generate(plan), resized(plan, *shape).launch()) / base)
     print(f"slowest check: {max(times):.2f} s of CPU")
     print(f"ten times the work takes {growth[0]:.1f} and {growth[1]:.1f} times as long")
     return max(times) >= LIMIT or max(growth) > 15

@@ -25,13 +25,13 @@ from mmatune.problem import parse_problem
 from mmatune.runtime.card import Card
 from mmatune.runtime.values import Timing
 from mmatune.store import Store
-from mmatune.verify.compare import Reference, random_inputs
+from mmatune.verify.compare import Reference
 from mmatune.verify.emulator import emulate
 from mmatune.verify.summation import Summation
 from tests.cli import TINY, result_of, spawn
 from tests.field_cases import test_database as database
 from tests.field_cases.kernels import BF16, E4M3, TINY_M, exact_on_small_integers, passes, promotion_error
-from tests.kernels import kernel_for, plan_for
+from tests.kernels import kernel_for, plan_for, random_inputs
 from tests.runtime.broken import HANG, IDLE, with_body
 from tests.store.test_database import execute
 from tests.stub_driver import Stub, build

@@ -182,10 +182,6 @@ class Knob(msgspec.Struct, frozen=True):
     def families(self) -> tuple[str, ...]:
         return tuple(name for name, family in FAMILIES.items() if self.only in (None, name, family.pipeline))
 
-    @property
-    def default_text(self) -> str:
-        return self.format(DEFAULTS[self.name]) if self.name in DEFAULTS else ""
-
     def check(self, value: object) -> Any:
         """The value in this knob's type, from the command line's spelling or from Python's."""
         try:

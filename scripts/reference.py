@@ -17,7 +17,7 @@ import typer
 
 from mmatune.cli import app
 from mmatune.cli.problems import ProblemOptions
-from mmatune.config import KNOBS
+from mmatune.config import DEFAULTS, KNOBS, Knob
 from mmatune.export.schema import SCHEMAS, json_schema
 from mmatune.isa.families import FAMILIES
 from mmatune.verify.rules import RULES
@@ -77,7 +77,7 @@ def _listed(items: Sequence[str]) -> str:
 
 def knobs() -> str:
     rows = (
-        (f"`{knob.name}={knob.example}`", knob.description, knob.default_text, _families(knob.families))
+        (f"`{knob.name}={knob.example}`", knob.description, _default(knob), _families(knob.families))
         for knob in KNOBS.values()
     )
     return _table(("Knob, with an example", "Meaning", "Default", "Families"), rows)
@@ -86,6 +86,10 @@ def knobs() -> str:
 def rules() -> str:
     rows = ((f"`{rule.name}`", rule.description, _families(rule.families)) for rule in RULES)
     return _table(("Rule", "Requires", "Families"), rows)
+
+
+def _default(knob: Knob) -> str:
+    return knob.format(DEFAULTS[knob.name]) if knob.name in DEFAULTS else ""
 
 
 def _families(names: Sequence[str]) -> str:

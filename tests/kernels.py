@@ -1,5 +1,8 @@
 """Real kernels for tests."""
 
+import dataclasses
+
+import numpy as np
 from msgspec.structs import replace
 
 from mmatune.codegen import generate
@@ -9,6 +12,7 @@ from mmatune.launch import Kernel, Param
 from mmatune.plan import Plan
 from mmatune.problem import parse_problem
 from mmatune.toolchain.ptxas import assemble
+from mmatune.verify.operands import random_operands
 
 SMALL = "instr=64x32x16 tile=64x32x64 warps=4x1 stages=2"
 
@@ -33,3 +37,20 @@ def losing_the_end_of_k(launch, count):
     return replace(
         launch, params=(Param(tensor_map=replace(first.tensor_map, dims=(k - count, *dims))), *rest)
     )
+
+
+def random_inputs(problem, seed, distribution="normal"):
+    """A (MxK) and B (KxN) of a single product."""
+    operands = random_operands(problem, seed, distribution)
+    return operands["a"][0], operands["b"][0]
+
+
+def run_product(card, kernel, a, b):
+    """The output of one launch on A and B, or its failure."""
+    output = card.run(kernel, {"a": a[None], "b": b[None]})
+    return output[0] if isinstance(output, np.ndarray) else output
+
+
+def resized(plan, m, n, k):
+    """The same config on another problem. Sizes are parameters, so only alignment can change the PTX."""
+    return dataclasses.replace(plan, problem=plan.problem.resized(m, n, k))

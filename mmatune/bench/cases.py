@@ -56,7 +56,7 @@ def _random_problem(rng: random.Random) -> Problem:
 def _draw(problem: Problem, gpu: Gpu, knob: str, turn: int, rng: random.Random) -> Plan | None:
     whole = Space(problem, gpu, _WGMMA)
     axis = next(axis for axis in whole.axes if axis.knob == knob)
-    wanted = whole.config({axis.name: axis.values[turn % len(axis.values)]})
+    wanted = whole.regions[0].config({axis.name: axis.values[turn % len(axis.values)]})
     # Half of the techniques are left out of each draw, or those drawn first would crowd out the rest.
     plain = {axis.name: [axis.usual] for axis in whole.axes if axis.knob in DEFAULTS and rng.random() < 0.5}
     config = Space(problem, gpu, _WGMMA | {knob: getattr(wanted, knob)}, _QUICK | plain).sample(rng)

@@ -5,7 +5,7 @@ operands. A member is the threads that issue one instruction together: a warp, o
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 from math import gcd
 from typing import ClassVar, Literal, cast
@@ -61,10 +61,6 @@ class Plan(Grid):
 
     def __getnewargs__(self) -> tuple[Problem, Config, Gpu]:
         return self.problem, self.config, self.gpu
-
-    def resized(self, m: int, n: int, k: int) -> "Plan":
-        """The same config on another problem. Sizes are parameters, so only alignment can change the PTX."""
-        return replace(self, problem=self.problem.resized(m, n, k))
 
     @property
     def family(self) -> Family:

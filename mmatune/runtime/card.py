@@ -120,24 +120,17 @@ class Card:
         theirs = {name: results[name] for name in baselines}
         return Final(timings, theirs, notes | notes_of(conditions), any(each.spoils for each in conditions))
 
-    def run(self, kernel: Kernel, a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any] | Failure:
-        """Launch once on A (MxK) and B (KxN), given in their storage types, and return C (MxN)."""
-        problem = kernel.launch.problem
-        if problem.batch > 1 or problem.inputs != ("a", "b"):
-            raise InputError(f"{problem} takes more than one A and one B; give its operands to `run_on`")
-        for name, array, shape in ("a", a, (problem.m, problem.k)), ("b", b, (problem.k, problem.n)):
-            _require_array(problem, name, array, shape)
-        output = self.run_on(kernel, {"a": a[None], "b": b[None]})
-        return output if isinstance(output, Failure) else output[0]
-
-    def run_on(self, kernel: Kernel, operands: Mapping[str, NDArray[Any]]) -> NDArray[Any] | Failure:
+    def run(self, kernel: Kernel, operands: Mapping[str, NDArray[Any]]) -> NDArray[Any] | Failure:
         """Launch once on operands shaped as those of `random_operands`, and return C (batch x M x N)."""
         problem = kernel.launch.problem
         self._require_features(kernel)
         if set(operands) != set(problem.inputs):
             raise InputError(f"{problem} takes {', '.join(problem.inputs)}, not {', '.join(operands)}")
         for name, array in operands.items():
-            _require_array(problem, name, array, problem.tensor(name).logical_shape)
+            storage, shape = problem.tensor(name).dtype.storage, problem.tensor(name).logical_shape
+            if array.shape != shape or array.dtype != storage:
+                given = f"{name.upper()} is {array.dtype} {array.shape}"
+                raise InputError(f"{given}; {problem} takes {storage} {shape}")
         answer: NDArray[Any] | Failure | Lost = self._ask("run", kernel, dict(operands))
         return answer.failure if isinstance(answer, Lost) else answer
 
@@ -158,7 +151,7 @@ class Card:
         return outcome
 
     def _compared(self, kernel: Kernel, operands: Operands) -> Comparison | Failure:
-        if isinstance(output := self.run_on(kernel, operands), Failure):
+        if isinstance(output := self.run(kernel, operands), Failure):
             return output
         return compare_batch(kernel.launch.problem, operands, output, drawn=True)
 
@@ -196,12 +189,6 @@ class Card:
             if isinstance(answer, Lost):
                 self.close()
             return answer
-
-
-def _require_array(problem: Problem, name: str, array: NDArray[Any], shape: tuple[int, ...]) -> None:
-    storage = problem.tensor(name).dtype.storage
-    if array.shape != shape or array.dtype != storage:
-        raise InputError(f"{name.upper()} is {array.dtype} {array.shape}; {problem} takes {storage} {shape}")
 
 
 class _Worker(Child):

@@ -10,7 +10,6 @@ from mmatune.isa.gpus import Gpu
 from mmatune.problem import Problem
 from mmatune.search.axes import GEOMETRY
 from mmatune.search.limits import NO_LIMITS, CompilerLimits
-from mmatune.search.region import Region
 from mmatune.search.space import Space
 from mmatune.verify.rules import able_families
 
@@ -24,17 +23,13 @@ def with_implied(problem: Problem, gpu: Gpu, pins: Pins) -> Pins:
     for region in Space(problem, gpu, pins).candidates:
         if not region.obstacles:
             break
-        for knob, value in _cures(region):
+        cures = region.search.cures(region.pins)
+        for knob, value in (cure for each in region.obstacles for cure in cures.get(each.rule, ())):
             if knob not in pins and _is_legal(
                 problem, gpu, {**pins, knob: value, "family": region.kind.family}
             ):
                 return {**pins, knob: value}
     return pins
-
-
-def _cures(region: Region) -> list[tuple[str, object]]:
-    cures = region.search.cures(region.pins)
-    return [cure for rejection in region.obstacles for cure in cures.get(rejection.rule, ())]
 
 
 def _is_legal(problem: Problem, gpu: Gpu, pins: Pins, limits: CompilerLimits = NO_LIMITS) -> bool:

@@ -92,11 +92,6 @@ class Space:
         plan = self.plan(config)
         return check(plan, RULES) or check(plan, self._limits.rules)
 
-    def config(self, point: Point) -> Config:
-        """The config at a point, legal or not. Axes left out take their usual values, and stages the fewest."""
-        region = self.region_of(point)
-        return region.config({axis.name: point[axis.name] for axis in region.axes if axis.name in point})
-
     def point(self, config: Config) -> dict[str, Any]:
         """Where a config lies. One from outside the space gives values that are not on the axes."""
         at = coordinates(self.plan(config), self._limits)

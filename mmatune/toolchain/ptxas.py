@@ -22,14 +22,13 @@ class Assembly:
 
     cubin: bytes
     log: str
-    cached: bool = False
 
 
 def assemble(ptx: str, arch: str) -> Assembly:
     """Run ptxas, unless this version of it has seen this text before. Safe to call from many threads."""
     key = cache.key_for(tool_version("ptxas"), arch, ptx)
     if found := cache.fetch(key):
-        return Assembly(*found, cached=True)
+        return Assembly(*found)
     assembly = run_ptxas(ptx, arch)
     if assembly.cubin:
         cache.keep(key, ptx, assembly.cubin, assembly.log)

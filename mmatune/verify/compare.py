@@ -56,17 +56,6 @@ def draw(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType, distrib
     return values
 
 
-def random_inputs(problem: Problem, seed: int, distribution: str = "normal") -> tuple[Array, Array]:
-    """A (MxK) and B (KxN) in their storage types, each a view of memory in the problem's layout."""
-    rng = np.random.default_rng(seed)
-    drawn = [
-        (spec, draw(rng, spec.stored_shape, spec.dtype, distribution))
-        for spec in with_role(problem, "factor")
-    ]
-    a, b = (values.T if spec.transposed else values for spec, values in drawn)
-    return a, b
-
-
 class Computed(Protocol):
     """An operand too large to hold."""
 

@@ -23,7 +23,6 @@ _HEADROOM = 64  # typical products that the output must hold: the largest scales
 
 
 def random_operands(problem: Problem, seed: int, distribution: str = "normal") -> Operands:
-    """With a batch of one, A and B are those of `random_inputs`."""
     rng, operands = np.random.default_rng(seed), {}
     for spec in map(problem.tensor, problem.inputs):
         shape = spec.copies, *spec.stored_shape

@@ -12,11 +12,10 @@ from mmatune.codegen import generate
 from mmatune.isa.gpus import GPUS
 from mmatune.toolchain.tools import disassemble
 from mmatune.tuning.compiler_pool import build
-from mmatune.verify.compare import random_inputs
 from mmatune.verify.emulator import emulate
 from mmatune.verify.emulator_check import check_in_emulator, small_launch
 from mmatune.verify.rules import check
-from tests.kernels import plan_for
+from tests.kernels import plan_for, random_inputs, resized
 
 
 def passes(plan, ctas=None, **options):
@@ -90,7 +89,7 @@ def test_small_integers_are_exact_with_two_consumers_and_two_stages():
 
 def test_the_text_does_not_depend_on_the_sizes():
     plan = plan_for()
-    assert generate(plan) == generate(plan.resized(1, 8, 99992))
+    assert generate(plan) == generate(resized(plan, 1, 8, 99992))
 
 
 @pytest.mark.parametrize(
@@ -120,7 +119,7 @@ def test_each_knob_changes_the_code(change):
 def test_the_emulator_check_wraps_the_ring_and_spans_two_promotions(stages, promote_k):
     plan = plan_for(f"instr=64x8x16 tile=64x8x64 warps=4x1 stages={stages} promote_k={promote_k}")
     launch = small_launch(plan)
-    small = plan.resized(launch.problem.m, launch.problem.n, launch.problem.k)
+    small = resized(plan, launch.problem.m, launch.problem.n, launch.problem.k)
     assert small.tiles[0] * small.tiles[1] >= 3 * launch.grid[0]
     assert small.k_steps > stages and small.k_steps % stages
     assert small.problem.k > 2 * (plan.config.promote_k or 0) and small.problem.k % 64

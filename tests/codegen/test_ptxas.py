@@ -1,7 +1,10 @@
+from unittest.mock import Mock
+
 import pytest
 
 from mmatune.codegen import generate
 from mmatune.errors import ToolError
+from mmatune.toolchain import ptxas
 from mmatune.toolchain import tools as toolchain
 from mmatune.toolchain.cache import cache_folder
 from mmatune.toolchain.ptxas import assemble
@@ -14,20 +17,27 @@ def ptx(tmp_path, monkeypatch):
     return generate(plan_for())
 
 
-def test_a_cubin_is_assembled_once(ptx):
+@pytest.fixture
+def runs(monkeypatch):
+    spy = Mock(wraps=ptxas.run_ptxas)
+    monkeypatch.setattr(ptxas, "run_ptxas", spy)
+    return spy
+
+
+def test_a_cubin_is_assembled_once(ptx, runs):
     first, second = assemble(ptx, "sm_90a"), assemble(ptx, "sm_90a")
-    assert (first.cached, second.cached) == (False, True)
+    assert runs.call_count == 1
     assert (first.cubin, first.log) == (second.cubin, second.log)
 
 
 @pytest.mark.parametrize("suffix", ["cubin", "json"])
-def test_a_damaged_entry_is_made_again(ptx, suffix):
+def test_a_damaged_entry_is_made_again(ptx, suffix, runs):
     good = assemble(ptx, "sm_90a")
     (path,) = cache_folder().glob(f"*.{suffix}")
     path.write_bytes(path.read_bytes()[:40])
     again = assemble(ptx, "sm_90a")
-    assert (again.cached, again.cubin) == (False, good.cubin)
-    assert assemble(ptx, "sm_90a").cached
+    assert (runs.call_count, again.cubin) == (2, good.cubin)
+    assert assemble(ptx, "sm_90a") == again and runs.call_count == 2
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(ptx):

@@ -9,11 +9,10 @@ from mmatune.config import DEFAULTS, KNOBS, format_pins, parse_pins
 from mmatune.toolchain.tools import disassemble
 from mmatune.tuning.compiler_pool import build
 from mmatune.verify.accuracy import Summation
-from mmatune.verify.compare import random_inputs
 from mmatune.verify.emulator import emulate
 from mmatune.verify.emulator_check import small_launch
 from mmatune.verify.rules import check
-from tests.kernels import plan_for
+from tests.kernels import plan_for, random_inputs
 
 BASE = "instr=64x32x16 tile=64x32x64 warps=4x1 stages=3"
 TRANSPOSED = {"a_layout": "col", "b_layout": "row"}

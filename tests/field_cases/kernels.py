@@ -4,11 +4,10 @@ import numpy as np
 
 from mmatune.codegen import generate
 from mmatune.isa.types import TYPES
-from mmatune.verify.compare import random_inputs
 from mmatune.verify.emulator import emulate
 from mmatune.verify.rules import check
 from mmatune.verify.summation import Summation
-from tests.kernels import plan_for
+from tests.kernels import plan_for, random_inputs
 
 BF16 = {
     "wgmma": "instr=64x64x16 tile=64x64x64 warps=4x1 stages=2",

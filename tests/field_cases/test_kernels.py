@@ -5,12 +5,11 @@ import pytest
 from msgspec.structs import replace
 
 from mmatune.codegen import generate
-from mmatune.verify.compare import random_inputs
 from mmatune.verify.emulator import emulate
 from mmatune.verify.probes import ON_A_PROBE
 from mmatune.verify.rules import check
 from tests.field_cases.kernels import BF16, E4M3, TINY_M, exact_on_small_integers, passes, promotion_error
-from tests.kernels import plan_for
+from tests.kernels import plan_for, random_inputs
 from tests.runtime.sweeps import first_is_quick
 
 each_family = pytest.mark.parametrize("settings", first_is_quick(BF16.values()), ids=BF16)

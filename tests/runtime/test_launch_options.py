@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mmatune.runtime.values import Timing
-from mmatune.verify.compare import random_inputs
+from tests.kernels import random_inputs, run_product
 from tests.runtime.split_k import RESET, TRUST_A_FULL_COUNTER, WAIT_FOR_THE_LAST_LAUNCH, split_k
 
 
@@ -18,7 +18,7 @@ def card(open_card):
 def test_a_kernel_that_resets_its_workspace_passes_everywhere(card, stub):
     kernel = split_k()
     a, b = random_inputs(kernel.launch.problem, 0, "integers")
-    assert np.array_equal(card.run(kernel, a, b), a.astype(np.float64) @ b.astype(np.float64))
+    assert np.array_equal(run_product(card, kernel, a, b), a.astype(np.float64) @ b.astype(np.float64))
     assert isinstance(card.measure(kernel), Timing)
     held = stub.held()  # the problem's data
     assert [type(timing) for timing in card.final([kernel, kernel]).timings] == [Timing, Timing]
@@ -31,7 +31,7 @@ def test_a_kernel_that_resets_its_workspace_passes_everywhere(card, stub):
 @pytest.mark.sweep
 def test_a_counter_that_is_not_reset_passes_once_and_fails_in_its_second_launch(card):
     kernel = split_k(end="")
-    assert isinstance(card.run(kernel, *random_inputs(kernel.launch.problem, 0)), np.ndarray)
+    assert isinstance(run_product(card, kernel, *random_inputs(kernel.launch.problem, 0)), np.ndarray)
     failure = card.measure(kernel)
     assert failure.kind == "wrong"
     assert "same workspace" in failure.detail and "C[0, 0] was never" in failure.detail
@@ -49,7 +49,7 @@ def test_stale_sums_are_found_although_they_are_right_for_the_timed_inputs(card)
 @pytest.mark.parametrize(("offset", "side"), [(288, "after"), (-32, "before")])
 def test_a_write_outside_the_workspace_is_found(card, offset, side):
     kernel = split_k(end=f"{RESET} st.global.u32 [%counter+{offset}], 0;")
-    for failure in card.measure(kernel), card.run(kernel, *random_inputs(kernel.launch.problem, 0)):
+    for failure in card.measure(kernel), run_product(card, kernel, *random_inputs(kernel.launch.problem, 0)):
         assert failure.kind == "wrong" and f"32 bytes {side} the workspace" in failure.detail
 
 

@@ -13,8 +13,7 @@ from mmatune.launch import Kernel, parse_launch
 from mmatune.runtime.footprint import NoRoomError
 from mmatune.runtime.values import Timing
 from mmatune.toolchain.ptxas import assemble
-from mmatune.verify.compare import random_inputs
-from tests.kernels import kernel_for, plan_for
+from tests.kernels import kernel_for, plan_for, random_inputs, run_product
 from tests.runtime.broken import HANG, IDLE, STRAY_STORE, with_body
 from tests.runtime.sweeps import first_is_quick
 from tests.shared_data import SHARED, needs_shared
@@ -120,9 +119,9 @@ def test_a_refused_launch_is_a_fault_that_keeps_the_worker(open_card, stub, kern
 def test_clusters_and_large_shared_memory_reach_the_driver(open_card, stub, kernels):
     card = open_card()
     inputs = random_inputs(kernels[0].launch.problem, 0)
-    plain = card.run(kernels[0], *inputs)
-    paired = card.run(
-        relaunched(kernels[0], cluster=(2, 1, 1), grid=(2, 1, 1), shared_bytes=200_000), *inputs
+    plain = run_product(card, kernels[0], *inputs)
+    paired = run_product(
+        card, relaunched(kernels[0], cluster=(2, 1, 1), grid=(2, 1, 1), shared_bytes=200_000), *inputs
     )
     assert plain.tobytes() == paired.tobytes()
     assert [entry["cluster"] for entry in stub.log("cuLaunchKernelEx")] == [None, [2, 1, 1]]
@@ -134,7 +133,9 @@ def test_kernels_that_really_misbehave(open_card, stub, kernels):
     assert card.measure(with_body(kernels[0], IDLE)).kind == "wrong"
     assert card.measure(with_body(kernels[0], STRAY_STORE)).kind == "fault"
     assert "0x100" in stub.errors()[0]["why"]
-    card.run(with_body(kernels[0], IDLE), *random_inputs(kernels[0].launch.problem, 1))  # loads the emulator
+    run_product(
+        card, with_body(kernels[0], IDLE), *random_inputs(kernels[0].launch.problem, 1)
+    )  # loads the emulator
     card.time_limit_s = 6
     assert card.measure(with_body(kernels[0], HANG)).kind == "timeout"
     assert "deadlock" in stub.log("hang")[0]["why"]
@@ -201,7 +202,7 @@ def test_run_returns_the_product_of_the_given_inputs(open_card, layouts):
         b_layout=layouts[1],
     )
     a, b = random_inputs(plan.problem, 1, "integers")
-    c = open_card().run(kernel_for(plan), np.ascontiguousarray(a), np.asfortranarray(b))
+    c = run_product(open_card(), kernel_for(plan), np.ascontiguousarray(a), np.asfortranarray(b))
     assert c.dtype == np.float32
     assert np.array_equal(c, a.astype(np.float64) @ b.astype(np.float64))
 
@@ -209,12 +210,12 @@ def test_run_returns_the_product_of_the_given_inputs(open_card, layouts):
 def test_run_checks_its_inputs_the_poison_and_the_guards(open_card, kernels):
     card = open_card(faults={1: "no-write", 2: "overrun"})
     a, b = random_inputs(kernels[0].launch.problem, 0)
-    with pytest.raises(InputError, match=r"B is bfloat16 \(24, 80\)"):
-        card.run(kernels[0], a, b.T)
+    with pytest.raises(InputError, match=r"B is bfloat16 \(1, 24, 80\)"):
+        run_product(card, kernels[0], a, b.T)
     with pytest.raises(InputError, match="A is float32"):
-        card.run(kernels[0], a.astype(np.float32), b)
-    assert "never written" in card.run(kernels[0], a, b).detail
-    assert "after the output" in card.run(kernels[1], a, b).detail
+        run_product(card, kernels[0], a.astype(np.float32), b)
+    assert "never written" in run_product(card, kernels[0], a, b).detail
+    assert "after the output" in run_product(card, kernels[1], a, b).detail
 
 
 @pytest.mark.sweep

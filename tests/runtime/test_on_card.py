@@ -10,8 +10,7 @@ import pytest
 from mmatune.runtime.card import Card
 from mmatune.runtime.device import probe
 from mmatune.runtime.values import Timing
-from mmatune.verify.compare import random_inputs
-from tests.kernels import kernel_for, plan_for
+from tests.kernels import kernel_for, plan_for, random_inputs, run_product
 from tests.runtime.broken import HANG, IDLE, STRAY_STORE, with_body
 from tests.runtime.split_k import WAIT_FOR_THE_LAST_LAUNCH, split_k
 from tests.runtime.test_cublaslt import LOAD
@@ -32,7 +31,9 @@ def card():
 def test_small_integers_are_exact(card):
     plan = plan_for(shape="200x136x328", out_dtype="f32")
     a, b = random_inputs(plan.problem, 0, "integers")
-    assert np.array_equal(card.run(kernel_for(plan), a, b), a.astype(np.float64) @ b.astype(np.float64))
+    assert np.array_equal(
+        run_product(card, kernel_for(plan), a, b), a.astype(np.float64) @ b.astype(np.float64)
+    )
 
 
 @pytest.mark.parametrize(("body", "kind"), [(IDLE, "wrong"), (STRAY_STORE, "fault"), (HANG, "timeout")])

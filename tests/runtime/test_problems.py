@@ -94,12 +94,10 @@ def test_stale_sums_are_found_in_a_problem_with_an_addend(open_card):
 
 def test_wrong_operands_are_refused_before_a_worker_starts(open_card, stub, repacked):
     card, operands = open_card(), random_operands(repacked.launch.problem, 0)
-    with pytest.raises(InputError, match="run_on"):
-        card.run(repacked, operands["a"][0], operands["b"][0])
     with pytest.raises(InputError, match="a, b, addend, bias"):
-        card.run_on(repacked, {name: operands[name] for name in "ab"})
+        card.run(repacked, {name: operands[name] for name in "ab"})
     with pytest.raises(InputError, match="BIAS is float64"):
-        card.run_on(repacked, operands | {"bias": np.zeros((1, 1, 24))})
+        card.run(repacked, operands | {"bias": np.zeros((1, 1, 24))})
     assert not stub.log()
 
 

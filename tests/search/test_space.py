@@ -29,7 +29,7 @@ def test_samples_and_their_neighbours_are_legal_and_keep_the_pins(settings, prob
     space, rng = space_for(settings, problem), random.Random(0)
     for _ in range(4):
         config = space.sample(rng)
-        assert space.config(space.point(config)) == config
+        assert space.home(config).config(space.point(config)) == config
         for each in (config, *space.neighbours(config)):
             assert check(space.plan(each)) == []
             assert all(getattr(each, knob) == value for knob, value in space.pins.items())
@@ -110,7 +110,7 @@ def test_pruning_part_way_loses_no_legal_config():
     points = [{}]
     for axis in space.axes:
         points = [point | {axis.name: value} for point in points for value in axis.values]
-    legal = {config for config in map(space.config, points) if not check(space.plan(config))}
+    legal = {config for config in map(space.candidates[0].config, points) if not check(space.plan(config))}
     assert set(space.shuffled(random.Random(0))) == legal
     assert 0 < len(legal) < len(points)
 

@@ -11,10 +11,10 @@ from mmatune.isa.instructions import instructions
 from mmatune.isa.types import TYPES
 from mmatune.problem import parse_problem
 from mmatune.verify.accuracy import Summation, basis, relative_error
-from mmatune.verify.compare import draw, random_inputs
+from mmatune.verify.compare import draw
 from mmatune.verify.emulator import emulate
 from mmatune.verify.numerics import dot
-from tests.kernels import plan_for
+from tests.kernels import plan_for, random_inputs
 
 H100 = GPUS["h100"]
 

@@ -5,10 +5,11 @@ from msgspec.structs import replace
 from mmatune.errors import InputError
 from mmatune.isa.types import TYPES
 from mmatune.problem import ACTIVATIONS, Activation, parse_problem
-from mmatune.verify.compare import Reference, random_inputs
+from mmatune.verify.compare import Reference
 from mmatune.verify.numerics import dot
 from mmatune.verify.operands import random_operands
 from mmatune.verify.summation import Summation
+from tests.kernels import random_inputs
 
 
 def tensor_core_product(problem, a, b, arch="sm_90a", family="wgmma"):

@@ -4,7 +4,7 @@ import pytest
 from mmatune.errors import InputError
 from mmatune.isa.types import TYPES
 from mmatune.problem import parse_problem
-from mmatune.verify.compare import Reference, random_inputs
+from mmatune.verify.compare import Reference
 from mmatune.verify.emulator.gemm.computed import ComputedOperand
 from mmatune.verify.operands import as_operands, from_memory, random_operands, to_memory
 
@@ -37,13 +37,6 @@ def test_a_computed_operand_is_what_its_bytes_say(problem):
         whole = from_memory(problem, tensor, operand.read(np.arange(problem.tensor(tensor).nbytes), 1))
         picked = operand.pick(len(whole) - 1, None, None)
         np.testing.assert_array_equal(picked.astype(float), whole[-1].astype(float))
-
-
-def test_a_and_b_are_those_of_random_inputs():
-    problem = parse_problem("8x24x16", "f16", a_layout="col", beta=1, lda=16)
-    operands = random_operands(problem, 3, "uniform")
-    for tensor, matrix in zip("ab", random_inputs(problem, 3, "uniform"), strict=True):
-        np.testing.assert_array_equal(operands[tensor][0], matrix)
 
 
 def test_nibbles_go_low_first_and_padding_is_poison():

@@ -14,7 +14,7 @@ from mmatune.runtime.card import Card
 from mmatune.runtime.values import Failure
 from mmatune.search.space import Space
 from mmatune.verify.accuracy import Summation
-from mmatune.verify.compare import random_inputs
+from mmatune.verify.operands import random_operands
 
 _WIDEST = 64
 _SHAPE = f"64x{_WIDEST}x1040"
@@ -39,9 +39,9 @@ def summation_plans(gpu: Gpu) -> Iterator[Plan]:
 
 def differing_bits(card: Card, plan: Plan, kernel: Kernel, inputs: str) -> int | Failure:
     """How many elements of the card's output are not the model's."""
-    a, b = random_inputs(plan.problem, 0, inputs)
-    output = card.run(kernel, a, b)
+    operands = random_operands(plan.problem, 0, inputs)
+    output = card.run(kernel, operands)
     if isinstance(output, Failure):
         return output
-    modelled = Summation.of(plan).product(a.astype(np.float64), b.astype(np.float64).T)
-    return int(np.count_nonzero(output != modelled))
+    a, b = (operands[name][0].astype(np.float64) for name in "ab")
+    return int(np.count_nonzero(output[0] != Summation.of(plan).product(a, b.T)))

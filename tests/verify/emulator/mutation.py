@@ -17,7 +17,7 @@ from mmatune.launch import Launch
 from mmatune.verify.emulator import emulate
 from mmatune.verify.emulator_check import small_launch
 from mmatune.verify.rules import check
-from tests.kernels import plan_for
+from tests.kernels import plan_for, resized
 from tests.verify.emulator.excuses import Site, why_harmless, why_map_is_harmless
 
 _TINY = "instr=64x16x16 warps=4x1 stages=2 swizzle=32"
@@ -133,7 +133,7 @@ def kernel(name):
         # The copies that run ahead of K's end must land in the first stage, which the epilogue takes over.
         problem = launch.problem
         steps = (2 - ceil_div(problem.k, plan.config.tile[2])) % plan.config.stages
-        launch = plan.resized(problem.m, problem.n, problem.k + steps * plan.config.tile[2]).launch(1)
+        launch = resized(plan, problem.m, problem.n, problem.k + steps * plan.config.tile[2]).launch(1)
     return generate(plan), launch
 
 

@@ -12,11 +12,10 @@ from mmatune.errors import InputError
 from mmatune.isa.types import TYPES
 from mmatune.launch import Launch, Param
 from mmatune.problem import Problem
-from mmatune.verify.compare import random_inputs
 from mmatune.verify.emulator import emulate
 from mmatune.verify.emulator.gemm.limits import MAX_PRODUCTS
 from mmatune.verify.numerics import dot
-from tests.kernels import SMALL, plan_for
+from tests.kernels import SMALL, plan_for, random_inputs
 from tests.verify.emulator.mutation import KERNELS, kernel, mutants
 from tests.verify.sweeps import swept
 

@@ -8,7 +8,7 @@ from itertools import product
 
 from mmatune.arithmetic import ceil_div
 from mmatune.codegen.accumulator import Accumulator, block_columns
-from mmatune.codegen.families.warp.mma import Fragments, Mma, Multiplier
+from mmatune.codegen.families.warp.mma import Fragments, Mma
 from mmatune.codegen.families.warp.wmma import Wmma
 from mmatune.codegen.loads.cp_async import Feed, commit_copies, wait_for_copies
 from mmatune.codegen.ptx.builder import Builder, Reg
@@ -25,7 +25,8 @@ class WarpLoop:
     def __init__(self, ptx: Builder, plan: WarpPlan, shared: Reg, thread: Consumer) -> None:
         self._ptx, self._plan, self._thread = ptx, plan, thread
         self._bases = shared, shared + plan.a.nbytes
-        self._multiplier: Multiplier = (Wmma if plan.is_wmma else Mma)(ptx, plan, self._bases, thread)
+        kind: type[Mma | Wmma] = Wmma if plan.is_wmma else Mma
+        self._multiplier = kind(ptx, plan, self._bases, thread)
         self._partial = Accumulator.declare(ptx, plan, plan.problem.acc)
         self._read, self._write = ptx.reg("b32"), ptx.reg("b32")  # the offsets of two stages
         self._first = self._declare_slice()  # of the step to come

@@ -7,7 +7,6 @@ are taken down and then along K, B's along K. A block is 16 bytes of K, or 4 ele
 from collections.abc import Iterable, Sequence
 from itertools import product
 from math import gcd
-from typing import Protocol
 
 from mmatune.codegen.loads.cp_async import offset_in
 from mmatune.codegen.ptx.builder import Address, Builder, Reg
@@ -17,18 +16,6 @@ from mmatune.plan import WarpPlan
 
 # Of one slice of K: an operand for each instruction along a warp's rows or columns.
 Fragments = list[list[Reg]]
-
-
-class Reader(Protocol):
-    def load(self, fragments: Fragments, stage: Reg, k: int) -> None: ...
-
-
-class Multiplier(Protocol):
-    """One of the two families that a warp issues by itself."""
-
-    readers: tuple[Reader, Reader]
-
-    def issue(self, d: Sequence[Reg], a: Sequence[Reg], b: Sequence[Reg], c: Sequence[Reg]) -> None: ...
 
 
 class Addresses:
@@ -140,10 +127,7 @@ class Mma:
         kind = _QuadPairRows if plan.quad_pairs else _Blocks
         self._ptx, self._opcode = ptx, f"mma.sync.aligned.m{m}n{n}k{k}.row.col"
         self._opcode += f".{problem.acc}.{problem.a}.{problem.b}.{problem.acc}"
-        self.readers: tuple[Reader, Reader] = (
-            kind(ptx, plan, 0, bases[0], thread),
-            kind(ptx, plan, 1, bases[1], thread),
-        )
+        self.readers = [kind(ptx, plan, side, base, thread) for side, base in enumerate(bases)]
 
     def issue(self, d: Sequence[Reg], a: Sequence[Reg], b: Sequence[Reg], c: Sequence[Reg]) -> None:
         self._ptx.emit(self._opcode, d, a, b, c)

@@ -6,7 +6,7 @@ from itertools import product
 from mmatune.codegen.accumulator import Accumulator, Cell, cells
 from mmatune.codegen.epilogue.direct_store import Strips
 from mmatune.codegen.epilogue.fused import FusedEpilogue
-from mmatune.codegen.families.warp.mma import Addresses, Fragments, Reader
+from mmatune.codegen.families.warp.mma import Addresses, Fragments
 from mmatune.codegen.ptx.builder import Address, Builder, Reg
 from mmatune.codegen.ptx.numbers import convert, kind_of, load, store
 from mmatune.codegen.threads import Consumer
@@ -43,10 +43,7 @@ class Wmma:
         types = f"{acc}.{acc}" if a == "f16" else f"{acc}.{a}.{a}.{acc}"
         self._ptx = ptx
         self._opcode = f"wmma.mma.sync.aligned.{_layout(plan, 0)}.{_layout(plan, 1)}.{_shape(plan)}.{types}"
-        self.readers: tuple[Reader, Reader] = (
-            _Operand(ptx, plan, 0, bases[0], thread),
-            _Operand(ptx, plan, 1, bases[1], thread),
-        )
+        self.readers = [_Operand(ptx, plan, side, base, thread) for side, base in enumerate(bases)]
 
     def issue(self, d: Sequence[Reg], a: Sequence[Reg], b: Sequence[Reg], c: Sequence[Reg]) -> None:
         self._ptx.emit(self._opcode, d, a, b, c)
