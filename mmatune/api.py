@@ -156,7 +156,7 @@ def tune(given: _Arguments) -> Tuned:
 def _checked(name: str, value: object, kind: Any) -> Any:
     try:
         return msgspec.convert(_plain(value), kind)
-    except msgspec.ValidationError:
+    except (msgspec.ValidationError, TypeError):
         raise InputError(f"{name} is {reprlib.repr(value)}; it must be {_in_words(kind)}") from None
 
 
@@ -173,6 +173,8 @@ def _plain(value: Any) -> object:
             return os.fspath(value)
         case [*_] | np.ndarray(shape=(3,)):
             return [_plain(item) for item in value]
+        case set() | frozenset():
+            raise TypeError("msgspec would take it for a sequence, in any order")
         case np.dtype() | type():
             return np.dtype(value).name
     return str(value) if isinstance(value, str) or type(value).__module__ == "torch" else value

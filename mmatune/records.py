@@ -180,6 +180,12 @@ class Result(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         str | None, Meta(description="a digest of what would make a search choose again")
     ] = None
 
+    def __post_init__(self) -> None:
+        """An earlier release's result has no `depends_on`, and tells of a disturbance only in words."""
+        note = "" if self.depends_on else self.notes.get("disturbed", "")
+        stage = "final" if "may be off" in note else "trials" if " of the trials, " in note else None
+        msgspec.structs.force_setattr(self, "disturbed", self.disturbed or stage)
+
 
 class Use(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """One place where a workload runs a problem."""

@@ -1,5 +1,9 @@
 """Problems, knobs and launches, as they are read from users."""
 
+import os
+import subprocess
+import sys
+
 import msgspec
 import numpy as np
 import pytest
@@ -11,7 +15,7 @@ from mmatune.errors import InputError
 from mmatune.isa.types import BF16
 from mmatune.launch import parse_launch
 from mmatune.problem import Activation, parse_problem
-from mmatune.records import to_json
+from mmatune.records import Counts, Result, Target, to_json
 from tests.kernels import plan_for
 
 
@@ -104,6 +108,7 @@ def test_a_tensor_knows_its_shapes_and_bytes():
 
 def test_relu_has_one_spelling_and_an_unknown_activation_is_refused():
     assert parse_problem("8x8x8", activation="ReLU") == parse_problem("8x8x8", relu=True)
+    assert parse_problem("8x8x8", activation="none") == parse_problem("8x8x8")
     with pytest.raises(InputError, match=r"'tanh'.* relu"):
         parse_problem("8x8x8", activation="tanh")
 
@@ -113,3 +118,26 @@ def test_the_bounds_of_an_activation_that_dips_hold_all_of_its_values():
     low, high = np.sort(np.random.default_rng(0).normal(0, 3, (2, 200)), axis=0)
     values = silu.reference(np.linspace(low, high, 2001))
     np.testing.assert_allclose(silu.bounds(low, high), [values.min(axis=0), values.max(axis=0)], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("note", "stage"),
+    [
+        ("the final's times may be off: heat", "final"),
+        ("for 2 of the trials, heat", "trials"),
+        ("power cap", None),
+    ],
+)
+def test_an_earlier_releases_note_on_a_disturbance_fills_the_field(note, stage):
+    plan, target = plan_for(), Target("h100", "sm_90a", "13.0")
+    result = Result(plan.problem, target, plan.config, True, 1.0, 0.0, "gpu", Counts(1, 0, 0, 0))
+    stored = msgspec.json.decode(to_json(result)) | {"notes": {"disturbed": note}}
+    del stored["disturbed"], stored["depends_on"]
+    assert msgspec.convert(stored, Result).disturbed == stage
+
+
+def test_a_name_that_the_locale_cannot_spell_is_escaped(tmp_path):
+    (tmp_path / "shapes.csv").write_text("name,m,n,k\nSi\u00eb,8,8,16\n", encoding="utf-8")
+    command = [sys.executable, "-m", "mmatune", "shapes", tmp_path / "shapes.csv"]
+    done = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert (done.returncode, rb"Si\xeb" in done.stdout) == (0, True)

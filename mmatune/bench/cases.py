@@ -12,8 +12,7 @@ from mmatune.isa.types import FP8
 from mmatune.plan import Plan
 from mmatune.problem import Problem, parse_problem
 from mmatune.search.space import Space
-from mmatune.verify.rules import OUTPUT_TYPES
-from mmatune.verify.rules.problems import output_types
+from mmatune.verify.rules.problems import OUTPUT_TYPES, output_types
 
 # Longer intervals and more splits make the emulator's check long. A knob whose turn it is takes every value.
 _QUICK: dict[str, list[Any]] = {

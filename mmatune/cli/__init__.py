@@ -4,7 +4,9 @@ Commands import what they use when they run, so that `--help` loads neither nump
 """
 
 import functools
+import io
 import signal
+import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -88,6 +90,8 @@ completion.attach(app)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # for a name that the locale cannot spell
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="mmatune")
     except SystemExit as end:

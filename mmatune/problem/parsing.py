@@ -76,7 +76,7 @@ def problem_from(shape: str, given: ProblemOptions) -> Problem:
         scales=_parse_scales(given.scales),
         bias=given.bias,
         relu=relu,
-        activation=activation,
+        activation=None if activation == "none" else activation,
     )
     # msgspec leaves a field out of the JSON only if it is the default itself, and not merely equal to it.
     factors = {"alpha": (given.alpha, 1), "beta": (given.beta, 0)}

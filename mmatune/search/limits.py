@@ -7,7 +7,8 @@ from typing import Any
 from mmatune.config import Pins
 from mmatune.plan import Plan
 from mmatune.search.axis import Axis
-from mmatune.verify.rules import MAX_STAGES, Rule
+from mmatune.verify.rules import Rule
+from mmatune.verify.rules.common import MAX_STAGES
 
 
 @dataclass(frozen=True)

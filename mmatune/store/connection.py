@@ -126,6 +126,8 @@ class Connection:
         except sqlite3.Error as error:
             raise self._explained(error) from None
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            if "unknown field" in str(error):
+                raise self._unusable(f"a newer mmatune wrote to it, or it is damaged ({error})") from None
             raise self._damaged(str(error)) from None
         except OSError as error:
             raise self._unusable(str(error.strerror)) from None

@@ -10,7 +10,7 @@ from mmatune.config import DEFAULTS, Config
 from mmatune.errors import StorageError
 from mmatune.problem import Problem
 
-VERSION = 2
+VERSION = 3  # 2 has the same tables, but its readers take a result's newer fields for damage
 APPLICATION_ID = int.from_bytes(b"mmat")
 PROBLEM_DEFAULTS = {f.name: f.default for f in msgspec.structs.fields(Problem) if not f.required}
 

@@ -11,7 +11,8 @@ from mmatune.isa.instructions import ARCHS, instructions
 from mmatune.plan import Plan
 from mmatune.plan.base import bare_plan
 from mmatune.problem import parse_problem
-from mmatune.verify.rules import INPUT_TYPES, check, named
+from mmatune.verify.rules import check, named
+from mmatune.verify.rules.problems import INPUT_TYPES
 
 Level = Literal["native", "emulated", "none"]
 

@@ -11,9 +11,6 @@ def with_winner(shape: WorkloadShape, search_id: int, result: Result) -> Workloa
     # A time without programmatic launch is no match for the winner's with it.
     alike = [each for each in result.baselines if each.name in _CUBLAS and not each.against_us]
     timed = [each.time_us for each in alike if each.time_us]
-    note = result.notes.get("disturbed", "")
-    # A result with no `depends_on` is an earlier release's, which said this only in words.
-    is_spoiled = result.disturbed if result.depends_on else "may be off" in note or " of the trials, " in note
     return replace(
         shape,
         failure=None,
@@ -21,7 +18,7 @@ def with_winner(shape: WorkloadShape, search_id: int, result: Result) -> Workloa
         config=result.config,
         time_us=result.time_us,
         cublas_us=min(timed, default=None),
-        disturbed=note if is_spoiled else None,
+        disturbed=result.notes.get("disturbed") if result.disturbed else None,
         consumer_note=result.notes.get("consumer"),
     )
 

@@ -88,6 +88,8 @@ def test_a_plain_script_tunes_on_the_stub_then_loads_and_calls(stub):
     ("arguments", "message"),
     [
         ({"shape": (1, 2)}, r"^shape is \(1, 2\).*MxNxK"),
+        ({"shape": {128, 64, 32}}, "^shape is {32, 64, 128}"),
+        ({"dtype": np.floating}, "^dtype is .*floating"),
         ({"shape": 4096}, "^shape is 4096.*MxNxK"),
         ({"shape": "1x2"}, "shape '1x2'"),
         ({"shape": (1, 2, 3.0)}, r"^shape .*3\.0.*whole"),

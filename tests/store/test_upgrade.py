@@ -98,3 +98,9 @@ def test_searches_and_measurements_carry_the_whole_problem(old):
         store.record(search, True, TRIAL)
         assert store.search(search).problem == problem
         assert store.measurements(search, 10) == [(problem, TRIAL)]
+
+
+def test_a_field_from_a_later_release_is_not_sent_for_salvage(old):
+    execute(old, "update searches set result = json_set(result, '$.later', 1)")
+    with pytest.raises(StorageError, match=r"newer.*later"):
+        contents(old)

@@ -20,7 +20,8 @@ from mmatune.isa.types import FP8
 from mmatune.plan import Plan, WarpPlan
 from mmatune.problem import SCALE_BLOCK, Problem
 from mmatune.search.limits import CompilerLimits
-from mmatune.verify.rules import Rule, named, rule
+from mmatune.verify.rules import Rule, named
+from mmatune.verify.rules.rule import rule
 
 _GEOMETRY = ("instr", "warps", "tile_mn", "tile_k")
 _OF_FORM = named("family", "instruction", "warpgroups", "tile_divisibility", "tile_depth")

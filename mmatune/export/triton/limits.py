@@ -13,7 +13,7 @@ from mmatune.problem import SCALE_BLOCK, Problem
 from mmatune.search.limits import CompilerLimits
 from mmatune.search.model import Estimate, estimate
 from mmatune.search.model import triton as model
-from mmatune.verify.rules import rule
+from mmatune.verify.rules.rule import rule
 
 # The timings that the model was fitted to have 2 to 8 warps and up to 5 stages. A search stays close to them.
 _WARPS, _MOST_STAGES = (2, 4, 8, 16), 8

@@ -10,23 +10,10 @@ from mmatune.isa.families import declared_in
 from mmatune.plan import Plan
 from mmatune.records import Rejection
 from mmatune.verify.rules import common, problems
-from mmatune.verify.rules.common import MAX_STAGES
-from mmatune.verify.rules.problems import INPUT_TYPES, OUTPUT_TYPES, able_families, output_types
-from mmatune.verify.rules.rule import Rule, joined, rule
+from mmatune.verify.rules.problems import able_families
+from mmatune.verify.rules.rule import Rule
 
-__all__ = [
-    "INPUT_TYPES",
-    "MAX_STAGES",
-    "OUTPUT_TYPES",
-    "RULES",
-    "Rule",
-    "able_families",
-    "check",
-    "joined",
-    "named",
-    "output_types",
-    "rule",
-]
+__all__ = ["RULES", "Rule", "able_families", "check", "named"]
 
 _OF_FAMILIES = (each for rules in declared_in(f"{__name__}.families", "RULES").values() for each in rules)
 RULES: list[Rule] = sorted(
