@@ -120,7 +120,7 @@ def test_the_widest_report_fits_80_columns():
     assert "geometric mean all 81% 1.00x 0.40x 3.24x 12.00x" in said
     assert {"8x8x8* bf16 12345.6 10000.0 81% - - - -", "* 8x8x8 bf16 -> bf16 (batch 2, bias)"} < set(said)
     assert "Worst 0.500x cublas, on 4096x8192x28672 e4m3 -> bf16" in said
-    assert "Goals a mean of 1.10x cublas: missed (1.000x)" in said
+    assert any(re.match(r"Goals .*mean.* 1\.10x cublas.* missed .*1\.000x", line) for line in said)
     assert any(re.fullmatch("triton .*4096x57344x8192.*it is missing", line) for line in said)
 
 

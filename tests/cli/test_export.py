@@ -7,6 +7,7 @@ import pytest
 from tests.cli import TINY, mmatune, result_of, spawn, words
 
 SMALL = ["--set", "tile=64x32x64 warps=4x1"]
+NOTHING_DROPPED = r"Nothing [^.]*dropped"
 
 
 @pytest.fixture(scope="module")
@@ -33,11 +34,10 @@ def test_a_search_for_triton_exports_its_leaders_unchanged(db):
             "export", "--search", 1, "--format", "triton", "--naming", "inductor", "--db", db, "--out", "out"
         )
     )
-    assert all(
-        text in said for text in ("Nothing was dropped", "No time is promised", "Triton's own timings")
-    )
+    assert re.search(NOTHING_DROPPED, said) and re.search(r"No [^.]*promise[^.]*Triton", said)
+    assert re.search(r"fitted[^.]* Triton's", said)
     said = words(mmatune("export", "--search", 1, "--db", db, "--out", "out"))
-    assert "predicted for Triton's kernel, not mmatune's" in said
+    assert re.search(r"predicted \w+ Triton's[^.]* not mmatune's", said)
 
     (result,) = json.loads(Path("out/best.json").read_text())["results"]
     (shape,) = json.loads(Path("out/triton.json").read_text())["shapes"]
@@ -52,17 +52,17 @@ def test_a_search_for_triton_exports_its_leaders_unchanged(db):
 @pytest.mark.parametrize(
     ("options", "files", "said"),
     [
-        (["--format", "MLIR"], ["instruction.mlir", "layouts.ttgir"], "Dropped or changed"),
+        (["--format", "MLIR"], ["instruction.mlir", "layouts.ttgir"], r"Dropped[^.]*: - "),
         (
             ["--format", "cutlass"],
             ["gemm_cutlass.hpp", "gemm_cutlass.json"],
-            "is for Triton's kernel and does not carry over",
+            r"predicted[^.]* Triton's[^.]* not [^.]*CUTLASS",
         ),
-        (["--format", "c", "--name", "qkv"], ["qkv_kernel.cubin", "qkv_kernel.h"], "Nothing was dropped"),
+        (["--format", "c", "--name", "qkv"], ["qkv_kernel.cubin", "qkv_kernel.h"], NOTHING_DROPPED),
     ],
 )
 def test_each_format(db, options, files, said):
-    assert said in words(mmatune("export", "64x32x128", *options, "--db", db, "--out", "out"))
+    assert re.search(said, words(mmatune("export", "64x32x128", *options, "--db", db, "--out", "out")))
     assert written() == files
 
 
@@ -73,7 +73,7 @@ def test_all_puts_tritons_in_one_file_and_names_the_shape_that_it_lacks(db):
     assert sorted(shape["problem"]["b_layout"] for shape in document["shapes"]) == ["col", "row"]
     assert written() == ["triton.json", "triton_configs.py"]
     for text in (said, document["left_out"][0], Path("out/triton_configs.py").read_text()):
-        assert "64x16x256-u8 is left out: Triton cannot express" in text
+        assert re.search("64x16x256-u8 [^:]*: Triton cannot", text)
 
 
 @pytest.mark.sweep
@@ -95,7 +95,7 @@ def test_the_folder_of_a_shape_that_is_now_left_out_stays_and_is_said_to_be_old(
     said = words(mmatune("export", "--all", *exact, "--db", db, "--out", "out", status=1))
     assert written() == before
     for text in (said, Path("out/left-out.txt").read_text()):
-        assert "64x48x128-bf16 is left out" in text and "from an earlier export" in text
+        assert re.search("64x48x128-bf16 [^:]*left out.* earlier", text)
     mmatune("export", "--all", "--format", "cutlass", "--db", db, "--out", "out")
     assert Path("out/left-out.txt").read_text() == ""
 
@@ -153,7 +153,9 @@ def test_on_a_card_the_times_are_said_to_be_our_kernels(stub):
     search = ["search", "64x32x128", *SMALL, "--for", "triton", "--trials", 2, "--no-cublas", "--json"]
     result = result_of(spawn(stub.env, *search))
     assert (result["measured"], result["consumer"]) == (True, "triton")
-    assert "measured on mmatune's own kernel with each schedule" in result["notes"]["consumer"]
+    assert re.search(r"measured \w+ mmatune's.* not Triton's", result["notes"]["consumer"])
     said = words(mmatune("export", "--format", "triton", "--out", "out"))
-    assert "measured times of mmatune's own kernels" in said
-    assert "has no workload" in mmatune("export", "--all", "--out", "all", status=2).stderr
+    assert re.search(r"measured [^.]* mmatune's", said) and "predicted" not in said
+    assert re.search(
+        "no workload.*--all.*--shapes", mmatune("export", "--all", "--out", "all", status=2).stderr
+    )

@@ -1,6 +1,7 @@
 """instructions, and the fragment rules of verify."""
 
 import json
+import re
 
 import pytest
 
@@ -43,7 +44,7 @@ def test_support_of_one_card():
 )
 def test_fragments_are_filled_in_and_printed_as_mlir(instr):
     done = words(fragments(*instr, "--dtype", "f16", "--a", "4x2"))
-    assert done.startswith("legal: a thread holds A 4x2, B 2x2, C 2x2")
+    assert re.match("legal: .*A 4x2, B 2x2, C 2x2", done)
     assert done.endswith("(vector<4x2xf16>, vector<2x2xf16>, vector<2x2xf32>) -> vector<2x2xf32>")
 
 
@@ -70,16 +71,16 @@ def test_verify_of_a_config_says_where_mlir_disagrees():
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ([], "needs a shape"),
-        (["--fragments"], "needs an instruction"),
-        (["16x8x16", "--a", "4x2"], "go with --fragments"),
+        ([], "verify .*shape"),
+        (["--fragments"], "--fragments .*instr="),
+        (["16x8x16", "--a", "4x2"], "--a.*--fragments"),
         (["--fragments", "16x8"], "bad shape"),
-        (["--fragments", "16x8x16", "--b", "two"], "bad vector shape"),
-        (["--fragments", "16x8x16", "--c", "0x2"], "from 1 to"),
-        (["--fragments", "16x8x16", "--set", "family=wgmma"], "checks mma"),
+        (["--fragments", "16x8x16", "--b", "two"], "'two'.*--b"),
+        (["--fragments", "16x8x16", "--c", "0x2"], r"\(0, 2\).* 1 "),
+        (["--fragments", "16x8x16", "--set", "family=wgmma"], "--fragments .* mma .*wgmma"),
     ],
 )
 def test_bad_input_gets_one_line_and_exit_2(arguments, cause):
     done = mmatune("verify", *arguments, status=2)
-    assert cause in done.stderr
+    assert re.search(cause, done.stderr)
     assert (done.stderr.count("\n"), done.stdout) == (1, "")

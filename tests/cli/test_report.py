@@ -54,7 +54,9 @@ def test_runners_up_progress_and_knobs_of_a_measured_search():
     said = words(report())
     assert "2 +0.60 +0.6% within tensor cores raster=m→n 3 +50.00 +50.0% beyond memory stages=4→2" in said
     assert "#3: An invented limit, number 3." in said
-    assert "1 150.0 +50.0% the first result 3 100.0 +0.0% stages=4" in said and "trial 3 of 4" in said
+    assert (
+        re.search(r"1 150\.0 \+50\.0% \D*first\D* 3 100\.0 \+0\.0% stages=4", said) and "trial 3 of 4" in said
+    )
     assert "stages 1 50.0% 50.0% 2 vs 4" in said
     assert "4.0%: raster." in said
     assert "predicted µs" not in said
@@ -63,7 +65,7 @@ def test_runners_up_progress_and_knobs_of_a_measured_search():
 def test_predicted_knobs_describe_the_cost_model():
     add(EXACT, target=NO_CARD)
     said = words(report())
-    assert "mattered to the cost model" in said
+    assert re.search(r"knobs [a-z ]*cost model", said)
     assert not {"within", "beyond"} & set(said.split())  # a prediction has no noise
     assert re.search(r"tile\* \d+ .* stages \d+ .* swizzle \d+ 6.0% 6.0% 64 vs 128", said)
     assert "measured µs" not in said
@@ -83,10 +85,10 @@ def test_an_unfinished_search_has_the_same_parts_and_names_its_consumer():
 def test_a_search_with_no_time_at_all(trials):
     add(trials, finished=False)
     add(FEW, seed=1)
-    assert "no winner yet" in words(report("--search", 1))
+    assert "no winner" in words(report("--search", 1))
     assert "No ratio" in words(report("--compare", 1))
     report("--compare", 1, "--html", "page.html")
-    assert "no winner yet" in Path("page.html").read_text()
+    assert "no winner" in Path("page.html").read_text()
 
 
 def test_a_search_for_a_consumer_does_not_hide_the_free_one():
@@ -143,7 +145,7 @@ def test_many_searches_get_a_line_each():
     lines = report().stdout.strip().splitlines()
     assert len(lines) < 16
     assert "7x64x64 bf16 -> bf16 on NVIDIA" in mmatune(*shlex.split(lines[-1])[2:]).stdout
-    assert report("--all").stdout.count("Which knobs mattered") == 7
+    assert len(re.findall(r"(?m)^ *stages +1 +50\.0%", report("--all").stdout)) == 7
 
 
 def test_a_workload_leads_until_something_else_is_searched():
@@ -207,15 +209,15 @@ def test_two_databases_problem_by_problem():
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["--compare", 1], "no other search"),
-        (["--compare", 99], "no such search"),
+        (["--compare", 1], "no other.* 1;.*--list"),
+        (["--compare", 99], r"a\.db .*no .*search.* 4096x4096x4096 "),
         (["--compare", ""], "--compare"),
         (["--compare", "missing.db"], "missing.db"),
-        (["--compare", "b.db"], "no problem in common"),
+        (["--compare", "b.db"], r"a\.db .*b\.db .*common"),
         (["--compare", 1, "--list"], "--list"),
-        (["--html", "a.db"], "is not a page"),
-        (["--html", "a.db", "--force"], "is the database"),
-        (["--html", "."], "not a plain file"),
+        (["--html", "a.db"], r"a\.db.* not .*page"),
+        (["--html", "a.db", "--force"], r"--html a\.db .*database"),
+        (["--html", "."], r" \. .*folder.*plain"),
         (["--html", "no/page.html"], "no folder"),
     ],
 )
@@ -224,7 +226,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(arguments, cause):
     add(FEW, "8x8x8", db="b.db")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     done = report(*arguments, status=2)
-    assert cause in done.stderr
+    assert re.search(cause, done.stderr)
     assert (done.stderr.count("\n"), done.stdout) == (1, "")
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 import subprocess
 from itertools import islice
@@ -51,7 +52,7 @@ def test_a_winner_that_cutlass_has_is_kept_whole():
         "decomposition_mode": "SplitK",
         "splits": 2,
     }
-    assert "predicted time is for its own kernel" in values["notes"][0] and "12.5" not in str(values)
+    assert re.search("predicted .*own.* not .*CUTLASS", values["notes"][0]) and "12.5" not in str(values)
 
 
 @pytest.mark.parametrize(
@@ -78,11 +79,11 @@ def test_a_winner_that_cutlass_has_is_kept_whole():
         ),
         (plan(WIDE, "promote_k=64"), ["promote_k=64 becomes never"]),
         (plan(FP8, "promote_k=64"), ["tile=128x128x128 becomes 128x128x64", "swizzle=128 becomes 64"]),
-        (plan(WIDE, shape="4096x1024x1001"), ["K = 1001 must be padded with zeros to 1008"]),
-        (plan(WIDE, lda=513), ["lda = 513 must be padded to 520"]),
+        (plan(WIDE, shape="4096x1024x1001"), ["K = 1001 .*zeros.* 1008"]),
+        (plan(WIDE, lda=513), ["lda = 513 .* 520"]),
         (plan(WIDE, shape="4096x1001x512"), []),
-        (plan(WIDE, shape="4096x1001x512", bias=True), ["N = 1001 must be padded with zeros to 1008"]),
-        (plan(FP8, b_layout="row"), ["B must be given column-major, with K contiguous"]),
+        (plan(WIDE, shape="4096x1001x512", bias=True), ["N = 1001 .*zeros.* 1008"]),
+        (plan(FP8, b_layout="row"), ["B .*column-major.* K .*"]),
         (plan(MMA, gpu="a100"), []),
         (plan(MMA, "stages=2 raster=m", gpu="a100"), ["stages=2 becomes 3", "raster=m becomes n"]),
         (plan(MMA, "tile=96x128x32", gpu="a100"), ["tile=96x128x32 becomes 128x128x32"]),
@@ -96,9 +97,10 @@ def test_a_winner_that_cutlass_has_is_kept_whole():
 )  # fmt: skip
 def test_each_change_is_listed_and_is_a_reason_for_a_search(tuned, changes):
     export = cutlass_files(ErrorBudget(winner(tuned)), "gemm")
-    assert [line.partition(":")[0] for line in export.dropped] == changes
+    listed = [line.partition(":")[0] for line in export.dropped]
+    assert all(re.fullmatch(change, line) for change, line in zip(changes, listed, strict=True)), listed
     assert expressible(tuned) == next(iter(export.dropped), None)
-    assert all(change.encode() in export.files["gemm_cutlass.hpp"] for change in changes)
+    assert all(change.encode() in export.files["gemm_cutlass.hpp"] for change in listed)
 
 
 @pytest.mark.parametrize(

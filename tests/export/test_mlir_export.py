@@ -25,7 +25,7 @@ def test_wgmma():
     assert "nvgpu.warpgroup.mma %a, %b, %c {transposeB}" in op
     assert "l2_hint=a is dropped" in layouts
     assert "l2_hint=a is dropped" in dropped[0]
-    assert all("No time is promised" in text for text in (layouts, op))
+    assert all(re.search("No .*promise", text) for text in (layouts, op))
 
 
 def test_a_swapped_product_has_its_operands_exchanged():
@@ -37,17 +37,17 @@ def test_a_swapped_product_has_its_operands_exchanged():
     ("dtype", "gpu", "settings", "written", "said"),
     [
         ("f16", "a100", "family=wmma", "gpu.subgroup_mma_compute", "family=wmma becomes mma"),
-        ("bf16", "a100", "family=wmma", "nvgpu.mma.sync (", "gpu.mma_matrix holds no bf16"),
-        ("s8", "h100", "family=wgmma", "mmaShape = [16, 8, 32]", "does not multiply s8"),
-        ("u8", "a100", "family=mma", "vector<4x4xui8>", "to the signed instruction"),
-        ("s4", "a100", "family=mma", "mmaShape = [16, 8, 64]", "layouts.ttgir: it is empty"),
-        ("e4m3", "l40s", "family=mma", "No operation", "instruction.mlir: it is empty"),
+        ("bf16", "a100", "family=wmma", "nvgpu.mma.sync (", r"gpu\.mma_matrix .*bf16"),
+        ("s8", "h100", "family=wgmma", "mmaShape = [16, 8, 32]", r"nvgpu\.warpgroup\.mma .*s8 .*s32"),
+        ("u8", "a100", "family=mma", "vector<4x4xui8>", r"nvgpu\.mma\.sync .*u8 .* signed"),
+        ("s4", "a100", "family=mma", "mmaShape = [16, 8, 64]", r"layouts\.ttgir: .*empty"),
+        ("e4m3", "l40s", "family=mma", "No operation", r"instruction\.mlir: .*empty"),
     ],
 )
 def test_what_a_dialect_lacks_is_said(dtype, gpu, settings, written, said):
     _, op, dropped = texts(dtype, gpu, settings)
     assert written in op
-    assert any(said in line for line in dropped), dropped
+    assert any(re.search(said, line) for line in dropped), dropped
 
 
 def test_a_problem_that_no_dialect_has_is_refused():

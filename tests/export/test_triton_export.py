@@ -123,7 +123,7 @@ def test_a_leader_goes_to_the_nearest_config_and_both_files_say_what_changed(
     module = " ".join(export.files["triton_configs.py"].decode().replace("#", "").split())
     for text in (" ".join(export.dropped), " ".join(entries(export)[0][0]["changed"]), module):
         assert all(words in text for words in said), text
-    assert "No time is promised" in module
+    assert re.search(r"No [^.]*promise[^.]*Triton", module)
     assert b"time_us" not in export.files["triton.json"]
 
 

@@ -1,5 +1,6 @@
 """The cubin cache and the temporary folder."""
 
+import errno
 import io
 import os
 import subprocess
@@ -73,7 +74,9 @@ def read_only():
     obey_permissions()
 
 
-@pytest.mark.parametrize(("mishap", "said"), [(full, "No space left"), (read_only, "Permission denied")])
+@pytest.mark.parametrize(
+    ("mishap", "said"), [(full, "No space left"), (read_only, os.strerror(errno.EACCES))]
+)
 def test_a_cache_that_takes_nothing_gets_one_line_and_no_litter(mishap, said):
     def scenario():
         mishap()
@@ -91,18 +94,18 @@ def test_a_temporary_folder_that_is_full_or_read_only_is_no_verdict():
     def scenario():
         disk = small_disk("disk", 2**16)
         tempfile.tempdir = str(disk)
-        for leaving, said in (len(ptx) + 4096, "ptxas could not write"), (0, "No space left"):
+        for leaving, said in (len(ptx) + 4096, "ptxas .*write"), (0, os.strerror(errno.ENOSPC)):
             fill(disk, leaving)
             with pytest.raises(StorageError, match=f"{said}.*TMPDIR"):
                 assemble(ptx, "sm_90a")
-            with pytest.raises(InputError, match="No space left") as refusal:
+            with pytest.raises(InputError, match=os.strerror(errno.ENOSPC)) as refusal:
                 disassemble(bytes(2**16))
             assert not isinstance(refusal.value, ToolError)
             (disk / "ballast").unlink()
         assert list(disk.iterdir()) == [] and not Path("cache").exists()
         disk.chmod(0o555)
         obey_permissions()
-        with pytest.raises(StorageError, match="Permission denied"):
+        with pytest.raises(StorageError, match=os.strerror(errno.EACCES)):
             assemble(ptx, "sm_90a")
 
     ptx = generate(plan_for())

@@ -1,5 +1,7 @@
 """Sets of files under kills, other writers, full disks and permissions."""
 
+import errno
+import os
 import signal
 import sys
 from itertools import count
@@ -85,7 +87,7 @@ def test_a_full_disk_keeps_the_earlier_export_and_leaves_no_litter():
         fill(disk, leaving=8192)
         before = sorted(disk.rglob("*"))
         for folder in disk / OUT, disk / "new/deep":
-            with pytest.raises(InputError, match="No space left on device"):
+            with pytest.raises(InputError, match=os.strerror(errno.ENOSPC)):
                 write_together(folder, export("new"))
         assert (on_disk(disk / OUT), sorted(disk.rglob("*"))) == (export("old"), before)
 
@@ -95,10 +97,10 @@ def test_a_full_disk_keeps_the_earlier_export_and_leaves_no_litter():
 @pytest.mark.parametrize(
     ("mishap", "said"),
     [
-        (lambda: limit_files(1000), "File too large"),
-        (lambda: OUT.chmod(0o555), "out: it is read-only"),
-        (lambda: (OUT / "more").chmod(0o555), "more: it is read-only"),
-        (lambda: (OUT / "last").mkdir(), "last is a folder"),
+        (lambda: limit_files(1000), os.strerror(errno.EFBIG)),
+        (lambda: OUT.chmod(0o555), "out: .*read-only"),
+        (lambda: (OUT / "more").chmod(0o555), "more: .*read-only"),
+        (lambda: (OUT / "last").mkdir(), "last .*folder"),
     ],
 )
 def test_a_refused_export_changes_nothing(mishap, said):

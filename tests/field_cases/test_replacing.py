@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -284,10 +285,10 @@ def test_a_link_in_an_export_is_kept_and_one_to_its_folder_is_followed(db):
 def test_not_even_force_replaces_a_pipe_or_a_device(db):
     os.mkfifo("kernel.ptx")
     Path("link").symlink_to("kernel.ptx")
-    assert "not a plain file" in refused("export", "--db", db, "--out", ".", "--force")
+    assert re.search(r"kernel\.ptx .*pipe", refused("export", "--db", db, "--out", ".", "--force"))
     with Path("redirected").open("w") as file:
         for name in ("kernel.ptx", "link", "/dev/null", f"/dev/fd/{file.fileno()}"):
-            with pytest.raises(InputError, match="not a plain file"):
+            with pytest.raises(InputError, match=f"{name} .*device.*pipe"):
                 Output(Path(name), NOTES, force=True)  # which only looks
 
 

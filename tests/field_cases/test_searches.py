@@ -1,5 +1,6 @@
 """Whole commands under kills, side by side, and on bad disks."""
 
+import re
 import signal
 import tempfile
 from pathlib import Path
@@ -47,7 +48,9 @@ def test_a_killed_search_is_reported_and_resumes_without_redoing_a_trial():
     assert len(first) == 2 and "64x16x64" in mmatune("report", "--db", "t.db").stdout
     assert in_child(killed_in_the_finals) == signal.SIGKILL
     assert len(all_three := rows()) == 3 and all_three[:2] == first
-    assert "run it again" in mmatune("export", "--db", "t.db", "--out", "out", status=2).stderr
+    assert re.search(
+        "(?s)resume.*search 64x16x64", mmatune("export", "--db", "t.db", "--out", "out", status=2).stderr
+    )
     resumed = counts("64x16x64")
     assert (resumed["new"], resumed["reused"], rows()) == (0, 3, all_three)
 
@@ -80,18 +83,18 @@ def test_a_bad_disk_is_one_line_and_exit_2_and_no_verdict(tmp_path, monkeypatch)
         tempfile.tempdir = str(disk)
         ballast = fill(disk, leaving=12_288)
         assert "temporary folder" in line()
-        assert "the disk is full" in line("--db", disk / "t.db")
+        assert re.search(r"disk/t\.db.* full", line("--db", disk / "t.db"))
         assert query("select count(*) from trials where status = 'failed'", "t.db") == [(0,)]
         ballast.unlink()
         assert counts("64x16x64") | {"rejected": 0} == {"new": 0, "reused": 3, "rejected": 0, "failed": 0}
 
         for path in cache_folder().glob("*.cubin"):
             path.write_bytes(b"")
-        assert search("64x16x128").stderr.count("is damaged, and is being made again") >= 1
+        assert re.search(f"{re.escape(str(cache_folder()))}.* damaged", search("64x16x128").stderr)
 
         Path("t.db").chmod(0o444)
         obey_permissions()
-        assert "the file is read-only" in line()
+        assert re.search(r"t\.db.* file [^;]*read-only.*--db", line())
         mmatune("export", "--db", "t.db", "--out", "out")
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

@@ -1,4 +1,5 @@
 import io
+import re
 
 import pytest
 from msgspec.structs import replace
@@ -61,7 +62,7 @@ def test_the_legend_gives_the_price_and_the_settings():
     text = " ".join(printed(front, front[1]).split())
     assert "predicted µs" in text
     assert "A 150.0 +50.0% 4.0e-05 promote_k=32" in text
-    assert "B* 100.0 5.0e-04 the winner, with promote_k=128" in text
+    assert re.search(r"B\* 100\.0 5\.0e-04 \D*winner\D* promote_k=128", text)
     assert "C 90.00 -10.0% 1.0e-01 over budget: promote_k=never" in text
 
 
@@ -69,12 +70,13 @@ def test_a_prediction_among_measurements_is_marked():
     front = [point(128, 100, 5e-4, measured=True), point(None, 90, 0.1)]
     text = " ".join(printed(front, front[0]).split())
     assert "b ~90.00" in text
-    assert "are predicted, not measured" in text
+    assert re.search(r"~[^.]* predicted[^.]* not measured", text)
 
 
 def test_one_point_needs_no_plot():
     exact = point(None, 9, 0.0)
-    assert printed([exact], exact).strip().startswith("The winner's sums are exact")
+    first, *rest = printed([exact], exact).strip().splitlines()
+    assert "exact" in first and not any("|" in line for line in rest)
 
 
 def test_only_points_that_are_worth_their_price_are_kept():

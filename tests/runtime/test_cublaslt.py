@@ -147,4 +147,4 @@ def test_bindings_without_the_library(final_beside, stub, monkeypatch):
     if stub.python(LOAD).returncode == 0:
         pytest.skip("cuBLASLt is installed")
     failure = final_beside(1.0).baselines["cublaslt"]
-    assert failure.kind == "unavailable" and "cannot be loaded" in failure.detail
+    assert failure.kind == "unavailable" and re.match("cuBLASLt .*load", failure.detail)

@@ -215,7 +215,7 @@ def test_run_checks_its_inputs_the_poison_and_the_guards(open_card, kernels):
     with pytest.raises(InputError, match="A is float32"):
         run_product(card, kernels[0], a.astype(np.float32), b)
     assert "never written" in run_product(card, kernels[0], a, b).detail
-    assert "after the output" in run_product(card, kernels[1], a, b).detail
+    assert " after " in run_product(card, kernels[1], a, b).detail
 
 
 @pytest.mark.sweep

@@ -1,6 +1,7 @@
 """Programmatic dependent launch is used on both sides of a comparison, or on neither."""
 
 import json
+import re
 
 import pytest
 
@@ -43,18 +44,17 @@ def test_a_baseline_is_set_against_our_time_of_its_own_kind(
     ("library", "flags", "pdl", "said"),
     [
         ("between calls", [], True, "both with "),
-        ("none", [], False, "its speed"),
+        ("none", [], False, r"µs[^.]* \d+\.\d\dx "),
         ("none", ["--pdl"], True, "both without "),
-        ("between calls", ["--no-pdl"], False, "the winner has not"),
+        ("between calls", ["--no-pdl"], False, "programmatic[^.]* winner [^.]*not"),
     ],
 )
 def test_a_search_follows_cublas_unless_it_is_told(stub, tmp_path, library, flags, pdl, said):
     stub.configure(library_pdl=library, l2_bytes=64)
     db = ["--db", tmp_path / "trials.db"]
     # PyTorch has no beta, so the peer is cuBLASLt.
-    assert said in words(
-        spawn(stub.env, "search", "64x32x128", "--beta", 1, *TINY, "--trials", 1, *db, *flags)
-    )
+    done = spawn(stub.env, "search", "64x32x128", "--beta", 1, *TINY, "--trials", 1, *db, *flags)
+    assert re.search(said, words(done))
     spawn(stub.env, "export", *db, "--out", tmp_path / "gemm")
     (result,) = json.loads((tmp_path / "gemm/best.json").read_text())["results"]
     assert (result["pdl"], result["baselines"][0]["pdl"]) == (pdl, library == "between calls")

@@ -1,5 +1,6 @@
 """A baseline does all of a problem's work in one call, or says why it cannot."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -23,7 +24,7 @@ def problem(dtype="bf16", shape="64x64x512", **options):
         (problem("e4m3", "64x64x640", scales="block"), "multiples of 4"),
         (problem(out_dtype="f16"), "bf16 products as f16"),
         (problem("f16", b_dtype="bf16"), "f16 x bf16"),
-        (problem("f16", acc="f16", out_dtype="f32"), "from sums in f16"),
+        (problem("f16", acc="f16", out_dtype="f32"), "f16 .*f32 .*f16"),
         (problem("f16", acc="f16", alpha=0.1), "round alpha"),
         (problem("s4"), "s4"),
         (problem("s8", b_dtype="u8"), "s8 x u8"),
@@ -32,8 +33,8 @@ def problem(dtype="bf16", shape="64x64x512", **options):
     ids=str,
 )
 def test_what_no_library_has_is_refused_with_the_reason(case, reason):
-    assert reason in refusal("cublaslt", case)
-    assert reason in refusal("cublas", case)
+    assert re.search(reason, refusal("cublaslt", case))
+    assert re.search(reason, refusal("cublas", case))
     assert peers(case) == ("cublas",)
 
 

@@ -1,5 +1,6 @@
 """Repacked, batched, padded and fused problems on the card's path."""
 
+import re
 from dataclasses import replace
 from itertools import islice
 
@@ -50,7 +51,7 @@ def test_a_repacking_goes_ahead_of_every_launch_and_counts_in_the_time(open_card
 @pytest.mark.sweep
 def test_a_stale_packed_copy_does_not_pass(open_card, repacked):
     failure = open_card(l2_bytes=64, faults={1: "repack-once"}).measure(repacked)
-    assert failure.detail.startswith("in a later launch")
+    assert re.match("[^,]*later", failure.detail)
 
 
 @pytest.mark.sweep

@@ -1,5 +1,7 @@
 """The Triton baseline. Triton compiles it for Hopper, and the emulator runs what it makes."""
 
+import re
+
 import pytest
 
 from mmatune.isa.gpus import GPUS
@@ -79,6 +81,6 @@ def test_the_fastest_config_is_checked_and_timed_beside_ours(triton, open_card, 
     assert final.baselines["triton"].time_us == pytest.approx(2, abs=0.01)
     assert final.notes["triton"] == triton.__version__
     assert final.notes["triton_choice"].startswith(str(recipes(kernel.launch.problem)[2]))
-    assert "1 faster but wrong" in final.notes["triton_choice"]
+    assert re.search(r"; 1 \D*wrong", final.notes["triton_choice"])
     assert len(stub.log("cuModuleLoadData")) == len(stub.log("cuModuleUnload"))
     assert not stub.errors()

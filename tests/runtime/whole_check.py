@@ -1,5 +1,6 @@
 """Writes a problem's inputs and checks outputs, right and spoilt, on whatever card this process finds."""
 
+import re
 import sys
 
 import numpy as np
@@ -61,10 +62,10 @@ def exercise(problem):
     corner, poison = (-1, problem.n - 1), np.full(out.size, poison_byte(output), np.uint8).view(out.storage)
     value = float(right[corner])
     for spoilt in value + abs(value) / 4 + 1, value - abs(value) / 4 - 1, *([np.nan] if out.is_float else []):
-        assert flaw(corner, out.encode(spoilt)).startswith(
-            f"1 of {np.size(exact)} elements are wrong; {last} is"
+        assert re.match(
+            rf"1 of {np.size(exact)} \D*wrong\W+{re.escape(last)} ", flaw(corner, out.encode(spoilt))
         )
-    assert flaw(corner, poison[0]).startswith(f"{last} was never written")
+    assert re.match(rf"{re.escape(last)} \D*never written", flaw(corner, poison[0]))
     assert f"{np.size(exact)} of" in flaw((slice(None), slice(problem.n)), poison[0])
     if problem.ldd:
         assert flaw((1, problem.n), 0).startswith(f"C[1, {problem.n}]")

@@ -201,16 +201,16 @@ def test_one_tile_too_many_costs_a_wave():
         ("instr=64x16x16 tile=128x128x64 warps=8x1", CUBE, "shared memory", "160 KiB"),
         (f"{BIG} swizzle=32", "512x512x8192", "loads", "1536 rows"),
         (SMALL, CUBE, "L2", "16 KiB"),
-        (f"{SMALL} stages=2", "512x512x8192", "latency", "only 1 on the way"),
-        (f"{LONE_FP8} promote_k=32", "512x512x8192", "waits", "clocks of every"),
-        (BIG, "512x4096x64", "launch", "overlap with nothing"),
-        (f"{NARROW} stages=16", "8192x8192x64", "epilogue", "Storing a tile"),
-        (f"{NARROW} a_rows=16", "16x4096x4096", "DRAM", "33.8 MB"),
+        (f"{SMALL} stages=2", "512x512x8192", "latency", r"\d+ clocks\D* 1 \D*:"),
+        (f"{LONE_FP8} promote_k=32", "512x512x8192", "waits", r"wgmma\D* \d+ clocks\D* \d+:"),
+        (BIG, "512x4096x64", "launch", "launch.*loads.*stores"),
+        (f"{NARROW} stages=16", "8192x8192x64", "epilogue", r"tile\D* \d+ clocks\D*loop\D* \d+:"),
+        (f"{NARROW} a_rows=16", "16x4096x4096", "DRAM", r"33\.8 MB"),
         (f"{BIG} split_k=32", "128x256x8192", "reduction", "4224 KiB"),
     ],
 )
 def test_the_bound_is_named_and_explained(settings, shape, bound, number):
     estimate = predict(legal(settings, shape))
     assert estimate.bound == bound
-    assert number in estimate.explanation
-    assert estimate.explanation.endswith(f"of the {estimate.time_us:.1f} us.")
+    assert re.search(number, estimate.explanation)
+    assert estimate.explanation.endswith(f" {estimate.time_us:.1f} us.")

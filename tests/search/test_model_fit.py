@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import numpy as np
 import pytest
@@ -92,7 +93,7 @@ def test_a_record_is_read_and_each_shape_held_out(tmp_path, capsys, monkeypatch)
     )
     benchmark.main([], tmp_path)
     assert fitted_to == [set(SHAPES) - {shape} for shape in SHAPES]
-    assert "refit to other shapes: first pick" in capsys.readouterr().out
+    assert re.search(r"refit.* \d\.\d{3}, ", capsys.readouterr().out)
 
 
 @pytest.mark.sweep

@@ -145,8 +145,8 @@ def test_without_the_same_ptxas_a_foreign_cubin_is_still_told_by_its_parameters(
 
 
 def test_what_is_no_bundle(bundle):
-    assert "no such folder" in refusal(bundle / "nowhere")
-    assert "not a folder" in refusal(bundle / "best.json")
+    assert re.search("nowhere.* no .*folder", refusal(bundle / "nowhere"))
+    assert re.search(r"best\.json.* file.*folder", refusal(bundle / "best.json"))
     assert "NoneType" in refusal(None)
     assert "'cuda:0'" in refusal(bundle, device="cuda:0")
     (bundle / "kernel.ptx").unlink()

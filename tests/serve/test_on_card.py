@@ -103,7 +103,7 @@ def test_a_second_card_while_the_first_is_current(torch, tmp_path):
         y = second(a, b)
         assert (y.device.index, torch.cuda.current_device()) == (1, 0)
         assert is_product(y, a, b)
-        with pytest.raises(mmatune.InputError, match="a is on GPU 0"):
+        with pytest.raises(mmatune.InputError, match=r"^a .*GPU 0.*GPU 1"):
             second(*here)
 
 
@@ -129,4 +129,4 @@ def test_the_example(tmp_path):
     command = [sys.executable, ROOT / "examples/linear.py", "--shape", "16x512x512", "--trials", "3"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "by the tuned kernel" in done.stdout and "same bits" in done.stdout
+    assert "tuned kernel" in done.stdout and "same bits" in done.stdout

@@ -5,6 +5,7 @@ PyTorch writes each capsule. Only its device and its address are changed, to tho
 
 import copy
 import ctypes
+import re
 import sys
 from types import SimpleNamespace
 
@@ -77,9 +78,9 @@ def plain(load):
 
 
 def test_a_tensor_on_the_cpu_is_refused(plain):
-    with pytest.raises(mmatune.InputError, match="a is on the CPU"):
+    with pytest.raises(mmatune.InputError, match=r"^a .*CPU.*GPU 0"):
         plain(small(24, 40), small(16, 40).T)
-    with pytest.raises(mmatune.InputError, match="a is not on a GPU"):
+    with pytest.raises(mmatune.InputError, match=r"^a .*not .*GPU.*meta"):
         plain(torch.empty(24, 40, device="meta"), small(16, 40).T)
 
 
@@ -125,14 +126,14 @@ def test_four_bit_pairs_in_bytes(posing, load):
 @pytest.mark.parametrize(
     ("a", "message"),
     [
-        (lambda: small(24 * 40 + 1)[1:].view(24, 40), "a starts 2 B past a multiple of 16 B"),
-        (lambda: small(24, 48)[:, :40], r"a has the strides \(48, 1\)"),
-        (lambda: small(40, 24).T, r"a has the strides \(1, 24\)"),
-        (lambda: small(1, 40).expand(24, 40), r"a has the strides \(0, 1\)"),
-        (lambda: small(24, 40).half(), "a is float16, and the kernel takes bfloat16"),
-        (lambda: small(24, 40, dtype=torch.float8_e4m3fnuz), "a is float8_e4m3fnuz"),
-        (lambda: small(24, 40).to_sparse(), "a cannot be shared through DLPack"),
-        (lambda: small(24, 40).requires_grad_(), "a requires a gradient"),
+        (lambda: small(24 * 40 + 1)[1:].view(24, 40), "^a .* 2 B.* 16 B"),
+        (lambda: small(24, 48)[:, :40], r"^a .*strides \(48, 1\)"),
+        (lambda: small(40, 24).T, r"^a .*strides \(1, 24\)"),
+        (lambda: small(1, 40).expand(24, 40), r"^a .*strides \(0, 1\)"),
+        (lambda: small(24, 40).half(), "^a .* float16.* bfloat16"),
+        (lambda: small(24, 40, dtype=torch.float8_e4m3fnuz), "^a .*float8_e4m3fnuz.* bfloat16"),
+        (lambda: small(24, 40).to_sparse(), "^a .*DLPack.*(?i:strided|sparse)"),
+        (lambda: small(24, 40).requires_grad_(), "^a .*gradient.*(detach|no_grad|inference_mode)"),
     ],
 )
 def test_refusals(posing, plain, a, message):
@@ -149,7 +150,7 @@ def test_the_example_swaps_the_kernel_in(posing, biased, capsys):
     with torch.inference_mode():
         linear.compare(biased, "cpu")
     other, tuned = capsys.readouterr().out.splitlines()
-    assert other.startswith("9 tokens, by PyTorch") and tuned.startswith("8 tokens, by the tuned kernel")
+    assert re.match("9 .*PyTorch", other) and re.match("8 .*tuned", tuned)
     assert posing.calls == 1
 
 
@@ -165,12 +166,12 @@ def test_the_examples_layer_falls_back_and_keeps_its_parameters(posing, biased, 
         assert posing.calls == 0
         torch.testing.assert_close(layer(x := small(2, 4, 40)), original(x))
     assert posing.calls == 1
-    with pytest.raises(mmatune.InputError, match="does not compute"):
+    with pytest.raises(mmatune.InputError, match=r"24x16x40 .*Linear.*bfloat16"):
         linear.TunedLinear(original, plain)
 
 
 def test_the_example_says_what_it_needs(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["linear.py"])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(SystemExit, match="needs a GPU"):
+    with pytest.raises(SystemExit, match="GPU"):
         linear.main()

@@ -197,6 +197,7 @@ def test_a_full_card_does_not_cost_an_earlier_winner(error, finished):
 
 def test_an_earlier_releases_spoiled_times_are_flagged_and_a_power_cap_is_not(capsys):
     log = on_a_cluster()
+    # What earlier releases stored, so these words are a format.
     notes = [
         "the final's times may be off: heat",
         "the power cap",

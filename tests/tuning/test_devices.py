@@ -60,7 +60,7 @@ def test_shapes_go_side_by_side_and_a_trial_that_kills_its_worker_is_given_up(st
 def test_a_lost_cards_job_goes_on_on_another(stub):
     stub.configure(devices=2, cards={1: {"faults": dict.fromkeys(range(1, 9), "lose-card")}})
     done = spawn(stub.env, *SEARCH, *SHAPES[:2], "--trials", 2, "--devices", "all")
-    assert "GPU 1 is left out" in done.stderr
+    assert re.search("GPU 1 [^:]*left out", done.stderr)
     assert sorted((r["trials"]["new"], r["trials"]["failed"]) for r in results_of(done)) == [(2, 0), (2, 1)]
 
 

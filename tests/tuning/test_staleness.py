@@ -35,7 +35,7 @@ def test_a_spoiled_final_is_run_again_and_another_drivers_times_are_not_reused(s
     result, _, said = search(strangers=2)
     assert len(re.findall("GPU 0: 2 .*processes", said)) == 1
     assert result["disturbed"] == "final"
-    on_a_trial = "1 of the trials, 2 [^;]*processes[^;]*"
+    on_a_trial = "1 [^;]*trials, 2 [^;]*processes[^;]*"
     assert re.fullmatch(
         f"[^;]*final[^;]*: 2 [^;]*processes[^;]*; .*{on_a_trial}", result["notes"]["disturbed"]
     )
@@ -43,7 +43,8 @@ def test_a_spoiled_final_is_run_again_and_another_drivers_times_are_not_reused(s
     result, loads, said = search(clock_reasons=0x4, clocks_mhz=[1410])
     assert (result["trials"]["new"], loads) == (0, 1)
     assert re.search(f"1410 of 1980 MHz.*; .*{on_a_trial}$", result["notes"]["disturbed"])
-    assert "may be off" not in said + result["notes"]["disturbed"]
+    assert result["disturbed"] != "final"
+    assert not re.search(r"\btimes\b", said + result["notes"]["disturbed"])  # a power cap spoils none
     assert search()[1] == 0
 
     result, loads, _ = search(driver_release="580.0.1")

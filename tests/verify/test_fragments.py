@@ -11,12 +11,12 @@ from mmatune.isa.types import TYPES
 from mmatune.verify.fragments import check_fragments
 
 REFUSED = [
-    ((16, 8, 16), "f16", {"a": (4, 4)}, "element_count", "A must have 256 elements across the warp"),
-    ((16, 8, 16), "f16", {"a": (2, 4)}, "vector_shape", "A must be 4x2"),
-    ((8, 8, 4), "f64", {"c": (2, 1)}, "vector_shape", "C must be 1x2"),
-    ((16, 8, 4), "tf32", {"c": (4, 1)}, "vector_shape", "C must be 2x2"),
-    ((16, 8, 16), "f16", {"b": (4,)}, "vector_rank", "B must have two dimensions"),
-    ((16, 8, 16), "f16", {"b_dtype": "bf16"}, "same_type", "one element type"),
+    ((16, 8, 16), "f16", {"a": (4, 4)}, "element_count", "^A .* 256 .* 512"),
+    ((16, 8, 16), "f16", {"a": (2, 4)}, "vector_shape", "^A .* 4x2.* 2x4"),
+    ((8, 8, 4), "f64", {"c": (2, 1)}, "vector_shape", "^C .* 1x2.* 2x1"),
+    ((16, 8, 4), "tf32", {"c": (4, 1)}, "vector_shape", "^C .* 2x2.* 4x1"),
+    ((16, 8, 16), "f16", {"b": (4,)}, "vector_rank", "^B .* 2x2.* 4$"),
+    ((16, 8, 16), "f16", {"b_dtype": "bf16"}, "same_type", " f16 .* bf16"),
 ]
 
 
@@ -25,7 +25,7 @@ def test_refusals_give_their_reason(instr, dtype, given, rule, reason):
     verdict = check_fragments(instr, dtype, **given)
     (broken,) = verdict.mlir_broken
     assert (verdict.legal, broken.rule, verdict.disagreement) == (False, rule, None)
-    assert reason in broken.detail
+    assert re.search(reason, broken.detail)
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def test_bad_values_are_named(a, cause):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda path: path.unlink(), "no such file"),
+        (lambda path: path.unlink(), "no .*file"),
         (lambda path: path.write_bytes(b""), "empty"),
         (lambda path: path.write_bytes(path.read_bytes()[:40]), "truncated"),
         (lambda path: path.write_bytes(path.read_bytes()[:-1]), "truncated"),

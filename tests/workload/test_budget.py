@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -69,10 +71,7 @@ def won(shape, time_us, cublas_us=None):
 def test_totals_are_by_pass_and_compare_like_with_like(capsys):
     a, b, c, d = workload(("1x8x8", 2, 1), ("1x8x16", 3, 1), ("1x8x32", 5, 1), ("9x8x8", 7, 9)).shapes
     text = " ".join(printed([won(a, 10, 15), won(b, 100), c, won(d, 1)], True, capsys).split())
-    assert (
-        "Total: 320.0 µs measured, for the 2 of 3 shapes with a winner; "
-        "cuBLAS takes 30.00 µs for 1 of them, and ours run at 1.50x its speed."
-    ) in text
+    assert re.search(r"Total: 320\.0 µs measured\D* 2 of 3 \D*cuBLAS\D* 30\.00 µs\D* 1 \D* 1\.50x", text)
     assert "Total: 7.00 µs measured." in text
     assert text.index("1x8x16") < text.index("1x8x8") < text.index("not yet")
 

@@ -131,7 +131,7 @@ def test_every_bad_row_is_named_by_the_line_that_it_starts_on():
         ("shape (MxNxK)\n1x2x3\nshape (MxKxN)\n1x2x4\n", "line 3 mentions MxKxN"),
         ("m,n,k,count\n16,4,096,1024\n", "K is '096'"),
         ("m n k count\n16 4 096 1024\n", "K is '096'"),
-        ("m,n,k\n", "lists no shapes"),
+        ("m,n,k\n", "no shapes"),
         ("m,n,k,M\n1,2,3,4", "'m' and 'M'"),
         ("m,n,k,transA\n1,2,3,T", "'transA'.*a_layout"),
         ("m;n;k\n1;2;32,000", "32 or 32000"),

@@ -46,7 +46,7 @@ def test_the_stub_would_notice_an_allocation_under_capture(split):
         case.run(stream=stream)  # which must put the thread's mode back
         with pytest.raises(driver.CudaError, match="CAPTURE_UNSUPPORTED"):
             driver.allocate(16)
-        with pytest.raises(mmatune.InputError, match="capture has already failed"):
+        with pytest.raises(mmatune.InputError, match=r"stream.*capture.*failed"):
             case.run(stream=stream)
 
     with pytest.raises(AssertionError, match="CAPTURE_INVALIDATED"):

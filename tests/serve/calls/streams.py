@@ -128,5 +128,5 @@ def test_the_card_is_the_current_one_or_the_one_that_is_named(tmp_path):
         assert mmatune.load(folder).device == 1
     finally:
         driver.enter_context(0)
-    with pytest.raises(mmatune.ToolError, match="there is no GPU 2"):
+    with pytest.raises(mmatune.ToolError, match=r"no GPU 2\D* 2$"):
         mmatune.load(folder, device=2)

@@ -61,7 +61,7 @@ def test_each_kind_of_problem(load, settings, shape, dtype, options):
 def test_four_bit_elements_may_come_as_bytes_but_not_one_to_a_byte(load):
     case = Case(load(NIBBLES, "5x8x33", "s4", b_dtype="u4", alpha=-3))
     case.check(case.run(a=in_bytes(case.a), b=in_bytes(case.b).but(element=(1, 4, 2))))
-    with pytest.raises(mmatune.InputError, match="must be packed"):
+    with pytest.raises(mmatune.InputError, match=r"^a .*4-bit.*packed"):
         case.run(a=case.a.but(flags=producer.PADDED))
     with pytest.raises(mmatune.InputError, match=r"shape \(5, 33\).*\(5, 17\)"):
         case.run(a=case.a.but(element=element("s8")))

@@ -219,6 +219,4 @@ def test_the_fault_is_reported_at_its_line_and_its_repair_passes(case):
 
 def test_a_deadlock_says_who_waits_for_what():
     [fault] = outcome("too many bytes expected", right=False).faults
-    assert re.search(
-        r"warps 0-3 of CTA \(0, 0, 0\) at line \d+ for the mbarrier .* and 16 bytes", fault.message
-    )
+    assert re.search(r"warps 0-3 .*CTA \(0, 0, 0\) .*line \d+ .*mbarrier .* 16 bytes", fault.message)

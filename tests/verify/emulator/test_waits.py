@@ -3,6 +3,8 @@
 Each way of waiting is tried with each kind of test. `TEST` sets p0 if it succeeds.
 """
 
+import re
+
 import pytest
 
 from mmatune.verify.emulator import Schedule
@@ -173,7 +175,7 @@ def test_the_fault_names_the_test_and_needs_it_to_fail():
     before, look, guarded, _ = TESTS["try_wait.parity"]
     body = f"{before}\n {look} // here\n {guarded}"
     [fault] = execute(body)[0].faults
-    assert f"test at line {marked_line(body)} " in fault.message
+    assert re.search(rf"test\D* line {marked_line(body)} ", fault.message)
     assert faults(body, schedule=Schedule.PROMPT) == []
 
 
