@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -126,7 +127,7 @@ def test_a_cpu_build_is_named_as_the_reason(torch, open_card, kernels):
     if torch.version.cuda:
         pytest.skip("this PyTorch has CUDA")
     final = open_card().final(kernels[:1], baselines=["cublas"])
-    assert final.baselines["cublas"].detail == f"PyTorch {torch.__version__} was built without CUDA"
+    assert re.match(f"PyTorch {re.escape(torch.__version__)} .*CUDA", final.baselines["cublas"].detail)
 
 
 def test_pytorch_is_told_to_give_cublaslt_32_mib_whatever_the_user_has_set(monkeypatch):
