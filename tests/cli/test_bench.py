@@ -63,6 +63,7 @@ def benched(shape, dtype="bf16", search_s=25.0, reused=0, options=None, **ratios
         "problem": parse_problem(shape, dtype, **options or {}),
         "target": Target("h100", "sm_90a", "13.0", "a made-up card", "580"),
         "time_us": 12345.6,
+        "notes": {},
         "trials": Counts(5, reused, 0, 0),
         "baselines": [
             Baseline(name.replace("_", "-"), ratio=ratio, detail=None if ratio else "it is missing")
