@@ -5,10 +5,10 @@ import os
 import torch
 import triton
 
-from tests.serve.torch_calls import context, posing
+from tests.serve.torch_calls import posing
 from tests.test_walkthrough import blocks
 
-__all__ = ["context", "posing"]
+__all__ = ["posing"]
 
 
 def test_the_python_blocks(posing, monkeypatch):
