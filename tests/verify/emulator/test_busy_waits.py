@@ -13,6 +13,7 @@ from tests.verify.emulator.test_waits import (
     OBEYED,
     READ_GLOBAL,
     SPIN,
+    TESTS,
     bounded,
     cases,
     faults,
@@ -212,3 +213,56 @@ def test_a_wait_for_several_flags_in_one_loop(tries, kinds):
         again: mov.u32 r2, 0; {looks} {COUNT} setp.lt.u32 p1, r2, 3; {tries} @p1 bra again;
         ld.global.v4.u32 {{r0, r1, r2, r3}}, [data+16];"""
     assert [kind for kind, _ in faults(body, ctas=4)] == kinds
+
+
+# Thread 128 may set the word at 512, which ends the wait. The words at 768 and 1024 are the tries and "done".
+ABORT = "st.volatile.global.u32 [x8+512], 1;"
+UNTIL_DONE = "ld.volatile.global.u32 r8, [x8+1024]; setp.ne.u32 p0, r8, 0; @p0 ret;"
+BY_THE_TRIES = (
+    f"tick: {UNTIL_DONE} ld.volatile.global.u32 r1, [x8+768]; setp.lt.u32 p1, r1, 5000; @p1 bra tick; {ABORT}"
+)
+WATCHDOGS = {
+    "at once": ("", ABORT),
+    "after a sleep": (
+        "",
+        f"tick: nanosleep.u32 100; {COUNT} setp.lt.u32 p1, r1, 5000; @p1 bra tick; {ABORT}",
+    ),
+    "by its own tries": ("", f"tick: {UNTIL_DONE} {COUNT} setp.lt.u32 p1, r1, 5000; @p1 bra tick; {ABORT}"),
+    "by a red": ("red.global.add.u32 [x8+768], 1;", BY_THE_TRIES),
+    "by an atom": ("atom.global.add.u32 r3, [x8+768], 1;", BY_THE_TRIES),
+    "by a store": (f"{COUNT} st.volatile.global.u32 [x8+768], r1;", BY_THE_TRIES),
+}
+
+
+def watched(test, beat, watchdog, on_abort):
+    """The watchdog is a warpgroup of the waiter's CTA if the test is of an mbarrier, and else a later CTA."""
+    before, look, guarded, options = TESTS[test]
+    if options:
+        start = f"mov.u32 r9, %ctaid.x; setp.eq.u32 p3, r9, 2; @p3 bra watchdog; {before}"
+    else:
+        start = f"{before} @!low bra watchdog;"
+    body = f"""add.u64 x8, data, 30000; mov.u32 r1, 0; {start} @!first ret;
+        again: {look} // here
+        {beat} ld.volatile.global.u32 r2, [x8+512]; setp.ne.u32 p2, r2, 0; @p0 bra done; @!p2 bra again; {on_abort}
+        done: st.release.gpu.global.u32 [x8+1024], 1; {guarded} ret;
+        watchdog: setp.ne.u32 p3, t, 128; @p3 ret; {watchdog}"""
+    return body, {"threads": 256, "ctas": 3 if options else 1}
+
+
+@pytest.mark.parametrize("test", ["try_wait.parity", "ld.acquire"])
+@pytest.mark.parametrize("watchdog", WATCHDOGS)
+def test_a_watchdog_may_end_a_wait_only_in_a_trap(test, watchdog):
+    body, options = watched(test, *WATCHDOGS[watchdog], on_abort="")
+    found = faults(body, **options)
+    assert found in ([("bounded-wait", marked_line(body))], [("race", marked_line(body) + 2)])
+    body, options = watched(test, *WATCHDOGS[watchdog], on_abort="trap;")
+    # One that reads the tries waits for either of two flags itself, which is a fault at its own line.
+    own = {("bounded-wait", marked_line(body) + 3)} if WATCHDOGS[watchdog][0] else set()
+    assert set(faults(body, **options)) <= {("trap", marked_line(body) + 1), *own}
+
+
+@pytest.mark.parametrize("test", ["try_wait.parity", "ld.acquire"])
+def test_a_flag_that_is_set_only_after_the_wait_does_not_end_it(test):
+    afterwards = f"tick: ld.acquire.gpu.global.u32 r8, [x8+1024]; {IS_SET} @!p0 bra tick; {ABORT}"
+    body, options = watched(test, "", afterwards, on_abort="")
+    assert faults(body, **options) == []

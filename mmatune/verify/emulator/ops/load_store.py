@@ -64,12 +64,16 @@ def polled(lanes: Lanes, addresses: Array, data: Array) -> Poll:
 def look_at_flags(
     address: Address, destinations: Sequence[Destination], dtype: str, operands: Sequence[Source] = ()
 ) -> Look:
+    width = TYPE_BITS[dtype] // 8 * len(destinations)
+
     def subject(warpgroup: Warpgroup, lanes: Lanes) -> bytes:
         parts = address.of(warpgroup, lanes), *(each.value(warpgroup)[lanes.index] for each in operands)
-        return b"".join(part.tobytes() for part in parts) + bytes([TYPE_BITS[dtype] // 8 * len(destinations)])
+        return b"".join(part.tobytes() for part in parts) + bytes([width])
 
     return Look(
-        subject, lambda w, lanes, data: write_bytes(w, lanes, destinations, numpy_type(dtype), data, None)
+        subject,
+        lambda w, lanes, data: write_bytes(w, lanes, destinations, numpy_type(dtype), data, None),
+        lambda w, lanes: Places(w, lanes, address.space, address.of(w, lanes), width),
     )
 
 

@@ -12,6 +12,7 @@ from mmatune.verify.emulator.storage.memory import Array
 
 if TYPE_CHECKING:
     from mmatune.verify.emulator.machine import Warpgroup
+    from mmatune.verify.emulator.sync.ordering import Places
 
 SHARED_START = 1024  # as on the card, where the system keeps the first kilobyte
 
@@ -92,6 +93,7 @@ class Look:
 
     subject: Callable[["Warpgroup", Lanes], bytes]
     show: Callable[["Warpgroup", Lanes, Array], None]
+    places: Callable[["Warpgroup", Lanes], "Places"] | None = None  # if it looks at flags
 
 
 @dataclass(slots=True)

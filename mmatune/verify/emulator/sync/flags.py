@@ -1,6 +1,7 @@
 """A word that threads share through atomic or volatile accesses, with the values that it held before."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from mmatune.verify.emulator.storage.memory import Array
@@ -28,3 +29,5 @@ class Flag:
     value: bytes = b""
     writes: deque[Write] = field(default_factory=lambda: deque(maxlen=_WRITES_KEPT))
     version: int = 0  # counts writes
+    # Each is called after a change that is not ordered after its events.
+    watchers: list[tuple[Array, Callable[[], None]]] = field(default_factory=list)

@@ -148,6 +148,20 @@ class Places:
                 data[place.rows] = np.frombuffer(value, np.uint8)
         return data
 
+    def current(self) -> Array:
+        """The bytes that each lane would read if it ran the instruction again."""
+        data = np.zeros((len(self._addresses), self._width), np.uint8)
+        for place in self._places:
+            data[place.rows] = np.frombuffer(
+                place.region.peek(place.offset, self._width) or bytes(1), np.uint8
+            )
+        return data
+
+    def watch(self, watcher: Callable[[], None]) -> None:
+        events = self._warpgroup.access(self._lanes.index, Plane.EXECUTED, "read").events
+        for place in self._places:
+            place.flag.watchers.append((events[place.rows], watcher))
+
     def on_time(self, missed: Sequence[Write | None]) -> Array:
         """Which lanes miss nothing."""
         marks = np.ones(len(self._addresses), np.bool_)
@@ -216,3 +230,6 @@ class Places:
             if id(old) not in joined:
                 joined[id(old)] = old, _merged(old, message)
             flag.message, flag.value = joined[id(old)][1], value
+            for read, watcher in flag.watchers if value != place.before else ():
+                if not clocks.knows(lanes.index[place.rows], read[None]).all():
+                    watcher()

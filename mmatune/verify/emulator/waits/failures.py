@@ -96,12 +96,45 @@ def _never_gives_up(test: FailingTest, now: State, failures: _Failures, trace: T
     is_early = failures.count == 1 and test.warpgroup.device.program.may_abort
     if not is_early and failures.count < failures.next_replay:
         return False
-    threads = [(test.warpgroup, now), *trace.partners(test.warpgroup, test.lanes, failures.since)]
-    loops = (Loop(test, who, at, Replay(trace, who, failures.since)) for who, at in threads)
+    threads = [
+        (test.warpgroup, State.of(test.warpgroup, now.places)),
+        *trace.partners(test.warpgroup, test.lanes, failures.since),
+    ]
+    replays = [
+        Replay(trace, who, failures.since, None if who is test.warpgroup else test.pc) for who, _ in threads
+    ]
+    loops = [Loop(test, who, at, replay) for (who, at), replay in zip(threads, replays, strict=True)]
     if is_early:  # a short timeout would be reached before the first full replay
         return any(map(traps_soon, loops))
     failures.next_replay += max(_REPLAY_AFTER, failures.count // 4)
-    return all(not loop.may_leave or last_try(loop) is NoTry.NEVER for loop in loops)
+    if not all(map(_stays, loops)):
+        return False
+    for (who, at), replay in zip(threads, replays, strict=True):
+        _watch(test, who, at, replay)
+    return True
+
+
+def _stays(loop: Loop) -> bool:
+    return not loop.may_leave or last_try(loop) is NoTry.NEVER
+
+
+def _watch(test: FailingTest, who: Warpgroup, at: State, replay: Replay) -> None:
+    """A replay holds only for the values that its flags had, and any thread may yet set one, as a watchdog does."""
+
+    def check() -> None:
+        if not _stays(Loop(test, who, at, replay)):
+            raise KernelFaultError(
+                "bounded-wait",
+                "another thread can end this wait through a flag, with no success and no trap, and what follows "
+                "is unchecked. Retry for ever, or trap on that flag",
+                who.device.program.operations[test.pc].line,
+            )
+
+    replay.live = True
+    for places in replay.flags.values():
+        places.watch(check)
+    if replay.flags:
+        check()
 
 
 def _earlier(oldest: Sequence[int]) -> Iterator[Ages]:

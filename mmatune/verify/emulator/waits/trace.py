@@ -13,8 +13,9 @@ import numpy as np
 from mmatune.verify.emulator.lanes import Lanes
 from mmatune.verify.emulator.machine import Warpgroup
 from mmatune.verify.emulator.ptx.operands import Destination, all_junk, spread
-from mmatune.verify.emulator.ptx.program import Effect
+from mmatune.verify.emulator.ptx.program import Effect, Operation
 from mmatune.verify.emulator.storage.memory import Array
+from mmatune.verify.emulator.sync.ordering import Places
 from mmatune.verify.emulator.waits.state import State
 
 Row = tuple[int, ...]  # a lane, and what some registers hold in it
@@ -68,10 +69,15 @@ class Trace:
 
 
 class Replay:
-    """One warpgroup's runs after number `since`. A result is known once it has been seen a few times."""
+    """One warpgroup's runs after number `since`. A result is known once it has been seen a few times.
 
-    def __init__(self, trace: Trace, warpgroup: Warpgroup, since: int) -> None:
-        self._trace, self._warpgroup, self._since = trace, warpgroup, since
+    `flags` are those that it has read, other than at `failing`. If it is `live`, they show what they hold now.
+    """
+
+    def __init__(self, trace: Trace, warpgroup: Warpgroup, since: int, failing: int | None) -> None:
+        self._trace, self._warpgroup, self._since, self._failing = trace, warpgroup, since, failing
+        self.flags: dict[tuple[int, bytes], Places] = {}
+        self.live = False
         self.after_rare_write = False  # a count in memory may then move, however still it has seemed
         self._rare: dict[int, bool] = {}
         self._tables: dict[int, tuple[int, dict[Row, list[Row]]]] = {}
@@ -83,7 +89,13 @@ class Replay:
         if lanes.bits & ~ran:
             return False
         if operation.opcode.startswith(("st.", "red.", "atom.")):
-            self.after_rare_write |= self._is_rare(pc, lanes)
+            self.after_rare_write |= self._is_rare(pc, lanes) or _is_heartbeat(operation, table)
+        if (look := operation.look) and look.places and pc != self._failing:
+            key = lanes.bits, look.subject(copy, lanes)
+            places = self.flags.get(key) or self.flags.setdefault(key, look.places(copy, lanes))
+            if self.live:
+                look.show(copy, lanes, places.current())
+                return True
         unknown = np.zeros(len(lanes.index), np.bool_)
         for slot in operation.reads:
             unknown |= (junk := copy.junk[slot]) is not None and junk[lanes.index] != 0
@@ -129,6 +141,13 @@ class Replay:
                     for key, result in zip(keys, results, strict=True):
                         table[key].append(result)
         return ran, table
+
+
+def _is_heartbeat(write: Operation, table: dict[Row, list[Row]]) -> bool:
+    """Whether other threads may count the tries by it, and end the wait through any flag."""
+    if write.opcode.startswith("st."):
+        return not {"volatile", "relaxed", "release"}.isdisjoint(write.opcode.split("."))
+    return not write.writes or any(len(set(results)) > 1 for results in table.values())
 
 
 def _rows(lanes: Lanes, registers: list[Array]) -> list[Row]:
