@@ -1,4 +1,6 @@
-"""Rounding up in whole numbers."""
+"""Whole numbers: rounding them up, and writing them as a shape."""
+
+from collections.abc import Iterable
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -7,3 +9,7 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
+
+
+def joined(extents: Iterable[object]) -> str:
+    return "x".join(map(str, extents))

@@ -152,6 +152,10 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, cache_hash
         ),
     ] = 16
 
+    @property
+    def splits_k(self) -> bool:
+        return self.stream_k or self.split_k > 1
+
     def __str__(self) -> str:
         """As settings for `--set`. Knobs at their defaults are left out."""
         knobs = msgspec.structs.asdict(self)

@@ -216,8 +216,7 @@ class Plan(Grid):
     def accumulator_registers(self) -> int:
         """The most that hold sums at one time. Packed f16 sums are widened before splits are added."""
         in_loop = self.part_registers * self.partials + self.total_registers
-        is_split = self.config.split_k > 1 or self.config.stream_k
-        return max(in_loop, self._registers_for(self.sum_type)) if is_split else in_loop
+        return max(in_loop, self._registers_for(self.sum_type)) if self.config.splits_k else in_loop
 
     @property
     def partials(self) -> int:

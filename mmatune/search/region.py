@@ -59,7 +59,6 @@ class Region:
         ranked = enumerate((*RULES, *limits.rules))
         self._rank = {rule.name: i for i, rule in ranked if issubclass(plan_type, rule.kind)}
         self._own_rules = [rule for rule in (*rules, *limits.rules) if issubclass(plan_type, rule.kind)]
-
         self._rules = [rule for rule in self._own_rules if rule.name not in _SETTLED]
 
         # Entry i of `_new` holds the rules that can speak once i axes are chosen, and no sooner.

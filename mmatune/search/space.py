@@ -3,7 +3,7 @@
 import random
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain
 from typing import Any
 
@@ -158,6 +158,7 @@ class Space:
         return self.meant().obstacles if all(region.obstacles for region in self.candidates) else []
 
 
+@cache
 def _family_of(instr: tuple[int, int, int]) -> str | None:
     """By its M and N whatever its K, or by its M alone for a family that has only one."""
     for name in FAMILIES:

@@ -10,6 +10,7 @@ from math import prod
 
 import msgspec
 
+from mmatune.arithmetic import joined
 from mmatune.errors import InputError
 from mmatune.isa.gpus import parse_arch
 from mmatune.isa.instructions import ARCHS, WARP, is_emulated, shapes
@@ -67,8 +68,8 @@ def check_fragments(
     """Judge an instruction of shape (M, N, K). Operands that are left out take the shapes that MLIR wants."""
     shape, arch = _extents(instr, "the instruction"), parse_arch(arch)
     if len(shape) != 3:
-        raise InputError(f"the instruction is {_joined(shape)}; it must be MxNxK")
-    op = parse_problem(_joined(shape), dtype, b_dtype=b_dtype, acc=acc)
+        raise InputError(f"the instruction is {joined(shape)}; it must be MxNxK")
+    op = parse_problem(joined(shape), dtype, b_dtype=b_dtype, acc=acc)
     given = {name: _extents(v, name) for name, v in zip("ABC", (a, b, c), strict=True) if v is not None}
     wanted = _wanted(op)
     vectors = wanted | given
@@ -96,10 +97,6 @@ def _extents(values: Sequence[int], name: str) -> Extents:
             f"bad shape {values!r} for {name}; extents are whole numbers from 1 to {_MAX_EXTENT}"
         )
     return tuple(values)
-
-
-def _joined(extents: Extents) -> str:
-    return "x".join(map(str, extents))
 
 
 def _tile_k(dtype: str) -> int:
@@ -130,7 +127,7 @@ def _operand_faults(op: Problem, vectors: dict[str, Extents], wanted: dict[str, 
     counts = {"A": op.m * op.k, "B": op.k * op.n, "C": op.m * op.n}
     ranks, sizes, forms = [], [], []
     for name, vector in vectors.items():
-        has, needs = _joined(vector), _joined(wanted[name])
+        has, needs = joined(vector), joined(wanted[name])
         if len(vector) != 2:
             ranks.append(Rejection("vector_rank", f"{name} must have two dimensions, {needs}; it is {has}"))
         elif (count := prod(vector) * WARP) != counts[name]:
@@ -156,7 +153,7 @@ def _ptx_faults(op: Problem, arch: str) -> Iterator[Rejection]:
             "architecture", f"{op.shape} for {_types(op)} needs {' or '.join(elsewhere)}, not {arch}"
         )
     elif here:
-        yield Rejection("instruction", f"the shapes for {_types(op)} are {', '.join(map(_joined, here))}")
+        yield Rejection("instruction", f"the shapes for {_types(op)} are {', '.join(map(joined, here))}")
     else:
         yield Rejection("types", f"no mma on {arch} multiplies {_types(op)}")
 
@@ -174,7 +171,7 @@ def _disagreement(
 
 def _text(op: Problem, vectors: dict[str, Extents]) -> str:
     a, b, c = (
-        f"vector<{_joined(vectors[name])}x{_ELEMENTS[dtype]}>"
+        f"vector<{joined(vectors[name])}x{_ELEMENTS[dtype]}>"
         for name, dtype in zip("ABC", (op.a, op.b, op.acc), strict=True)
     )
     attributes = f"mmaShape = [{op.m}, {op.n}, {op.k}]" + (", tf32Enabled" if op.a == "tf32" else "")

@@ -11,7 +11,7 @@ from mmatune.isa.instructions import known_arch
 from mmatune.isa.types import FP8, TYPES, Floats
 from mmatune.plan import Plan
 from mmatune.problem import SCALE_BLOCK, Problem, Scales
-from mmatune.verify.numerics import dot
+from mmatune.verify.numerics import dot, two_sum
 
 _SUMS_TO_A_CALL = 2**14  # enough to pay for the call, few enough to stay in cache
 
@@ -147,10 +147,7 @@ def _cut(values: Floats, length: int) -> Floats:
 
 def _fma_f32(x: Floats, y: Floats, z: Floats) -> Floats:
     """float64 holds the product exactly. Its sum is rounded to odd, so that rounding again does no harm."""
-    product = x * y
-    total = product + z
-    z_part = total - product
-    lost = (product - (total - z_part)) + (z - z_part)
+    total, lost = two_sum(x * y, z)
     even = (total.view(np.int64) & 1 == 0) & (np.abs(lost) > 0)
     odd = np.where(even, np.nextafter(total, np.copysign(np.inf, lost)), total)
     return np.asarray(odd.astype(np.float32), np.float64)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.format import open_memmap
 from numpy.typing import NDArray
 
+from mmatune.arithmetic import joined
 from mmatune.errors import InputError
 from mmatune.isa.types import BF16, FOUR_BIT, FP8, TYPES, Floats
 from mmatune.verify.compare import chunks
@@ -68,7 +69,7 @@ class Tensor:
         fitting = [each for each in axes if array.shape[-1 if each.endswith("K") else -2] == k]
         if not fitting:
             raise InputError(
-                f"{file.path.name} is {_shape(array)}, and K is {k}; "
+                f"{file.path.name} is {joined(array.shape)}, and K is {k}; "
                 f"{'A' if 'M' in axes[0] else 'B'} must be {' or '.join(sorted(axes))}"
             )
         # A square matrix in Fortran order is a transposed view that was saved: its axes are the logical ones.
@@ -106,11 +107,7 @@ class Tensor:
 
     def __str__(self) -> str:
         stored = self.rows if self.axes.endswith("K") else self.rows.swapaxes(-1, -2)
-        return f"{self.file.path.name} ({_shape(stored)}, read as {self.axes})"
-
-
-def _shape(array: NDArray[Any]) -> str:
-    return "x".join(map(str, array.shape))
+        return f"{self.file.path.name} ({joined(stored.shape)}, read as {self.axes})"
 
 
 def mapped(file: File, dtype: str) -> NDArray[Any]:

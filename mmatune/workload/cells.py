@@ -2,8 +2,9 @@
 
 import re
 
+from mmatune.arithmetic import joined
 from mmatune.errors import InputError
-from mmatune.workload.rows import quoted, shape_of
+from mmatune.workload.rows import quoted
 from mmatune.workload.unread import BLANK
 
 _PLAIN = re.compile(r"\+?([0-9]{1,15})(?:[.,](0+))?")
@@ -82,4 +83,4 @@ def shape(text: str, delimiter: str, order: str) -> str:
     extents = re.split(r"\s*[xX*\u00d7]\s*", text)
     if len(extents) != 3:
         raise InputError(f"the shape is {quoted(text)}; write {'x'.join(order)}, as in 16x1280x1024")
-    return shape_of([whole(name, extents[order.index(name)], delimiter) for name in "MNK"])
+    return joined([whole(name, extents[order.index(name)], delimiter) for name in "MNK"])

@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from mmatune.arithmetic import joined
 from mmatune.errors import InputError
 from mmatune.records import Use
-from mmatune.workload.rows import Reading, Row, line_of, quoted, shape_of
+from mmatune.workload.rows import Reading, Row, line_of, quoted
 from mmatune.workload.unread import Unread
 
 _Extent = Annotated[int, Meta(ge=1)]
@@ -90,4 +91,4 @@ def _row(where: str, p: _Problem, reading: Reading) -> Row:
         "beta": p.beta,
     }
     given = {name: value for name, value in options.items() if value is not None}
-    return Row(Use("", 1, None, where), shape_of(extents), given)
+    return Row(Use("", 1, None, where), joined(extents), given)

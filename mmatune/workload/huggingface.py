@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mmatune.arithmetic import joined
 from mmatune.errors import InputError
 from mmatune.isa.types import FP8, TYPES
 from mmatune.problem import MAX_EXTENT, parse_type
@@ -16,7 +17,7 @@ from mmatune.workload.quantisation.checkpoint import read_quantisation, require_
 from mmatune.workload.quantisation.layers import Assignment
 from mmatune.workload.quantisation.schemes import Scheme, fp8
 from mmatune.workload.quantisation.sources import is_quantised
-from mmatune.workload.rows import Options, Reading, Row, printable, quoted, shape_of
+from mmatune.workload.rows import Options, Reading, Row, printable, quoted
 from mmatune.workload.transformer import Linear, Transformer
 
 _EXPERTS_NOTE = "each expert is a dense product at the mean M, which only approximates a grouped GEMM"
@@ -76,7 +77,7 @@ def read_config(
                     use = Use(linear.name, layers * linear.busy, tokens, where)
                     options = {**_types(scheme, plain, defaults), **_operands(model, linear)}
                     with reading.at(where):
-                        reading.rows.append(Row(use, shape_of((linear.m, linear.n, linear.k)), options))
+                        reading.rows.append(Row(use, joined((linear.m, linear.n, linear.k)), options))
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
 

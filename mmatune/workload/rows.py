@@ -1,6 +1,6 @@
 """What every reader gives: rows that are not yet problems, and the faults of those that cannot be."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -75,7 +75,3 @@ def quoted(text: object) -> str:
     """A file's value for a message."""
     whole = repr(text)
     return whole if len(whole) <= 70 else f"{whole[:67]}..."
-
-
-def shape_of(extents: Sequence[object]) -> str:
-    return "x".join(map(str, extents))

@@ -6,11 +6,12 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from mmatune.arithmetic import joined
 from mmatune.errors import InputError
 from mmatune.problem import RELU
 from mmatune.records import Use
 from mmatune.workload import cells
-from mmatune.workload.rows import FNUZ_NOTE, Reading, Row, line_of, printable, quoted, shape_of
+from mmatune.workload.rows import FNUZ_NOTE, Reading, Row, line_of, printable, quoted
 from mmatune.workload.unread import Unread, names_another_operand
 
 _MOST_NAMED = 20
@@ -219,7 +220,7 @@ def _row(where: str, given: dict[str, str], delimiter: str, order: str) -> Row:
     elif missing := [letter.upper() for letter in "mnk" if letter not in given]:
         raise InputError(f"it has no {' or '.join(missing)}")
     else:
-        shape = shape_of([cells.whole(letter.upper(), given[letter], delimiter) for letter in "mnk"])
+        shape = joined([cells.whole(letter.upper(), given[letter], delimiter) for letter in "mnk"])
     options: dict[str, Any] = cells.layouts(given["layout"]) if "layout" in given else {}
     options |= {name: read(name, given[name], delimiter) for name, read in _OPTIONS.items() if name in given}
     if "activation" in options:  # it replaces --relu too

@@ -9,9 +9,10 @@ import io
 import re
 from typing import Any
 
+from mmatune.arithmetic import joined
 from mmatune.errors import InputError
 from mmatune.records import Use
-from mmatune.workload.rows import FNUZ_NOTE, Reading, Row, line_of, quoted, shape_of
+from mmatune.workload.rows import FNUZ_NOTE, Reading, Row, line_of, quoted
 
 _OPERATION = re.compile(r"(Gemm|GemmAndBias|GemmStridedBatched|ScaledGemm)TunableOp_(.+)_([TN]{2})")
 _PARAMETERS = re.compile(
@@ -72,7 +73,7 @@ def _row(where: str, operation: str, parameters: str, reading: Reading) -> Row:
         raise InputError(
             f"the bias is {quoted(given['bias'])}, and kernels take one of the output's type, {options['out_dtype']}"
         )
-    return Row(Use(kind, 1, None, where), shape_of((m, n, k)), options)
+    return Row(Use(kind, 1, None, where), joined((m, n, k)), options)
 
 
 def _types(text: str, scaled: bool, reading: Reading) -> dict[str, Any]:

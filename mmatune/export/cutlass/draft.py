@@ -32,10 +32,6 @@ def is_fast_accum(problem: Problem, config: Config) -> bool:
     return problem.a in FP8 and config.promote_k is None
 
 
-def splits_k(config: Config) -> bool:
-    return config.stream_k or config.split_k > 1
-
-
 def _vector(tensor: TensorSpec) -> int:
     return 8 * VECTOR_BYTES // tensor.dtype.bits
 

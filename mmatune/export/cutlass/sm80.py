@@ -7,7 +7,7 @@ from math import log2
 from msgspec.structs import replace
 
 from mmatune.errors import InputError
-from mmatune.export.cutlass.draft import VECTOR_BYTES, Draft, alignment_bytes, splits_k
+from mmatune.export.cutlass.draft import VECTOR_BYTES, Draft, alignment_bytes
 from mmatune.isa.instructions import WARP
 from mmatune.isa.types import FP8, TYPES
 
@@ -109,7 +109,7 @@ def _tile_order(draft: Draft) -> None:
     if draft.problem.batch > 1:
         draft.set("CUTLASS's mma kernels do not split the K of a batch", split_k=1, stream_k=False)
     draft.set("CUTLASS's mma kernels take tiles in bands across N", raster="n")
-    if splits_k(draft.config):
+    if draft.config.splits_k:
         draft.set("CUTLASS's stream-K has its own order of tiles", group=_COHORT_N)
     else:
         draft.round_group()

@@ -4,7 +4,7 @@ from typing import Any
 
 from mmatune.config import Config
 from mmatune.export.cutlass import spelling
-from mmatune.export.cutlass.draft import is_fast_accum, splits_k
+from mmatune.export.cutlass.draft import is_fast_accum
 from mmatune.isa.types import FP8
 from mmatune.problem import Problem
 
@@ -16,7 +16,7 @@ def settings(problem: Problem, config: Config) -> dict[str, Any]:
     """What the header is written from, and what the JSON holds."""
     (rows, columns, depth), (down, across) = config.tile, config.warps
     operator = "Saturate" if problem.acc == "s32" else "FastAccum" if is_fast_accum(problem, config) else ""
-    streamed = splits_k(config)  # the plain kernel would add its splits in the output's type
+    streamed = config.splits_k  # the plain kernel would add its splits in the output's type
     swizzle = "ThreadblockSwizzleStreamK" if streamed else f"GemmIdentityThreadblockSwizzle<{config.group}>"
     return {
         "interface": "2.x",

@@ -4,7 +4,7 @@ from math import gcd
 
 from mmatune.arithmetic import round_up
 from mmatune.config import Config
-from mmatune.export.cutlass.draft import VECTOR_BYTES, Draft, alignment_bytes, power_below, splits_k
+from mmatune.export.cutlass.draft import VECTOR_BYTES, Draft, alignment_bytes, power_below
 from mmatune.isa.families.wgmma import WARPGROUP, WGMMA_K_BYTES, WGMMA_M
 from mmatune.isa.instructions import shapes
 from mmatune.isa.smem import ATOM_ROWS, MAX_BOX
@@ -74,7 +74,7 @@ def _promotion(draft: Draft) -> None:
 
 def _warps(draft: Draft) -> None:
     config, blockwise = draft.config, draft.problem.scales == "block"
-    if splits_k(config):
+    if config.splits_k:
         draft.set("only CUTLASS's cooperative schedule splits K", schedule="cooperative", warps=(8, 1))
     elif config.warps != (4, 1):
         why = "CUTLASS has two warpgroups along M, or one to a tile"

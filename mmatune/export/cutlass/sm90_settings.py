@@ -4,7 +4,7 @@ from typing import Any
 
 from mmatune.config import Config
 from mmatune.export.cutlass import sm90, spelling
-from mmatune.export.cutlass.draft import alignment, is_fast_accum, splits_k
+from mmatune.export.cutlass.draft import alignment, is_fast_accum
 from mmatune.export.cutlass.sm90_epilogue import fusion_steps
 from mmatune.problem import SCALE_BLOCK, Problem
 
@@ -23,7 +23,7 @@ def settings(problem: Problem, config: Config) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     if schedule:
         arguments |= {"raster_order": _RASTER_ORDERS[config.raster], "max_swizzle_size": config.group}
-    if splits_k(config):
+    if config.splits_k:
         arguments["decomposition_mode"] = "StreamK" if config.stream_k else "SplitK"
         arguments["splits"] = config.split_k
     if config.promote_k and not blockwise:
@@ -38,7 +38,7 @@ def settings(problem: Problem, config: Config) -> dict[str, Any]:
         "stages": config.stages,
         "kernel_schedule": f"KernelTmaWarpSpecialized{schedule}{arithmetic}",
         "epilogue_schedule": by_tma if sm90.stores_by_tma(problem) else "NoSmemWarpSpecialized",
-        "tile_scheduler": "StreamKScheduler" if splits_k(config) else "PersistentScheduler",
+        "tile_scheduler": "StreamKScheduler" if config.splits_k else "PersistentScheduler",
         "types": spelling.operand_types(problem, config.swap),
         "alignments": spelling.alignments(problem, config.swap),
         "shared_bytes": sm90.shared_bytes(problem, config, config.stages),
@@ -61,7 +61,7 @@ def _kernel_name(problem: Problem, config: Config) -> str:
         "0",
         "".join("t" if is_row else "n" for is_row in (a.k_major, not b.k_major, not config.swap)),
         f"align{alignment(problem.tensor('a'))}",
-        "stream_k" if splits_k(config) else None,
+        "stream_k" if config.splits_k else None,
         *("warpspecialized", sm90.schedule(config).lower()),
         "fp8_fastaccum" if is_fast_accum(problem, config) else None,
         "epi_tma" if sm90.stores_by_tma(problem) else "epi_nosmem",

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
+from mmatune.arithmetic import joined
 from mmatune.config import Config
 from mmatune.isa.instructions import shapes
 from mmatune.isa.types import FP8
 from mmatune.problem import Problem
 from mmatune.verify.fragments import check_fragments
-from mmatune.verify.rules.rule import joined
 
 Shape = tuple[int, int, int]
 

@@ -2,6 +2,7 @@
 
 from itertools import product
 
+from mmatune.arithmetic import joined
 from mmatune.config import DEFAULTS, KNOBS, format_pins
 from mmatune.export.triton.layouts import derive, least_block, refusal
 from mmatune.export.triton.mapping import LACKING, knobs_of, literal
@@ -72,7 +73,7 @@ def _underived(plan: Plan, *knobs: str) -> str | None:
     theirs = knobs_of(plan.problem, config, derive(plan.problem, plan.gpu.arch, config))
     for knob in knobs:
         if getattr(ours, knob) != theirs[knob]:
-            block = "x".join(map(str, config[:3] if knob == "swizzle" else config[:2]))
+            block = joined(config[:3] if knob == "swizzle" else config[:2])
             return (
                 f"{format_pins({knob: getattr(ours, knob)})}: from a block of {block} and {config.warps} warps, "
                 f"Triton derives {KNOBS[knob].format(theirs[knob])}"

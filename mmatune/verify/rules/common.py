@@ -1,5 +1,6 @@
 """Rules that hold in every family."""
 
+from mmatune.arithmetic import joined
 from mmatune.config import DEFAULTS, KNOBS, format_pins
 from mmatune.isa.families import FAMILIES
 from mmatune.isa.gpus import MAX_CLUSTER
@@ -8,7 +9,7 @@ from mmatune.plan import Plan
 from mmatune.plan.base import MAX_SLICES
 from mmatune.problem import SCALE_BLOCK
 from mmatune.verify.rules.problems import able_families
-from mmatune.verify.rules.rule import Level, joined, rule, rules_in
+from mmatune.verify.rules.rule import Level, rule, rules_in
 
 MAX_SPLIT_K = 64
 MAX_WORKSPACE_BYTES = 2**28
@@ -104,7 +105,7 @@ def block_scales(plan: Plan) -> str | None:
         return None
     if promote_k is None or SCALE_BLOCK % promote_k:
         return f"block scales are applied at each promotion, so promote_k must divide {SCALE_BLOCK}"
-    if promote_k > plan.body_k and (config.split_k > 1 or config.stream_k):
+    if promote_k > plan.body_k and config.splits_k:
         return f"a split starts at any multiple of {plan.body_k}, so promote_k = {promote_k} could span two blocks"
     return None
 

@@ -1,6 +1,6 @@
 """What a rule is."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import TypeVar
@@ -59,7 +59,3 @@ def rule(
 def rules_in(namespace: Mapping[str, object]) -> list[Rule]:
     """Those that a module declares, in its order."""
     return [each for each in namespace.values() if isinstance(each, Rule)]
-
-
-def joined(extents: Iterable[int]) -> str:
-    return "x".join(map(str, extents))

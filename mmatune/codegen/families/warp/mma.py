@@ -122,8 +122,7 @@ class _QuadPairRows:
 
 class Mma:
     def __init__(self, ptx: Builder, plan: WarpPlan, bases: tuple[Reg, Reg], thread: Consumer) -> None:
-        (m, n, k) = plan.config.instr
-        problem = plan.problem
+        (m, n, k), problem = plan.config.instr, plan.problem
         kind = _QuadPairRows if plan.quad_pairs else _Blocks
         self._ptx, self._opcode = ptx, f"mma.sync.aligned.m{m}n{n}k{k}.row.col"
         self._opcode += f".{problem.acc}.{problem.a}.{problem.b}.{problem.acc}"

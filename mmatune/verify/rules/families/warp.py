@@ -26,7 +26,7 @@ def threads(plan: WarpPlan) -> str | None:
 def opaque_fragments(plan: WarpPlan) -> str | None:
     """No promotion or split of wmma's f16 accumulators, which would convert a fragment."""
     config = plan.config
-    widens = config.promote_k is not None or config.split_k > 1 or config.stream_k
+    widens = config.promote_k is not None or config.splits_k
     if plan.is_wmma and plan.problem.acc == "f16" and widens:
         return "wmma's f16 fragments cannot become f32 ones, as promote_k, split_k and stream_k would need"
     return None

@@ -1,12 +1,13 @@
 """Rules for wgmma kernels alone."""
 
+from mmatune.arithmetic import joined
 from mmatune.isa.families.wgmma import WARPGROUP_WARPS, WGMMA_M
 from mmatune.isa.gpus import MAX_CLUSTER, MAX_THREADS
 from mmatune.isa.smem import ATOM_ROWS
 from mmatune.isa.types import TYPES
 from mmatune.plan import WgmmaPlan
 from mmatune.plan.families.wgmma_order import FRAGMENT_REGISTERS
-from mmatune.verify.rules.rule import Level, joined, rule, rules_in
+from mmatune.verify.rules.rule import Level, rule, rules_in
 
 # ptxas keeps wgmma's accumulators out of R0 to R23, and reserves two more registers.
 _BESIDE_WGMMA = 26
