@@ -1,7 +1,7 @@
 """The analytic cost model. Its times are predictions, good for a shortlist and not for the last 5%.
 
 `families` and `triton` describe a kernel's work, `formula` turns any such description into a time, and
-`fit` moves the formula's constants toward measured times. See docs/methods.md.
+`fit` moves the formula's constants toward measured times. See docs/cost-model.md.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -6,7 +6,7 @@ from mmatune.search.model.work import Number
 
 
 class Constants(NamedTuple):
-    """The defaults are for our kernels, from public figures; docs/methods.md gives each source."""
+    """The defaults are for our kernels, from public figures; docs/cost-model.md gives each source."""
 
     launch_us: Number = 3.0
     async_share: Number = 0.9  # of the quoted peak that wgmma holds: a large product is limited by power
