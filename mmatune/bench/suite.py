@@ -8,7 +8,7 @@ from mmatune.verify.rules import able_families
 
 TYPES = ("bf16", "e4m3")
 
-_TOKENS = (1, 16, 128, 1024, 4096)
+_TOKENS = (1, 16, 128, 192, 256, 512, 1024, 4096)
 # The hidden width, the feed-forward width, and that of the keys and values together.
 _MODELS = {"8B": (4096, 14336, 2048), "70B": (8192, 28672, 2048)}
 
@@ -17,7 +17,7 @@ _QUICK = (
     ("4096x4096x7168", "e4m3"),
     ("16x4096x4096", "bf16"),
     ("1024x1024x1024", "bf16"),
-    ("128x28672x4096", "bf16"),
+    ("256x6144x4096", "bf16"),
     ("2304x2304x4096", "bf16"),
     ("8192x8192x256", "bf16"),
     ("256x256x16384", "bf16"),
@@ -82,5 +82,5 @@ def within_reach(problems: Iterable[Problem], gpu: Gpu) -> list[Problem]:
 
 
 def quick_suite() -> list[Problem]:
-    """A dozen shapes: squares, skinny layers, a badly filled wave, a short K and a long one."""
+    """A dozen shapes: squares, layers with few tokens, a badly filled wave, a short K and a long one."""
     return [parse_problem(shape, dtype) for shape, dtype in _QUICK]

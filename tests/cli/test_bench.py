@@ -24,10 +24,12 @@ def listed(*options):
 
 
 def test_the_suite_can_be_listed_without_a_card():
-    whole, quick = listed()[:100], listed("--quick")
-    assert (len(set(whole)), len(quick)) == (100, 12)
+    whole, quick = listed()[:148], listed("--quick")
+    assert (len(set(whole)), len(quick)) == (148, 12)
     assert quick == [(problem.shape, problem.a) for problem in quick_suite()]
     assert {*quick, ("1x6144x4096", "e4m3"), ("4096x57344x8192", "bf16")} < set(whole)
+    assert {(f"{m}x28672x4096", "bf16") for m in (192, 256, 512)} < set(whole)
+    assert any(shape.startswith("256x6144") for shape, _ in quick)
     assert listed("--dtype", "fp8") == [case for case in whole if case[1] == "e4m3"]
     assert "16x8192x28672 bf16 e4m3 70B model, down" in words(mmatune("bench", "--list"))
     assert list(Path().iterdir()) == []
