@@ -152,6 +152,14 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, cache_hash
         ),
     ] = 16
 
+    # The epilogue
+    store_from: Annotated[
+        Literal["shared", "registers"],
+        _knob(
+            "the output's way out: through shared memory, or straight from registers", "registers", only="TMA"
+        ),
+    ] = "shared"
+
     @property
     def splits_k(self) -> bool:
         return self.stream_k or self.split_k > 1

@@ -13,7 +13,8 @@ from mmatune.problem import Problem
 
 Tensor = Literal["a", "b", "c"]
 Packed = Literal["packed_a", "packed_b"]
-Buffer = Literal[Tensor, Packed, "workspace", "addend", "bias", "scale_a", "scale_b"]
+Mapped = Literal[Tensor, Packed, "addend"]
+Buffer = Literal[Mapped, "workspace", "bias", "scale_a", "scale_b"]
 Positive = Annotated[int, Meta(ge=1)]
 Dim3 = tuple[Positive, Positive, Positive]
 _SCALARS = {"u32": np.uint32, "s32": np.int32, "u64": np.uint64, "f32": np.float32, "f64": np.float64}
@@ -25,7 +26,7 @@ class TensorMap(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     `dims` and `box` count elements, innermost first; `stride_bytes` omits the innermost.
     """
 
-    tensor: Literal[Tensor, Packed]
+    tensor: Mapped
     dims: tuple[Positive, ...]
     stride_bytes: tuple[Positive, ...]
     box: tuple[Positive, ...]

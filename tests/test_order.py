@@ -8,6 +8,7 @@ KNOBS = [
     LoopKnobs(64, 16, (2, 1), *rest)
     for rest in product(
         (None, 32, 64),
+        (1, 2),
         (1, 2, 3),
         (None, 16, 32),
         (0, 1, 2),
@@ -15,7 +16,7 @@ KNOBS = [
         ("none", "halves", "double"),
         ("shared", "registers", "registers_ahead"),
     )
-    if rest[0] or rest[5] == "none"
+    if rest[0] or (rest[1], rest[6]) == (1, "none")
 ]
 
 
@@ -46,6 +47,15 @@ def test_the_knobs_reach_many_orders():
 
 
 def test_the_usual_loop_keeps_one_group_in_flight():
-    loop = order(LoopKnobs(64, 16, (1, 1), None, 1, None, 1, "early", "none", "shared"))
+    loop = order(LoopKnobs(64, 16, (1, 1), None, 1, 1, None, 1, "early", "none", "shared"))
     assert loop.body == (Op("acquire", 0), Op("issue", 0), Op("retire", -1), Op("release", -1))
     assert loop.stages_held == 2
+
+
+def test_blocks_that_take_turns_share_a_partial_and_hold_their_interval_of_stages():
+    loop = order(LoopKnobs(64, 16, (2, 1), 128, 2, 2, None, 1, "early", "none", "shared"))
+    assert [(group.step, group.blocks) for group in loop.groups] == [
+        (step, ((band, 0),)) for band in (0, 1) for step in (0, 1)
+    ]
+    assert (loop.partials, loop.stages_held) == (1, 2)
+    assert loop.body.index(Op("promote", 1)) < loop.body.index(Op("issue", 2))

@@ -7,11 +7,13 @@ import msgspec
 
 from mmatune.arithmetic import ceil_div
 from mmatune.bundle import PTX_START
+from mmatune.bundle.unscheduled import unscheduled
 from mmatune.config import Config, parse_pins
 from mmatune.errors import InputError
 from mmatune.isa.gpus import gpu_like
 from mmatune.launch import Launch, Param, Repack
 from mmatune.plan import Plan
+from mmatune.plan.base import ENTRY
 from mmatune.plan.repack import repack_jobs, repack_params
 from mmatune.problem import Problem
 
@@ -37,7 +39,10 @@ def config_of(ptx: str) -> Config | None:
 def contradiction(config: Config, ptx: str, launch: Launch) -> str | None:
     """The first way in which `launch` is not one for the kernel that has this config and this text."""
     try:
-        for what, given, needed in _comparisons(plan_on(launch.arch, launch.problem, config), ptx, launch):
+        plan = plan_on(launch.arch, launch.problem, config)
+        if "units" not in _declared(ptx, ENTRY):
+            plan = unscheduled(plan)
+        for what, given, needed in _comparisons(plan, ptx, launch):
             if given != needed:
                 return f"{what} is {_shown(given)}, and the kernel needs {_shown(needed)}"
     except (ArithmeticError, LookupError, ValueError):  # a plan's sums hold only for a legal config
@@ -55,7 +60,7 @@ def _comparisons(plan: Plan, ptx: str, launch: Launch) -> Iterator[_Comparison]:
         yield "grid", launch.grid, f"up to {most * size} CTAs along x, in clusters of {size}"
     needed = plan.launch(clusters)
     yield "workspace_bytes", launch.workspace_bytes, needed.workspace_bytes
-    yield from _entry("", launch, needed, plan.params, ptx)
+    yield from _entry("", launch, needed, plan.params_on(clusters), ptx)
     if "griddepcontrol.wait" not in ptx:  # it would read its inputs while the last kernel writes them
         yield "programmatic", launch.programmatic, False
 

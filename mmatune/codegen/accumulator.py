@@ -35,6 +35,7 @@ class Accumulator:
     plan: Plan
     dtype: str
     bands: Sequence[list[Reg]]
+    width: int | None = None  # of a piece, which is narrower
 
     @classmethod
     def declare(cls, ptx: Builder, plan: Plan, dtype: str) -> "Accumulator":
@@ -45,7 +46,7 @@ class Accumulator:
 
     @property
     def columns(self) -> range:
-        return range(self.plan.part[1])
+        return range(self.width or self.plan.part[1])
 
     def registers(self, band: int, columns: range) -> list[Reg]:
         start, stop = (_registers(self.plan, self.dtype, column) for column in (columns.start, columns.stop))

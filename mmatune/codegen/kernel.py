@@ -33,7 +33,11 @@ def generate(plan: Plan) -> str:
             ")",
             f".reqntid {plan.threads}, 1, 1",
             f".minnctapersm {plan.config.ctas_per_sm}",  # without it ptxas drops setmaxnreg from a small kernel
-            *([f".reqnctapercluster {plan.cluster_size}, 1, 1"] if plan.cluster_size > 1 else []),
+            *(
+                [".explicitcluster", f".reqnctapercluster {plan.cluster_size}, 1, 1"]
+                if plan.cluster_size > 1
+                else []
+            ),
             kernel.body(),
             *(["", repack_entry(plan)] if plan.repacked else []),
             "",

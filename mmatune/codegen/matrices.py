@@ -1,7 +1,7 @@
 """Addresses in global memory. They are worked out in 64 bits, since a matrix may be over 4 GiB."""
 
 from mmatune.codegen.accumulator import Cell
-from mmatune.codegen.ptx.builder import Address, Builder, Reg
+from mmatune.codegen.ptx.builder import Address, Builder, Reg, Value
 from mmatune.codegen.scheduler import Tile
 from mmatune.plan import Plan
 
@@ -25,7 +25,7 @@ class Window:
         # Of the matrix as it is stored. Past its edge they are negative.
         self.rows_left, self.columns_left = rows - m, ptx.parameter("n") - n
 
-    def row(self, index: int) -> Reg:
+    def row(self, index: Value) -> Reg:
         """The address of a stored row."""
         return self.pointer.advanced(self._stride, index)
 

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Generic, TypeVar
 
 from mmatune.codegen.accumulator import Accumulator
+from mmatune.codegen.epilogue.addend import prefetch_addend
 from mmatune.codegen.epilogue.direct_store import OutputWriter
 from mmatune.codegen.ptx.builder import Builder
 from mmatune.codegen.ptx.hopper import uniform
@@ -22,10 +23,8 @@ _Plan = TypeVar("_Plan", bound=Plan)
 class Skeleton(ABC, Generic[_Plan]):
     def __init__(self, plan: _Plan) -> None:
         self._plan, self._ptx = plan, (ptx := Builder(programmatic=plan.programmatic))
-        m, n, k = map(ptx.parameter, "mnk")
-        self._rows, columns = (n, m) if plan.config.swap else (m, n)
         self._cta = Cta(ptx, plan)
-        self._scheduler = Scheduler(ptx, plan, self._cta, self._rows, columns, k)
+        self._scheduler = Scheduler(ptx, plan, self._cta)
         self._shared = ptx.special(SHARED)
         self._thread = ptx.special("%tid.x")
         self._warp = uniform(ptx, self._thread // WARP)
@@ -36,10 +35,11 @@ class Skeleton(ABC, Generic[_Plan]):
         self._prepare(thread)
         reduction, epilogue = self._reduction(thread), self._epilogue(thread)
         with self._scheduler.tiles() as tile, self._tile_scope(tile):
+            if self._plan.problem.beta and not self._plan.addend_stages:
+                prefetch_addend(self._ptx, self._plan, thread, tile)
             sums = self._main_loop(tile)
-            with reduction.completed(tile, sums) as whole:
-                epilogue.store(tile, whole, reduction.owns)
-        reduction.finish()
+            with reduction.completed(tile, sums) as (place, whole):
+                epilogue.store(place, whole)
         epilogue.drain()
         self._ptx.emit("ret")
         return self._ptx.body()
@@ -71,8 +71,9 @@ class Skeleton(ABC, Generic[_Plan]):
     def _main_loop(self, tile: Tile) -> Accumulator: ...
 
     def _reduction(self, thread: Consumer) -> Reduction:
-        kind = ThroughWorkspace if self._plan.uses_workspace else Reduction
-        return kind(self._ptx, self._plan, self._cta, thread, self._rows)
+        if self._plan.uses_workspace:
+            return ThroughWorkspace(self._ptx, self._plan, self._cta, thread)
+        return Reduction()
 
     @abstractmethod
     def _epilogue(self, thread: Consumer) -> OutputWriter: ...

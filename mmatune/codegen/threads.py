@@ -17,8 +17,9 @@ class Cta:
         self._down, self._across = plan.config.cluster
         clustered = plan.cluster_size > 1
         rank = ptx.special("%cluster_ctarank") if clustered else ptx.variable(0)
-        self.cluster = ptx.special("%clusterid.x" if clustered else "%ctaid.x")
-        self.clusters = ptx.special("%nclusterid.x" if clustered else "%nctaid.x")
+        # For %clusterid ptxas would divide at run time.
+        self.cluster = ptx.special("%ctaid.x") // plan.cluster_size
+        self.clusters = ptx.special("%nctaid.x") // plan.cluster_size
         self.tile = rank % plan.multicast
         self.row, self.column = self.tile % self._down, self.tile // self._down
         self.split = rank // plan.multicast
@@ -62,11 +63,16 @@ class Consumer:
         self.sync_warp()
         return self._ptx.compute("pred", "vote.sync.any.pred", condition, ALL_LANES)
 
+    def part_corner(self, tile: "Tile") -> tuple[Reg, Reg]:
+        rows, columns = self._plan.part
+        return tile.row + self.part[0] * rows, tile.column + self.part[1] * columns
+
     def corner(self, tile: "Tile") -> tuple[Reg, Reg]:
         """The first row and column of the output that its warp holds."""
-        rows, columns = self._plan.part
-        top = tile.row + self.part[0] * rows + self.warp * self._plan.band_rows[1]
-        return top, tile.column + self.part[1] * columns
+        if tile.piece:
+            return tile.piece
+        top, left = self.part_corner(tile)
+        return top + self.warp * self._plan.band_rows[1], left
 
     def quad(self) -> tuple[Reg, Reg]:
         """Its row, and its pair of columns, in each 8x8 block of sums."""

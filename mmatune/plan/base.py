@@ -103,7 +103,7 @@ class Plan(Grid):
         raise NotImplementedError
 
     def _matrix_params(self) -> dict[str, Param]:
-        """The parameters through which A and B are read and the output is written."""
+        """The parameters through which A and B are read and the output is written, and any map of the addend."""
         raise NotImplementedError
 
     # The operands
@@ -142,6 +142,16 @@ class Plan(Grid):
         )
 
     @property
+    def stores_pairs(self) -> bool:
+        """Whether neighbours in a thread's registers are an aligned pair in the output."""
+        return self.output_aligned and not self.config.swap
+
+    @property
+    def addend_stages(self) -> int:
+        """The stages of the ring through which a tile's addend comes. With none, the epilogue loads it."""
+        return 0
+
+    @property
     def slow_paths(self) -> list[str]:
         """Each way in which this kernel is off the fastest path, with the reason."""
         found = [f"{each.tensor.upper()} is repacked first: {each.why_repacked}" for each in self.repacked]
@@ -170,6 +180,10 @@ class Plan(Grid):
     def team(self) -> int:
         """The members that compute one tile."""
         return self.members[0] * self.members[1]
+
+    @property
+    def team_warps(self) -> int:
+        return self.team * self.family.member_warps
 
     @property
     def teams(self) -> int:
@@ -204,8 +218,18 @@ class Plan(Grid):
 
     @cached_property
     def part_registers(self) -> int:
-        """Those of one thread that the instructions write."""
+        """Those that one thread needs for all of its part, in the instruction's type."""
         return self._registers_for(self.problem.acc)
+
+    @property
+    def turns(self) -> int:
+        """The pieces of a part that take turns with one partial accumulator."""
+        return 1
+
+    @property
+    def partial_registers(self) -> int:
+        """Those of one thread that the instructions write."""
+        return self.part_registers * self.partials // self.turns
 
     @cached_property
     def total_registers(self) -> int:
@@ -215,7 +239,7 @@ class Plan(Grid):
     @cached_property
     def accumulator_registers(self) -> int:
         """The most that hold sums at one time. Packed f16 sums are widened before splits are added."""
-        in_loop = self.part_registers * self.partials + self.total_registers
+        in_loop = self.partial_registers + self.total_registers
         return max(in_loop, self._registers_for(self.sum_type)) if self.config.splits_k else in_loop
 
     @property
@@ -225,8 +249,8 @@ class Plan(Grid):
 
     @property
     def scale_run(self) -> int:
-        """A warp's part starts at a multiple of this along N, so no such run straddles two blocks of scales."""
-        return gcd(self.band_rows[1] if self.config.swap else self.part[1], SCALE_BLOCK)
+        """A member's part starts at a multiple of this along N, so no such run straddles two blocks of scales."""
+        return gcd(self.part[0 if self.config.swap else 1], SCALE_BLOCK)
 
     # Shared memory
 
@@ -266,6 +290,9 @@ class Plan(Grid):
 
     @cached_property
     def params(self) -> dict[str, Param]:
+        return self.params_on(self.clusters)
+
+    def params_on(self, clusters: int) -> dict[str, Param]:
         """The kernel's parameters by name, in order. Strides are in bytes."""
         problem = self.problem
         params = self._matrix_params()
@@ -274,13 +301,16 @@ class Plan(Grid):
         params |= {"m": Param(u32=problem.m), "n": Param(u32=problem.n), "k": Param(u32=problem.k)}
         if problem.batch > 1:
             params["batch"] = Param(u32=problem.batch)
-        if params["c"].pointer or problem.beta:
+        vectors = {
+            name: Param(pointer=cast(Buffer, name)) for name in problem.inputs[2:] if name not in params
+        }
+        if params["c"].pointer or "addend" in vectors:
             params["c_stride"] = Param(u32=problem.tensor("c").stride_bytes)
         if problem.alpha != 1:
             params["alpha"] = self._factor(problem.alpha)
         if problem.beta:
             params["beta"] = self._factor(problem.beta)
-        return params | {name: Param(pointer=cast(Buffer, name)) for name in problem.inputs[2:]}
+        return params | vectors | {name: Param(u32=value) for name, value in self.schedule(clusters).items()}
 
     def _factor(self, value: float) -> Param:
         match self.problem.epilogue.work_type:
@@ -301,7 +331,7 @@ class Plan(Grid):
             cluster=(self.cluster_size, 1, 1),
             shared_bytes=self.shared_bytes,
             problem=self.problem,
-            params=tuple(self.params.values()),
+            params=tuple(self.params_on(clusters).values()),
             workspace_bytes=self.workspace_bytes(clusters),
             programmatic=self.programmatic,
             repack=repack_launch(self.problem, self.repacked, self.gpu) if self.repacked else None,

@@ -10,6 +10,7 @@ from functools import cached_property
 from mmatune.arithmetic import ceil_div
 from mmatune.config import Config
 from mmatune.isa.gpus import Gpu
+from mmatune.plan.divisors import divisor
 from mmatune.problem import Problem
 
 _LEAST_STREAM_STEPS = 4  # a shorter share of K would cost more to add than to compute
@@ -52,10 +53,16 @@ class Grid:
     def tiles(self) -> tuple[int, int]:
         return ceil_div(self.extents[0], self.config.tile[0]), ceil_div(self.extents[1], self.config.tile[1])
 
+    @property
+    def blocks(self) -> tuple[int, int]:
+        """A block has a tile for each CTA of a cluster."""
+        (rows, columns), (down, across) = self.tiles, self.config.cluster
+        return ceil_div(rows, down), ceil_div(columns, across)
+
     @cached_property
     def units(self) -> int:
-        (rows, columns), (down, across) = self.tiles, self.config.cluster
-        return ceil_div(rows, down) * ceil_div(columns, across) * self.problem.batch * self.workspace_splits
+        rows, columns = self.blocks
+        return rows * columns * self.problem.batch * self.workspace_splits
 
     @property
     def passes(self) -> int:
@@ -92,3 +99,32 @@ class Grid:
     @property
     def uses_workspace(self) -> bool:
         return self.config.stream_k or self.workspace_splits > 1
+
+    def schedule(self, clusters: int) -> dict[str, int]:
+        """The scheduler's parameters. They are worked out here, so that no kernel divides on its way to its first load.
+
+        Stream-K cuts what whole waves leave into a share for each of `clusters`. Any grid can run those shares.
+        """
+        group = self.config.group
+        breadth, length = self.blocks if self.config.raster == "m" else self.blocks[::-1]
+        numbers = {
+            "units": self.units,
+            "passes": self.passes,
+            "band_length": length,
+            "last_band": (breadth - 1) // group,
+            **divisor("band_blocks", min(group, breadth) * length),
+            **divisor("last_width", (breadth - 1) % group + 1),
+            **(divisor("blocks", breadth * length) if self.problem.batch > 1 else {}),
+        }
+        if not self.config.stream_k:
+            return numbers
+        left = self.units % clusters
+        share = min(max(ceil_div(left * self.passes, clusters), self.least_stream_passes), self.passes)
+        return numbers | {
+            "units": self.units - left + 2 * clusters,
+            "whole_units": self.units - left,
+            "shares": clusters,
+            "leftover": left * self.passes,
+            **divisor("passes", self.passes),
+            **divisor("share", share),
+        }

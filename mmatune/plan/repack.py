@@ -11,6 +11,7 @@ from functools import cached_property
 from mmatune.arithmetic import ceil_div
 from mmatune.isa.gpus import Gpu
 from mmatune.launch import Param, Repack
+from mmatune.plan.divisors import divisor
 from mmatune.plan.sources import CHUNK, Source, in_place
 from mmatune.problem import Problem
 
@@ -25,10 +26,7 @@ _MOST_WAVES = 8
 
 
 def _divisor(name: str, value: int) -> dict[str, Param]:
-    """For x below 2^31, x // value is the high word of 2x * magic, shifted right."""
-    shift = (value - 1).bit_length()
-    numbers = {name: value, f"{name}_magic": ceil_div(2 ** (31 + shift), value), f"{name}_shift": shift}
-    return {key: Param(u32=number) for key, number in numbers.items()}
+    return {key: Param(u32=number) for key, number in divisor(name, value).items()}
 
 
 @dataclass(frozen=True)

@@ -13,17 +13,25 @@ _STRIP_WIDTH = 256  # bytes
 
 @dataclass(frozen=True)
 class OutputSlab:
-    """64 rows by `columns` of the accumulator, which one TMA store takes. `map` names its tensor map.
+    """64 rows by `columns` of the accumulator, which one TMA store takes. One at the `edge` is narrower.
 
     A `transposed` slab lies in shared memory with the accumulator's columns as its rows.
     """
 
-    map: str
+    edge: bool
     row: int
     column: int
     columns: int
     size: int
     transposed: bool
+
+    def map(self, tensor: str) -> str:
+        """The parameter that holds its tensor map."""
+        return f"{tensor}_edge" if self.edge else tensor
+
+    @property
+    def nbytes(self) -> int:
+        return WGMMA_M * self.columns * self.size
 
     @property
     def box(self) -> tuple[int, int]:
@@ -40,11 +48,6 @@ class OutputSlab:
     @property
     def span(self) -> range:
         return range(self.column, self.column + self.columns)
-
-    @property
-    def registers(self) -> slice:
-        """Its place in a band of the accumulator."""
-        return slice(self.column // 2, (self.column + self.columns) // 2)
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ def stage_output(part: tuple[int, int], size: int, transposed: bool, room: int) 
     full = min(SLAB_WIDTH // size, columns)
     slabs = [
         OutputSlab(
-            "c" if column + full <= columns else "c_edge",
+            column + full > columns,
             row,
             column,
             min(full, columns - column),

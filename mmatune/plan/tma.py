@@ -1,13 +1,18 @@
 """The TMA pipeline: a producer fills a ring of stages under mbarriers, and TMA stores an aligned output."""
 
 from functools import cached_property
+from math import gcd
+from typing import Literal
 
-from mmatune.arithmetic import round_up
+from mmatune.arithmetic import ceil_div, round_up
 from mmatune.isa.smem import SWIZZLE_ALIGNMENT, TMA_ALIGNMENT, OperandTile
-from mmatune.launch import Packed, Param, Tensor, TensorMap
+from mmatune.launch import Mapped, Param, TensorMap
 from mmatune.plan.base import Plan
+from mmatune.plan.pieces import Pieces
+from mmatune.plan.scales import StagedScales
 from mmatune.plan.sources import Input
 from mmatune.plan.staging import Staging, slab_bytes, stage_output
+from mmatune.problem import SCALE_BLOCK
 
 BARRIER_BYTES = 8
 
@@ -34,7 +39,7 @@ class TmaPlan(Plan):
     def b(self) -> OperandTile:
         return self._operand(self.tensors[1], self.config.tile[1], self.config.cluster[0])
 
-    # Shared memory: the consumers' output buffers, the ring, a cluster's partial sums, then the barriers
+    # Shared memory: the consumers' output buffers, the ring, its stages' headers, then the other barriers
 
     @property
     def loaded_bytes(self) -> int:
@@ -47,9 +52,25 @@ class TmaPlan(Plan):
         overrun = (self.band_rows[0] - self.config.a_rows) * self.a.width if self.config.a_rows else 0
         return self.a.nbytes + max(self.b.nbytes, overrun)
 
+    @cached_property
+    def scales(self) -> StagedScales | None:
+        if self.problem.scales != "block":
+            return None
+        tile, (along_m, along_n) = self.config.tile, (1, 0) if self.config.swap else (0, 1)
+        depth, run = gcd(tile[2], SCALE_BLOCK), self.scale_run
+        return StagedScales(
+            tile[2] // depth, depth, tile[along_m], self.members[along_n], self.part[along_n] // run, run
+        )
+
+    @cached_property
+    def pieces(self) -> Pieces:
+        rows = self.config.a_rows or self.config.tile[0]
+        return Pieces.of(rows, self.config.tile[1], self.part[1], self.cluster_splits, self.team_warps)
+
     @property
     def partials_bytes(self) -> int:
-        return self.consumers * self.part_bytes if self.cluster_splits > 1 else 0
+        """The splits of a cluster send their sums into each other's drained rings."""
+        return self.pieces.nbytes if self.cluster_splits > 1 else 0
 
     @property
     def pingpong_barriers(self) -> int:
@@ -57,25 +78,48 @@ class TmaPlan(Plan):
 
     @property
     def _other_barriers(self) -> int:
-        """Beside the ring's. A consumer that reduces in a cluster has two."""
-        return self.pingpong_barriers + (2 * self.consumers if self.cluster_splits > 1 else 0)
+        """Beside the ring's. A reduction in a cluster has two for each team, and one for the producer."""
+        return self.pingpong_barriers + (2 * self.teams + 1 if self.cluster_splits > 1 else 0)
 
     @property
+    def stores_from_registers(self) -> bool:
+        """So do the pieces of a cluster's reduction, and a transposed output that TMA cannot store."""
+        config = self.config
+        if config.store_from == "registers" or self.cluster_splits > 1:
+            return True
+        return config.swap and not self.output_aligned
+
+    @property
+    def stores_by_tma(self) -> bool:
+        return self.output_aligned and not self.stores_from_registers
+
+    @cached_property
     def _least_staging_bytes(self) -> int:
-        if self.output_aligned:
+        if self.stores_by_tma:
             return self.consumers * slab_bytes(self.part[1], self.output_size)
-        # A transposed output goes out from the registers, and any other through a strip for each warp.
-        strips = 0 if self.config.swap else self.consumers * self.family.member_warps
+        strips = 0 if self.stores_from_registers else self.consumers * self.family.member_warps
         return round_up(strips * self.strip.nbytes, SWIZZLE_ALIGNMENT)
+
+    @property
+    def header_bytes(self) -> int:
+        """A stage's two barriers and its scales."""
+        return 2 * BARRIER_BYTES + (self.scales.nbytes if self.scales else 0)
+
+    def _ring_bytes(self, stages: int) -> int:
+        return max(stages * self.stage_bytes, self.partials_bytes)
+
+    @property
+    def _fixed_bytes(self) -> int:
+        return self._least_staging_bytes + self._other_barriers * BARRIER_BYTES
 
     def least_shared_bytes(self, stages: int) -> int:
         """With only one slab of output for each consumer."""
-        barriers = (2 * stages + self._other_barriers) * BARRIER_BYTES
-        return self._least_staging_bytes + stages * self.stage_bytes + self.partials_bytes + barriers
+        return self._fixed_bytes + self._ring_bytes(stages) + stages * self.header_bytes
 
     @cached_property
     def most_stages(self) -> int:
-        return (self.shared_limit - self.least_shared_bytes(0)) // (self.stage_bytes + 2 * BARRIER_BYTES)
+        room, beside = self.shared_limit - self._fixed_bytes, self.header_bytes
+        return min(room // (self.stage_bytes + beside), (room - self.partials_bytes) // beside)
 
     @cached_property
     def staging(self) -> Staging:
@@ -85,20 +129,39 @@ class TmaPlan(Plan):
         return stage_output(self.part, self.output_size, self.config.swap, room)
 
     @property
+    def addend_slabs(self) -> int:
+        """Those of each member that one stage holds."""
+        return self.stage_bytes // (self.team * slab_bytes(self.part[1], self.output_size))
+
+    @property
+    def stages_at_end(self) -> int:
+        """That a consumer still holds when it has issued a tile's last product."""
+        raise NotImplementedError
+
+    @cached_property
+    def addend_stages(self) -> int:
+        """They follow the tile's last step of K, so they are loaded under its main loop."""
+        if not (self.problem.beta and self.stores_by_tma and self.addend_slabs):
+            return 0
+        needed = ceil_div(len(self.staging.slabs), self.addend_slabs)
+        fits = needed + self.stages_at_end <= self.config.stages and self.stage_bytes % SWIZZLE_ALIGNMENT == 0
+        return needed if fits else 0
+
+    @property
     def ring_offset(self) -> int:
-        return self.consumers * self.staging.nbytes if self.output_aligned else self._least_staging_bytes
+        return self.consumers * self.staging.nbytes if self.stores_by_tma else self._least_staging_bytes
 
     @property
-    def partials_offset(self) -> int:
-        return self.ring_offset + self.config.stages * self.stage_bytes
-
-    @property
-    def barriers_offset(self) -> int:
-        return self.partials_offset + self.partials_bytes
+    def headers_offset(self) -> int:
+        return self.ring_offset + self._ring_bytes(self.config.stages)
 
     @property
     def shared_bytes(self) -> int:
-        return self.barriers_offset + (2 * self.config.stages + self._other_barriers) * BARRIER_BYTES
+        return (
+            self.headers_offset
+            + self.config.stages * self.header_bytes
+            + self._other_barriers * BARRIER_BYTES
+        )
 
     # The launch
 
@@ -108,15 +171,19 @@ class TmaPlan(Plan):
             held = self.source(tensor)
             shape = held.outer, held.inner
             params[tensor] = self._map(held.buffer, shape, held.stride_bytes, operand.box, operand.swizzle)
-        if not self.output_aligned:
+        if not self.stores_by_tma:
             return params | {"c": Param(pointer="c")}
-        output = self.problem.tensor("c").stored_shape, self.problem.tensor("c").stride_bytes
-        return params | {
-            slab.map: self._map("c", *output, slab.box, slab.swizzle) for slab in self.staging.slabs
+        return params | self.slab_maps("c") | (self.slab_maps("addend") if self.addend_stages else {})
+
+    def slab_maps(self, tensor: Literal["c", "addend"]) -> dict[str, Param]:
+        layout = self.problem.tensor("c").stored_shape, self.problem.tensor("c").stride_bytes
+        return {
+            slab.map(tensor): self._map(tensor, *layout, slab.box, slab.swizzle)
+            for slab in self.staging.slabs
         }
 
     def _map(
-        self, tensor: Tensor | Packed, shape: tuple[int, int], stride: int, box: tuple[int, int], swizzle: int
+        self, tensor: Mapped, shape: tuple[int, int], stride: int, box: tuple[int, int], swizzle: int
     ) -> Param:
         """A batch is a third dimension, so that a ragged tile meets zeros and not the next product."""
         (outer, inner), rank = shape, 2 + (self.problem.batch > 1)

@@ -101,6 +101,7 @@ class Region:
         one_line = any(e <= size * ctas for e, size, ctas in zip(extents, tile, at["cluster"], strict=False))
         moot = {
             "reduce": at["split_k"] == 1,
+            "store_from": at["split_k"] > 1 and at["reduce"] == "cluster",
             "commit_k": (at["commit_k"] or 0) >= tile[2],
             "raster": one_line,
             "group": one_line,

@@ -28,7 +28,7 @@ class MainLoop:
     drains: int  # the waits that leave no group in flight
     stalled: int  # instructions from a drain to the next wgmma, other than float adds
     barriers: int  # waits on an mbarrier or a CTA barrier
-    float_adds: int
+    float_adds: int  # fused with a multiply or not
     shared_loads: int
     spills: int  # loads and stores of local memory
 
@@ -77,7 +77,7 @@ def main_loop(sass: str) -> MainLoop:
         drains=sum(instruction.is_drain for instruction in body),
         stalled=_stalled(body),
         barriers=count("SYNCS.PHASECHK", "BAR.SYNC"),
-        float_adds=count("FADD", "DADD"),
+        float_adds=count("FADD", "FFMA", "DADD"),
         shared_loads=count("LDS", "LDSM"),
         spills=count("LDL", "STL"),
     )
@@ -134,6 +134,6 @@ def _stalled(body: list[_Instruction]) -> int:
     stalled, idle = 0, False
     for instruction in body[first:] + body[:first]:
         idle = idle and not instruction.is_product
-        stalled += idle and not instruction.is_any("FADD")
+        stalled += idle and not instruction.is_any("FADD", "FFMA")
         idle = idle or instruction.is_drain
     return stalled

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from mmatune.codegen import generate
 from mmatune.config import DEFAULTS, KNOBS, format_pins, parse_pins
@@ -16,6 +16,9 @@ from tests.kernels import plan_for, random_inputs
 
 BASE = "instr=64x32x16 tile=64x32x64 warps=4x1 stages=3"
 TRANSPOSED = {"a_layout": "col", "b_layout": "row"}
+BLOCK = {"dtype": "e4m3", "scales": "block"}
+FP8 = "instr=64x32x32 tile=64x32x128 promote_k=128"
+TURNS = "instr=64x128x32 warps=8x1 promote_k=128"
 
 TECHNIQUES = [
     ("cluster=2x1", {}),
@@ -56,11 +59,41 @@ TECHNIQUES = [
     ("a_from=registers commit_k=16", {}),
     ("a_from=registers_ahead commit_k=32 unroll=2 tile=128x32x64 swizzle=none", {}),
     ("a_from=registers instr=64x32x32 promote_k=32", {"dtype": "e4m3", "swizzle": 32}),
+    ("store_from=registers", {}),
+    ("store_from=registers swap=yes split_k=2", {"out_dtype": "f32", "beta": 2}),
+    ("store_from=registers schedule=pingpong", {"shape": "16x17x64", "bias": True}),
+    # Sums through a cluster: uneven counts of pieces, members along N, few rows, and any output
+    ("split_k=8 reduce=cluster instr=64x8x16 tile=64x8x64 swap=yes", {}),
+    ("split_k=6 reduce=cluster a_rows=16", {"beta": 2, "bias": True}),
+    ("split_k=3 reduce=cluster warps=4x2 instr=64x24x16 tile=64x48x64", {"shape": "16x17x64", "batch": 2}),
+    ("split_k=2 reduce=cluster warps=8x1 instr=64x256x16 tile=128x256x32 stages=2", {"swizzle": 64}),
+    ("split_k=2 reduce=cluster", {"dtype": "f16", "acc": "f16"}),
+    ("split_k=4 reduce=cluster cluster=1x2 instr=64x32x32", {"dtype": "s8", "swizzle": 64}),
+    # Scales in the stage
+    (FP8, BLOCK),
+    (f"{FP8} instr=64x88x32 tile=64x176x128 warps=4x2 cluster=2x1", BLOCK),
+    (f"{FP8} swap=yes instr=64x24x32 tile=192x24x128", BLOCK | {"batch": 2}),
+    (f"{FP8} tile=64x32x32 schedule=pingpong", BLOCK | {"swizzle": 32, "beta": 2}),
+    (f"{FP8} tile=64x32x256 promote_k=64 stream_k=yes", BLOCK | {"beta": 2}),
+    (f"{FP8} tile=64x32x96 promote_k=32 a_rows=16 split_k=3 reduce=cluster", BLOCK | {"swizzle": 32}),
+    # Turns with one partial accumulator
+    (f"{TURNS} tile=256x128x128", BLOCK),
+    (f"{TURNS} tile=256x128x64 unroll=2", BLOCK | {"swizzle": 64}),
+    (f"{TURNS} tile=128x256x128 unroll=2 promote_k=256", {"dtype": "e4m3"}),
+    (f"{TURNS} instr=64x64x32 tile=256x128x128 overlap=halves", {"dtype": "e4m3"}),
+    (f"{TURNS} instr=64x64x32 tile=256x128x128 unroll=2 overlap=double", BLOCK),
+    # The addend in the ring
+    ("stages=2", {"beta": 2}),
+    ("schedule=pingpong instr=64x136x16 tile=64x136x64 cluster=1x2", {"beta": 2, "batch": 2}),
+    ("swap=yes warps=4x2 instr=64x40x16 tile=64x80x64 stages=4", {"beta": 2, "out_dtype": "f32"}),
+    ("swap=yes split_k=2 in_flight=2 stages=4", {"beta": 2}),
 ]
 
 
 def plan_with(settings, shape="16x16x64", swizzle=128, **problem):
-    knobs = {"swizzle": swizzle} | parse_pins([BASE]) | parse_pins([settings])
+    knobs = {"swizzle": swizzle} | parse_pins([BASE])
+    for setting in settings.split():
+        knobs |= parse_pins([setting])
     plan = plan_for(format_pins(knobs), shape, **problem)
     assert check(plan) == []
     return plan
@@ -74,6 +107,14 @@ def test_a_technique_assembles_cleanly_and_is_right_twice(settings, problem):
     assert built.report.rejection is None
     run = emulate(built.kernel.ptx, small_launch(plan), strict=True, launches=2)
     assert run.ok, (run.faults, run.comparison)
+
+
+def test_the_techniques_that_no_knob_names_are_among_them():
+    plans = [plan_with(settings, **problem) for settings, problem in TECHNIQUES]
+    assert {plan.turns for plan in plans} == {1, 2, 4}
+    assert {plan.addend_stages for plan in plans if plan.problem.beta} >= {0, 1, 2}
+    assert {plan.scales.sets for plan in plans if plan.scales} == {1, 2, 3}
+    assert {plan.pieces.columns for plan in plans if plan.cluster_splits > 1} == {8, 16, 32}
 
 
 def test_every_knob_is_among_the_techniques():
@@ -124,3 +165,22 @@ def test_overlapped_promotion_adds_while_a_wgmma_runs():
     assert built.report.rejection is None
     after_partial_wait = disassemble(built.kernel.cubin).split("DEPBAR.LE gsb0, 0x1")[1]
     assert after_partial_wait.count("FADD") == 48  # one half's, while the other half's wgmmas run
+
+
+def test_stream_k_gives_the_same_bits_on_a_grid_that_its_shares_were_not_cut_for():
+    plan = plan_with("instr=64x8x16 tile=64x8x16 stream_k=yes", "60x56x200", swizzle=32, out_dtype="f32")
+    runs = [
+        emulate(generate(plan), replace(plan.launch(5), grid=(ctas, 1, 1)), strict=True)
+        for ctas in (5, 2, 13)
+    ]
+    assert all(run.ok and np.array_equal(run.output, runs[0].output) for run in runs)
+
+
+@pytest.mark.parametrize("splits", range(2, 9))
+def test_the_splits_of_a_cluster_own_even_shares(splits):
+    for columns in range(8, 257, 8):
+        pieces = plan_with(
+            f"instr=64x{columns}x16 tile=64x{columns}x64 split_k={splits} reduce=cluster"
+        ).pieces
+        narrowest = 16 * 8
+        assert 0 <= pieces.share * 16 * pieces.columns - 64 * columns / splits < narrowest

@@ -1,6 +1,6 @@
 """Epilogues in which the threads store the output themselves, whatever its alignment."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Protocol
 
 from mmatune.codegen.accumulator import Accumulator, Cell, cells
@@ -12,15 +12,13 @@ from mmatune.codegen.scheduler import Tile
 from mmatune.codegen.threads import Consumer
 from mmatune.plan import Plan
 from mmatune.plan.sources import CHUNK
-from mmatune.plan.staging import STRIP_ROWS, OutputSlab
-
-Owns = Callable[[OutputSlab], Reg | None]
+from mmatune.plan.staging import STRIP_ROWS
 
 _QUAD = 4  # the lanes that share a row
 
 
 class OutputWriter(Protocol):
-    def store(self, tile: Tile, sums: Accumulator, owns: Owns) -> None: ...
+    def store(self, tile: Tile, sums: Accumulator) -> None: ...
 
     def drain(self) -> None:
         """Emitted before the member leaves."""
@@ -28,22 +26,28 @@ class OutputWriter(Protocol):
 
 
 class Scatter(OutputWriter):
-    """For a transposed output. Eight lanes hold neighbours, so elements go straight from the registers."""
+    """Straight from the registers: four lanes' pairs are neighbours, or if transposed eight lanes' elements."""
 
     def __init__(self, ptx: Builder, plan: Plan, thread: Consumer) -> None:
         self._ptx, self._plan, self._thread = ptx, plan, thread
 
-    def store(self, tile: Tile, sums: Accumulator, owns: Owns) -> None:
+    def store(self, tile: Tile, sums: Accumulator) -> None:
         ptx, plan = self._ptx, self._plan
         output = Window(ptx, plan, "c", tile, *self._thread.first_element(tile))
         fused = FusedEpilogue(ptx, plan, self._thread, tile)
         for first in sums.columns[::8]:
             for band in range(len(sums.bands)):
                 places = cells(plan, band, columns := range(first, first + 8))
-                values = singly(fused(places, sums.values(band, columns)), plan.problem.out)
-                for cell, value in zip(places, values, strict=True):
+                values = fused(places, sums.values(band, columns))
+                for cell, registers in self._accesses(places, values):
                     address, inside = output.at(cell)
-                    store(ptx, "global", address, [value], inside)
+                    store(ptx, "global", address, registers, inside)
+
+    def _accesses(self, places: list[Cell], values: list[Reg]) -> list[tuple[Cell, list[Reg]]]:
+        out = self._plan.problem.out
+        if self._plan.stores_pairs:
+            return [(places[i], pack(values[i : i + 2], out)) for i in range(0, len(places), 2)]
+        return [(cell, [value]) for cell, value in zip(places, singly(values, out), strict=True)]
 
 
 class Strips(OutputWriter):
@@ -52,7 +56,7 @@ class Strips(OutputWriter):
     def __init__(self, ptx: Builder, plan: Plan, thread: Consumer, buffer: Reg) -> None:
         self._ptx, self._plan, self._thread, self._buffer = ptx, plan, thread, buffer
 
-    def store(self, tile: Tile, sums: Accumulator, owns: Owns) -> None:
+    def store(self, tile: Tile, sums: Accumulator) -> None:
         plan = self._plan
         rows = _Rows(self._ptx, plan, self._thread, tile, self._buffer)
         pitch, height = plan.band_rows

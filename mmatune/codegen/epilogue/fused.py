@@ -1,6 +1,6 @@
 """From sums to output values, in registers: scales, alpha, beta times the addend, the bias, and the activation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from mmatune.codegen.accumulator import Cell
 from mmatune.codegen.epilogue.activations import EMITTERS
@@ -46,8 +46,7 @@ class FusedEpilogue:
     def __init__(self, ptx: Builder, plan: Plan, thread: Consumer, tile: Tile) -> None:
         self._ptx, self._out, self._epilogue = ptx, plan.problem.out, (epilogue := plan.problem.epilogue)
         self._step, self._work = -1 if plan.config.swap else 1, epilogue.work_type
-        # Neighbours in a thread's registers are neighbours in memory unless the output is transposed.
-        self._together = 2 if plan.output_aligned and not plan.config.swap else 1
+        self._together = 2 if plan.stores_pairs else 1
         self._factor = self._scalar("alpha") if epilogue.alpha != 1 else None
         if epilogue.scales == "tensor":
             for name in ("scale_a", "scale_b"):
@@ -59,7 +58,9 @@ class FusedEpilogue:
         first = thread.first_element(tile)
         m, n = zip(first[:: self._step], (ptx.parameter("m"), ptx.parameter("n")), strict=True)
         if epilogue.beta:
-            self._beta, self._addend = self._scalar("beta"), Window(ptx, plan, "addend", tile, *first)
+            self._beta = self._scalar("beta")
+        if epilogue.beta and not plan.addend_stages:
+            self._addend = Window(ptx, plan, "addend", tile, *first)
         if epilogue.bias:
             self._bias = _Vector(plan, "bias", None, *n, self._together)
         if epilogue.scales == "row":
@@ -69,22 +70,25 @@ class FusedEpilogue:
     def _scalar(self, name: str) -> Reg:
         return self._ptx.compute(kind_of(self._work), f"ld.param.{self._work}", f"[param_{name}]")
 
-    def __call__(self, cells: Sequence[Cell], sums: Sequence[Reg]) -> list[Reg]:
+    def __call__(
+        self, cells: Sequence[Cell], sums: Sequence[Reg], addends: Sequence[Reg] | None = None
+    ) -> list[Reg]:
+        """`addends` are given if they came through the ring."""
         values = [convert(each, self._work) for each in sums]
         if self._epilogue.scales != "row":
-            return self.combine(values, self.terms(cells))
+            return self.combine(values, self.terms(cells, addends))
         places = [cell[:: self._step] for cell in cells]
         by_row = {
             m: multiply_add(self._scale_a[m], self._factor, None) for m in sorted({m for m, _ in places})
         }
         scaled = [multiply_add(value, by_row[m], None) for value, (m, _) in zip(values, places, strict=True)]
-        return self._activated(scaled, [self._scale_b[n] for _, n in places], self.terms(cells))
+        return self._activated(scaled, [self._scale_b[n] for _, n in places], self.terms(cells, addends))
 
     def combine(self, values: Sequence[Reg], terms: Sequence[Reg] | None) -> list[Reg]:
         """The part that need not know where the values lie."""
         return self._activated(values, [self._factor] * len(values), terms)
 
-    def terms(self, cells: Sequence[Cell]) -> list[Reg] | None:
+    def terms(self, cells: Sequence[Cell], addends: Sequence[Reg] | None = None) -> list[Reg] | None:
         """beta times the addend, plus the bias."""
         epilogue, work = self._epilogue, self._work
         biases = (
@@ -92,14 +96,15 @@ class FusedEpilogue:
         )
         if not epilogue.beta:
             return biases
-        addends = []
-        for cell in cells[:: self._together]:
-            address, inside = self._addend.at(cell)
-            addends += load(self._ptx, "global", address, self._out, self._together, inside)
         return [
             multiply_add(convert(addend, work), self._beta, biases[i] if biases else None)
-            for i, addend in enumerate(addends)
+            for i, addend in enumerate(addends or [*self._load_addends(cells)])
         ]
+
+    def _load_addends(self, cells: Sequence[Cell]) -> Iterator[Reg]:
+        for cell in cells[:: self._together]:
+            address, inside = self._addend.at(cell)
+            yield from load(self._ptx, "global", address, self._out, self._together, inside)
 
     def _activated(
         self, values: Sequence[Reg], factors: Sequence[Reg | None], terms: Sequence[Reg] | None

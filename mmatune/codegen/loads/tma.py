@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
+from mmatune.codegen.epilogue.addend import load_addend
 from mmatune.codegen.loads.ring import Cursor, Ring
 from mmatune.codegen.ptx.builder import Address, Builder, Reg
-from mmatune.codegen.ptx.hopper import Mbarrier, Tma
+from mmatune.codegen.ptx.hopper import Mbarrier, Tma, fence_async_proxy
 from mmatune.codegen.scheduler import Tile
 from mmatune.codegen.threads import Cta
 from mmatune.isa.smem import OperandTile
@@ -50,7 +51,8 @@ class Loader:
     """One thread runs this. TMA fills what lies outside a matrix with zeros, so nothing is masked."""
 
     def __init__(self, ptx: Builder, plan: TmaPlan, ring: Ring, cta: Cta, maps: Mapping[str, Tma]) -> None:
-        self._ptx, self._plan, self._ring = ptx, plan, ring
+        self._ptx, self._plan, self._ring, self._maps = ptx, plan, ring, maps
+        self._tile_parity = ptx.variable(0)
         self._cursor = Cursor(ring, producer=True)
         a, b = (maps[tensor] for tensor in plan.tensors)
         self._a = _Feed(a, plan.a, cta.column, cta.rank(cta.row, 0), stride=plan.config.cluster[0])
@@ -60,15 +62,21 @@ class Loader:
         plan, ring = self._plan, self._ring
         with self._ptx.loop("load", 0, tile.passes * plan.config.unroll) as step:
             slot = self._cursor.acquire()
-            stage, full = ring.data + slot * plan.stage_bytes, ring.barrier(ring.fulls, slot)
+            stage, full = ring.data + slot.byte_offset, slot.full
             k = step * plan.config.tile[2] + tile.k
             batch = [tile.batch] if tile.batch else []
             full.arrive_expecting(plan.loaded_bytes)
             self._a.copy(stage, tile.row, k, batch, full)
             self._b.copy(stage + plan.a.nbytes, tile.column, k, batch, full)
+        if plan.addend_stages:
+            load_addend(ring, self._cursor, self._maps, tile)
+        if ring.lent:
+            ring.all_empty.wait(self._tile_parity)
+            self._tile_parity.set(self._tile_parity ^ 1)
+            fence_async_proxy(self._ptx)
 
     def finish(self) -> None:
         """A CTA may not leave while a peer has yet to arrive on its barriers."""
-        if self._plan.multicast > 1:
+        if self._plan.multicast > 1 and not self._ring.lent:
             with self._ptx.loop("linger", 0, self._ring.stages):
                 self._cursor.acquire()

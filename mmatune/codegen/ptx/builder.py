@@ -4,7 +4,7 @@ A Python `for` unrolls; a `with` emits a branch. Constants fold, so callers need
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -46,15 +46,22 @@ class Reg:
     def __mul__(self, other: Value) -> "Reg":
         return self._binary("mul.lo.u32", other, identity=1)
 
-    def __floordiv__(self, other: Value) -> "Reg":
-        if isinstance(other, int) and other.bit_count() == 1:
-            return self >> other.bit_length() - 1
-        return self._binary("div.u32", other)
+    def __floordiv__(self, other: int) -> "Reg":
+        """For div.u32 ptxas takes a reciprocal at run time, even of a constant."""
+        bits = other.bit_length() - 1
+        if other == 1 << bits:
+            return self >> bits
+        # One of the two roundings of the reciprocal is exact for every u32, that down if the dividend is one more.
+        magic, lost = divmod(1 << 32 + bits, other)
+        if other - lost <= 1 << bits:
+            return self._binary("mul.hi.u32", magic + 1) >> bits
+        product = self.ptx.compute("b64", "mad.wide.u32", self, magic, magic)
+        return self.ptx.compute("b64", "shr.u64", product, 32 + bits).narrowed()
 
-    def __mod__(self, other: Value) -> "Reg":
-        if isinstance(other, int) and other.bit_count() == 1:
+    def __mod__(self, other: int) -> "Reg":
+        if other.bit_count() == 1:
             return self & other - 1
-        return self._binary("rem.u32", other)
+        return self - self // other * other
 
     def __lshift__(self, bits: Value) -> "Reg":
         return self._binary("shl.b32", bits, identity=0)
@@ -113,7 +120,14 @@ class Reg:
     def at_least(self, other: Value) -> "Reg":
         return self._binary("max.u32", other)
 
-    def ceil_div(self, divisor: Value) -> "Reg":
+    def over(self, divisor: str, parameter: "Callable[[str], Reg] | None" = None) -> "Reg":
+        """Divided by the parameter of this name, as `plan.divisors` sets it out. It must be below 2^31."""
+        parameter = parameter or self.ptx.parameter
+        return (self << 1)._binary("mul.hi.u32", parameter(f"{divisor}_magic")) >> parameter(
+            f"{divisor}_shift"
+        )
+
+    def ceil_div(self, divisor: int) -> "Reg":
         return (self + (divisor - 1)) // divisor
 
     def select(self, if_true: Value, if_false: Value) -> "Reg":
@@ -130,7 +144,9 @@ class Address:
     base: Reg
     offset: int = 0
 
-    def __add__(self, offset: int) -> "Address":
+    def __add__(self, offset: Value) -> "Address":
+        if isinstance(offset, Reg):
+            return Address(self.base + offset, self.offset)
         return Address(self.base, self.offset + offset)
 
     def __str__(self) -> str:
@@ -216,6 +232,16 @@ class Builder:
             yield index
             self.emit("add.u32", index, index, step)
             self.emit("bra", top, when=index < stop)
+
+    @contextmanager
+    def repeat(self, hint: str, count: Reg) -> Iterator[None]:
+        """At least once. It counts down, or ptxas would load a parameter again in every trip."""
+        left, top = self.variable(count), self.label(hint)
+        self.place(top)
+        with self._indented():
+            yield
+            self.emit("sub.u32", left, left, 1)
+            self.emit("bra", top, when=left > 0)
 
     @contextmanager
     def _indented(self) -> Iterator[None]:

@@ -28,6 +28,11 @@ def fence_async_proxy(ptx: Builder) -> None:
     ptx.emit("fence.proxy.async.shared::cta")
 
 
+def swizzled(offset: Reg, swizzle: int) -> Reg:
+    """The swizzle flips an address's bits 4 and up by its bits 7 and up."""
+    return offset ^ ((offset >> 7) % (swizzle // 16) << 4) if swizzle else offset
+
+
 def in_peer(ptx: Builder, address: Reg, rank: Value) -> Reg:
     """The same place in the shared memory of another CTA of the cluster."""
     return ptx.compute("b32", "mapa.shared::cluster.u32", address, rank)
@@ -39,33 +44,46 @@ def evict_first(ptx: Builder) -> Reg:
 
 @dataclass(frozen=True)
 class Mbarrier:
-    """`scope` is "cluster" for one that orders ordinary accesses between CTAs, which is slower."""
+    """No arrival releases to the cluster: ptxas would make that a device-wide fence."""
 
     ptx: Builder
     address: Address
-    scope: str = "cta"
-
-    def _order(self, semantics: str) -> str:
-        return "" if self.scope == "cta" else f".{semantics}.{self.scope}"
 
     def init(self, arrivals: int) -> None:
         self.ptx.emit("mbarrier.init.shared::cta.b64", self.address, arrivals)
 
-    def wait(self, parity: Value) -> None:
+    def wait(self, parity: Value, *, for_peers_stores: bool = False) -> None:
         """Wait until the phase of this parity is over. A try may time out, so it loops."""
         retry = self.ptx.label("wait")
         self.ptx.place(retry)
-        opcode = f"mbarrier.try_wait.parity{self._order('acquire')}.shared::cta.b64"
+        opcode = f"mbarrier.try_wait.parity{'.acquire.cluster' if for_peers_stores else ''}.shared::cta.b64"
         self.ptx.emit("bra", retry, when=f"!{self.ptx.compute('pred', opcode, self.address, parity)}")
 
     def arrive(self, when: Reg, *, remote: bool = False) -> None:
-        space = "cluster" if remote else "cta"
         self.ptx.emit(
-            f"mbarrier.arrive{self._order('release')}.shared::{space}.b64", "_", self.address, when=when
+            f"mbarrier.arrive.shared::{'cluster' if remote else 'cta'}.b64", "_", self.address, when=when
         )
 
-    def arrive_expecting(self, nbytes: int) -> None:
-        self.ptx.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", self.address, nbytes)
+    def arrive_expecting(self, nbytes: Value, when: Reg | None = None, *, remote: bool = False) -> None:
+        self.ptx.emit(
+            f"mbarrier.arrive.expect_tx.shared::{'cluster' if remote else 'cta'}.b64",
+            "_",
+            self.address,
+            nbytes,
+            when=when,
+        )
+
+    def arrive_after_copies(self) -> None:
+        """Once this thread's cp.async copies so far have landed."""
+        self.ptx.emit("cp.async.mbarrier.arrive.noinc.shared::cta.b64", self.address)
+
+
+def store_to_peer(ptx: Builder, address: Address, registers: Sequence[Reg], signal: Address) -> None:
+    """The peer's barrier counts the bytes as they land, so no fence is needed."""
+    opcode = (
+        f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v{len(registers)}.{registers[0].kind}"
+    )
+    ptx.emit(opcode, address, registers, signal)
 
 
 @dataclass(frozen=True)

@@ -24,9 +24,7 @@ class JobFrame:
         return self.ptx.compute("b64", "ld.param.u64", f"[repack_{self.tensor}_{name}]")
 
     def divmod(self, value: Reg, divisor: str) -> tuple[Reg, Reg]:
-        """Of a value below 2^31 by a parameter, whose reciprocal is a parameter too."""
-        high = self.ptx.compute("b32", "mul.hi.u32", value << 1, self.u32(f"{divisor}_magic"))
-        quotient = high >> self.u32(f"{divisor}_shift")
+        quotient = value.over(divisor, self.u32)
         return quotient, value - quotient * self.u32(divisor)
 
 

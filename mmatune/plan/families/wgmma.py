@@ -11,6 +11,10 @@ from mmatune.plan.tma import TmaPlan
 PRODUCER_REGISTERS = 24  # the least that setmaxnreg takes
 _ROOMY_PRODUCER_REGISTERS = 40  # one that issues many boxes spills with fewer
 _ROOM = 40  # registers beside its accumulators with which a consumer can spare the producer that many
+# ptxas keeps wgmma's accumulators out of R0 to R23, and reserves two more registers.
+BESIDE_WGMMA = 26
+# A promotion's totals may use the low registers, all but those for addresses and counters.
+_BESIDE_TOTALS = 16
 
 
 class WgmmaPlan(TmaPlan):
@@ -23,23 +27,61 @@ class WgmmaPlan(TmaPlan):
         return WGMMA_M, WGMMA_M // WARPGROUP_WARPS
 
     @cached_property
+    def _entry_registers(self) -> int:
+        return REGISTERS_PER_SM // (self.threads * self.config.ctas_per_sm) // 8 * 8
+
+    def _consumer_registers(self, producer: int) -> int:
+        """The pool is what the CTA enters with, not the whole register file: 504 for three warpgroups."""
+        if self._entry_registers > MAX_REGISTERS:
+            return MAX_REGISTERS
+        return (self._entry_registers * (self.consumers + 1) - producer) // self.consumers // 8 * 8
+
+    @cached_property
     def registers(self) -> Registers:
-        entry = REGISTERS_PER_SM // (self.threads * self.config.ctas_per_sm) // 8 * 8
-        if entry > MAX_REGISTERS:
+        if (entry := self._entry_registers) > MAX_REGISTERS:
             return Registers(MAX_REGISTERS, MAX_REGISTERS, MAX_REGISTERS)
-        # The pool is what the CTA enters with, not the whole register file: 504 for three warpgroups.
-        pool = entry * (self.consumers + 1)
-        consumer = (pool - _ROOMY_PRODUCER_REGISTERS) // self.consumers // 8 * 8
+        consumer = self._consumer_registers(_ROOMY_PRODUCER_REGISTERS)
         if consumer < max(self.accumulator_registers + _ROOM, entry + 8) or self.config.a_from != "shared":
-            consumer = (pool - PRODUCER_REGISTERS) // self.consumers // 8 * 8
-        return Registers(entry, min(pool - consumer * self.consumers, _ROOMY_PRODUCER_REGISTERS), consumer)
+            consumer = self._consumer_registers(PRODUCER_REGISTERS)
+        producer = entry * (self.consumers + 1) - consumer * self.consumers
+        return Registers(entry, min(producer, _ROOMY_PRODUCER_REGISTERS), consumer)
+
+    def registers_needed(self, partial: int, held: int) -> int:
+        """By a consumer that holds so many sums, of which wgmma writes `partial`. A's fragments are extra."""
+        scales = self.scales.runs * (1 + 2 * self.repeats[0]) if self.scales and not self.config.swap else 0
+        return max(partial + BESIDE_WGMMA, held + _BESIDE_TOTALS + scales)
+
+    @property
+    def _promotes_inside(self) -> bool:
+        return self.config.promote_k is not None and self.config.promote_k <= self.body_k
+
+    @cached_property
+    def turns(self) -> int:
+        """The fewest whose partial accumulator fits beside the totals. Each turn adds a wait."""
+        if not self._promotes_inside:
+            return 1
+        blocks, most = self.repeats[0] * self.repeats[1], self._consumer_registers(PRODUCER_REGISTERS)
+        for turns in range(1, blocks // (2 if self.config.overlap == "halves" else 1) + 1):
+            partial = self.part_registers * self.partials // turns
+            if blocks % turns == 0 and self.registers_needed(partial, partial + self.total_registers) <= most:
+                return turns
+        return 1
 
     @cached_property
     def loop(self) -> Loop:
         c = self.config
-        inside = c.promote_k if c.promote_k is not None and c.promote_k <= self.body_k else None
-        sizes = c.tile[2], c.instr[2], self.repeats, inside
+        sizes = (
+            c.tile[2],
+            c.instr[2],
+            self.repeats,
+            c.promote_k if self._promotes_inside else None,
+            self.turns,
+        )
         return order(LoopKnobs(*sizes, c.unroll, c.commit_k, c.in_flight, c.release, c.overlap, c.a_from))
+
+    @property
+    def stages_at_end(self) -> int:
+        return sum(op.kind == "release" for op in self.loop.drain)
 
     @property
     def has_loop(self) -> bool:
@@ -52,7 +94,12 @@ class WgmmaPlan(TmaPlan):
     @property
     def least_stages(self) -> int:
         config = self.config
-        if config.in_flight < 2 and config.release == "early" and config.a_from == "shared":
+        if (
+            config.in_flight < 2
+            and config.release == "early"
+            and config.a_from == "shared"
+            and self.turns == 1
+        ):
             return 2  # the usual case, which the search meets too often to order a loop for
         return max(self.loop.stages_held, 2) if self.has_loop else 2
 

@@ -14,7 +14,7 @@ where a negative index is an operation carried over from the pass before.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from itertools import product
+from itertools import pairwise, product
 from typing import Literal, NamedTuple
 
 Kind = Literal["acquire", "load", "issue", "retire", "release", "promote"]
@@ -40,6 +40,7 @@ class LoopKnobs(NamedTuple):
     instr_k: int
     repeats: Block
     promote_k: int | None
+    turns: int
     unroll: int
     commit_k: int | None
     in_flight: int
@@ -50,15 +51,16 @@ class LoopKnobs(NamedTuple):
 
 @dataclass(frozen=True)
 class Group:
-    """The wgmmas of one commit: each of `blocks` of accumulator `partial`, over the `ks` of a step.
+    """The wgmmas of one commit: each of `blocks` of the part, over the `ks` of a step.
 
+    `partials` numbers the registers that each block is summed in, an instruction's worth at a time.
     `opens` and `closes` mark the first and last group of a sum.
     """
 
     step: int
     ks: range
     blocks: tuple[Block, ...]
-    partial: int
+    partials: range
     opens: bool
     closes: bool
 
@@ -95,18 +97,21 @@ class Loop:
 
 
 def _groups(knobs: LoopKnobs) -> Iterator[Group]:
+    """Each turn takes its blocks through a whole interval of K, and then leaves its registers to the next."""
     blocks = tuple(product(range(knobs.repeats[0]), range(knobs.repeats[1])))
-    half = len(blocks) // 2
-    parts = (blocks[:half], blocks[half:]) if knobs.overlap == "halves" and half else (blocks,)
-    depth = knobs.tile_k * knobs.unroll
+    each, depth = len(blocks) // knobs.turns, knobs.tile_k * knobs.unroll
+    parts = ((0, each // 2), (each // 2, each)) if knobs.overlap == "halves" and each > 1 else ((0, each),)
     run = knobs.promote_k or depth
-    cuts = sorted({k for each in (knobs.tile_k, run, knobs.commit_k or depth) for k in range(0, depth, each)})
-    for start, stop in zip(cuts, [*cuts[1:], depth], strict=True):
-        step, first = divmod(start, knobs.tile_k)
-        ks = range(first, first + stop - start, knobs.instr_k)
-        partial = start // run % 2 if knobs.overlap == "double" else 0
-        for part in parts:
-            yield Group(step, ks, part, partial, opens=start % run == 0, closes=stop % run == 0)
+    cuts = {k for size in (knobs.tile_k, run, knobs.commit_k or depth) for k in range(0, depth, size)}
+    spans = list(pairwise([*sorted(cuts), depth]))
+    for count, (opening, turn) in enumerate(product(range(0, depth, run), range(0, len(blocks), each))):
+        partial = count % 2 * each if knobs.overlap == "double" else 0
+        for start, stop in (span for span in spans if opening <= span[0] < opening + run):
+            step, first = divmod(start, knobs.tile_k)
+            ks = range(first, first + stop - start, knobs.instr_k)
+            for low, high in parts:
+                own = blocks[turn + low : turn + high], range(partial + low, partial + high)
+                yield Group(step, ks, *own, opens=start == opening, closes=stop % run == 0)
 
 
 def dependencies(groups: tuple[Group, ...], promotes: bool, fragment_buffers: int) -> dict[Op, list[Op]]:
@@ -117,13 +122,14 @@ def dependencies(groups: tuple[Group, ...], promotes: bool, fragment_buffers: in
         needs[Op("retire", g)] = [Op("issue", g)]
         return Op("retire", g)
 
-    emptied: dict[tuple[int, tuple[Block, ...]], Op] = {}  # the last promotion out of these registers
+    emptied: dict[range, Op] = {}  # the last promotion out of these registers
     added: dict[tuple[Block, ...], Op] = {}  # the last promotion into these, since f32 adds do not commute
+    last_readers = {group.step: g for g, group in enumerate(groups)}
     for g, group in enumerate(groups):
         acquire, issue = Op("acquire", group.step), Op("issue", g)
         needs[acquire] = [Op("acquire", group.step - 1)] if group.step else []
         needs[issue] = [Op("issue", g - 1), acquire] if g else [acquire]
-        if group.opens and (promotion := emptied.get((group.partial, group.blocks))):
+        if group.opens and (promotion := emptied.get(group.partials)):
             needs[issue].append(promotion)
         if fragment_buffers:
             needs[Op("load", g)] = (
@@ -132,8 +138,8 @@ def dependencies(groups: tuple[Group, ...], promotes: bool, fragment_buffers: in
             needs[issue].append(Op("load", g))
         if promotes and group.closes:
             needs[Op("promote", g)] = [retired(g), *([added[group.blocks]] if group.blocks in added else [])]
-            emptied[group.partial, group.blocks] = added[group.blocks] = Op("promote", g)
-        if g + 1 == len(groups) or groups[g + 1].step != group.step:
+            emptied[group.partials] = added[group.blocks] = Op("promote", g)
+        if last_readers[group.step] == g:
             needs[Op("release", group.step)] = [retired(g)]
     return needs
 
@@ -179,5 +185,5 @@ def order(knobs: LoopKnobs) -> Loop:
     for op in sorted(wishes, key=lambda op: (wishes[op], _RANK[op.kind], op.of)):
         place(op)
     drain = sorted((last_pass(op) for op in carried), key=lambda op: (_RANK[op.kind], op.of))
-    partials = 1 + max(group.partial for group in groups)
+    partials = max(group.partials.stop for group in groups)
     return Loop(knobs.unroll, groups, tuple(placed), tuple(drain), promotes, partials, buffers)

@@ -10,7 +10,7 @@ from mmatune.problem import Epilogue, Problem
 from mmatune.search.model.work import Number, readings
 
 SIGNAL_TRIPS = 2  # the fence after a split's writes, and its atomic
-_STREAM_K_INSTRUCTIONS = 200  # its scheduler divides several times
+_STREAM_K_INSTRUCTIONS = 50  # more in its scheduler
 _SECOND_CTA_INSTRUCTIONS = 100  # of set-up
 _PIECES_INSTRUCTIONS = 1.5  # more for each element of an output that is not aligned
 _PIECES_WASTE = 1.25  # the sectors at the ends of its rows are written in parts
@@ -106,11 +106,11 @@ def add_instructions(plan: Plan) -> int:
 
 
 def scale_instructions(plan: Plan) -> float:
-    """That load and multiply the block scales, in one K step of one warp."""
+    """That load the block scales from global memory and multiply them, in one K step of one warp."""
     config = plan.config
     if plan.problem.scales != "block" or config.promote_k is None:
         return 0.0
-    own_rows = plan.part[1] // 4 if config.swap else plan.repeats[0] * plan.band_rows[1] // 8
+    own_rows = plan.repeats[0] * plan.band_rows[1] // 8
     return (20 + 3 * own_rows) * config.tile[2] / config.promote_k
 
 
@@ -138,10 +138,11 @@ def epilogue(
     output_bytes = min(tile_m, rows) * min(tile_n, columns) * plan.output_size * owned
     each = store_instructions if plan.output_aligned else store_instructions + _PIECES_INSTRUCTIONS
     each = (each + _fused_instructions(problem.epilogue)) * queueing
+    loads_addend = bool(problem.beta) and not plan.addend_stages
     return {
         "output_bytes": output_bytes,
         "store_instructions": each * sums_per_thread(plan) * owned,
         "store_waste": 1.0 if plan.output_aligned else _PIECES_WASTE,
-        "addend_bytes": output_bytes if problem.beta else 0.0,
-        "epilogue_trips": bool(problem.beta) or problem.bias or problem.scales in ("tensor", "row"),
+        "addend_bytes": output_bytes if loads_addend else 0.0,
+        "epilogue_trips": loads_addend or problem.bias or problem.scales in ("tensor", "row"),
     }

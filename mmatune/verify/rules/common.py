@@ -7,6 +7,7 @@ from mmatune.isa.gpus import MAX_CLUSTER
 from mmatune.isa.instructions import ARCHS, instructions, listed, shapes
 from mmatune.plan import Plan
 from mmatune.plan.base import MAX_SLICES
+from mmatune.plan.divisors import DIVIDEND_LIMIT
 from mmatune.problem import SCALE_BLOCK
 from mmatune.verify.rules.problems import able_families
 from mmatune.verify.rules.rule import Level, rule, rules_in
@@ -112,10 +113,15 @@ def block_scales(plan: Plan) -> str | None:
 
 @rule(Plan, level=Level.MEMORY)
 def splitting(plan: Plan) -> str | None:
-    """At most 64 splits, and none beside stream-K."""
+    """At most 64 splits, and none beside stream-K, which shares out fewer than 2^30 steps."""
     splits = plan.config.split_k
     if plan.config.stream_k and splits > 1:
         return f"stream_k divides K itself, so split_k must be 1, not {splits}"
+    if (
+        plan.config.stream_k
+        and (steps := min(plan.units, plan.clusters) * plan.passes) >= DIVIDEND_LIMIT // 2
+    ):
+        return f"a wave has {steps} steps, and stream_k shares out fewer than {DIVIDEND_LIMIT // 2}"
     return f"split_k = {splits} is over the limit of {MAX_SPLIT_K}" if splits > MAX_SPLIT_K else None
 
 

@@ -38,6 +38,16 @@ KERNELS = {
     "ping-pong": (f"{_TINY} tile=64x16x16 schedule=pingpong", "f16", {}),
     "split-K in a workspace": (f"{_TINY} tile=64x16x16 split_k=2", "f16", {}),
     "split-K in a cluster": (f"{_TINY} tile=128x16x16 split_k=2 reduce=cluster", "f16", {}),
+    "split-K in a cluster, with pieces to spare": (
+        f"{_TINY} tile=64x16x16 a_rows=16 split_k=3 reduce=cluster",
+        "f16",
+        {},
+    ),
+    "scales and an addend in the ring": (
+        "instr=64x8x32 tile=64x8x128 warps=4x1 stages=3 promote_k=128",
+        "e4m3",
+        {"scales": "block", "beta": 2},
+    ),
     "stream-K": (f"{_TINY} tile=64x16x16 stream_k=yes", "f16", {}),
     "swapped": (
         "instr=64x16x16 tile=64x16x32 warps=4x1 stages=2 swizzle=64 swap=yes",

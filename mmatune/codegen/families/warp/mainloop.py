@@ -11,6 +11,7 @@ from mmatune.codegen.accumulator import Accumulator, block_columns
 from mmatune.codegen.families.warp.mma import Fragments, Mma
 from mmatune.codegen.families.warp.wmma import Wmma
 from mmatune.codegen.loads.cp_async import Feed, commit_copies, wait_for_copies
+from mmatune.codegen.loads.global_scales import GlobalScales
 from mmatune.codegen.ptx.builder import Builder, Reg
 from mmatune.codegen.ptx.numbers import clear, kind_of, zero
 from mmatune.codegen.reduction.promotion import Promotion
@@ -36,7 +37,8 @@ class WarpLoop:
         """On return the ring is drained, and free for the epilogue."""
         ptx, plan, promote_k = self._ptx, self._plan, self._plan.config.promote_k
         self._fill(tile)
-        promotion = Promotion(ptx, plan, self._thread, tile) if promote_k else None
+        promotion = Promotion(ptx, plan) if promote_k else None
+        self._scales = GlobalScales(ptx, plan, self._thread, tile) if plan.problem.scales == "block" else None
         if promote_k is None:
             self._run(tile.passes)
         elif promote_k <= plan.body_k:
@@ -46,7 +48,7 @@ class WarpLoop:
             with ptx.loop("promotion", 0, tile.passes, each) as done:
                 self._run((tile.passes - done).at_most(each))
                 assert promotion
-                promotion.add_all(self._partial)
+                self._promote(promotion)
         wait_for_copies(ptx, pending=0)
         return promotion.totals if promotion else self._partial
 
@@ -76,7 +78,7 @@ class WarpLoop:
         if promotion is None:
             for band in self._partial.bands:
                 clear(band)
-        with self._ptx.loop("pass", 0, passes):
+        with self._ptx.repeat("pass", passes):
             self._ptx.emit(".pragma", '"nounroll"')
             for step in range(self._plan.config.unroll):
                 self._step(step * self._plan.config.tile[2], promotion)
@@ -132,7 +134,10 @@ class WarpLoop:
             d = self._partial.registers(i, block_columns(plan, j))
             self._multiplier.issue(d, a[i], b[j], [nought] * len(d) if nought else d)
         if promotion and (k + plan.config.instr[2]) % interval == 0:
-            promotion.add_all(self._partial)
+            self._promote(promotion)
+
+    def _promote(self, promotion: Promotion) -> None:
+        promotion.add_all(self._partial, self._scales.take() if self._scales else {})
 
 
 def _flat(fragments: _Slice) -> list[Reg]:

@@ -1,16 +1,21 @@
 """The wgmma kernel: the skeleton with a producer warpgroup, a ring of barriers, and TMA."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from mmatune.codegen.accumulator import Accumulator
+from mmatune.codegen.epilogue.addend import StagedAddend
 from mmatune.codegen.epilogue.direct_store import OutputWriter, Scatter, Strips
 from mmatune.codegen.epilogue.tma_store import TmaStore
 from mmatune.codegen.families.wgmma.mainloop import MainLoop
 from mmatune.codegen.families.wgmma.pingpong import PingPong
 from mmatune.codegen.loads.ring import Cursor, Releaser, Ring
+from mmatune.codegen.loads.staged_scales import ScaleLoader
 from mmatune.codegen.loads.tma import Loader
+from mmatune.codegen.ptx.builder import Reg
 from mmatune.codegen.ptx.hopper import Tma, elect, evict_first, set_registers
-from mmatune.codegen.reduction.split_k import Reduction, ThroughCluster
+from mmatune.codegen.reduction.cluster import ThroughCluster
+from mmatune.codegen.reduction.split_k import Reduction
 from mmatune.codegen.scheduler import Tile
 from mmatune.codegen.skeleton import Skeleton
 from mmatune.codegen.threads import Consumer
@@ -40,74 +45,90 @@ class WgmmaKernel(Skeleton[WgmmaPlan]):
 
     @property
     def ptx_version(self) -> str:
-        return "8.4" if {self._plan.problem.a, self._plan.problem.b} == {"s8", "u8"} else super().ptx_version
+        if {self._plan.problem.a, self._plan.problem.b} == {"s8", "u8"}:
+            return "8.4"
+        return "8.1" if self._ring.lent else super().ptx_version
 
     def _set_up(self) -> None:
-        ptx, producer_warp = self._ptx, self._plan.consumers * WARPGROUP_WARPS
-        self._initialise_barriers()
-        super()._set_up()
-        with ptx.when(self._warp >= producer_warp, "consumer"):
-            ptx.comment("producer")
-            self._take_registers(self._plan.registers.producer)
-            with ptx.when(self._warp.equals(producer_warp)), ptx.when(elect(ptx)):
-                self._produce()
-            ptx.emit("ret")
-        self._take_registers(self._plan.registers.consumer)
-
-    def _initialise_barriers(self) -> None:
         ptx, plan = self._ptx, self._plan
-        # Three warps set up side by side: on a small problem this is on the critical path.
-        with ptx.when(self._thread < plan.config.stages):
-            self._ring.initialise(slot=self._thread)
-        if plan.pingpong_barriers or plan.cluster_splits > 1:
-            with ptx.when(self._thread.equals(WARP)):
-                PingPong.initialise(ptx, plan, self._ring.end)
-                if plan.cluster_splits > 1:
-                    ThroughCluster.initialise(ptx, plan, self._reduction_barriers)
-        if plan.config.prefetch:
-            with ptx.when(self._thread.equals(2 * WARP)):
-                for tma in self._maps.values():
-                    tma.prefetch()
-        ptx.emit("fence.mbarrier_init.release.cluster")
+        first = plan.consumers * WARPGROUP_WARPS
+        loads = self._warp.equals(first)
+        self._initialise_barriers(loads)
+        # With no multicast the loads touch no peer, so they need not wait until the whole cluster has started.
+        loads_first = plan.cluster_size > 1 and plan.multicast == 1
         if plan.cluster_size > 1:
             ptx.emit("barrier.cluster.arrive.relaxed.aligned")
-            ptx.emit("barrier.cluster.wait.aligned")
+            with ptx.when(~loads if loads_first else None):
+                ptx.emit("barrier.cluster.wait.aligned")
         else:
             ptx.emit("bar.sync", 0)
+        super()._set_up()
+        with ptx.when(self._warp >= first, "consumer"):
+            ptx.comment("producer")
+            self._take_registers(plan.registers.producer)
+            with ptx.when(loads):
+                with ptx.when(elect(ptx)):
+                    self._produce(Loader(ptx, plan, self._ring, self._cta, self._maps))
+                if loads_first:
+                    ptx.emit("barrier.cluster.wait")
+            if plan.scales:
+                with ptx.when(self._warp.equals(first + 1)):
+                    self._produce(ScaleLoader(ptx, plan.scales, self._ring, self._thread % WARP))
+            ptx.emit("ret")
+        self._take_registers(plan.registers.consumer)
+
+    def _initialise_barriers(self, loads: Reg) -> None:
+        """The thread that will load does it all: ptxas serialises lanes that each take one, with a fence apiece."""
+        ptx, plan = self._ptx, self._plan
+        if plan.config.prefetch:
+            with ptx.when(self._warp.equals(0)), ptx.when(elect(ptx)):
+                for tma in self._maps.values():
+                    tma.prefetch()
+        with ptx.when(loads), ptx.when(elect(ptx)):
+            self._ring.initialise()
+            PingPong.initialise(ptx, plan, self._ring.end)
+            if self._ring.lent:
+                ThroughCluster.initialise(self._ring, self._reduction_barriers)
+            ptx.emit("fence.mbarrier_init.release.cluster")
 
     def _take_registers(self, count: int) -> None:
         if self._plan.registers.moved:
             set_registers(self._ptx, self._plan.registers.entry, count)
 
-    def _produce(self) -> None:
-        loader = Loader(self._ptx, self._plan, self._ring, self._cta, self._maps)
+    def _produce(self, loader: Loader | ScaleLoader) -> None:
         with self._scheduler.tiles() as tile:
             loader.load(tile)
         loader.finish()
 
     def _prepare(self, thread: Consumer) -> None:
         ptx, plan, ring = self._ptx, self._plan, self._ring
-        cursor = Cursor(ring, producer=False)
-        self._loop = MainLoop(ptx, plan, ring, cursor, Releaser(ring, self._cta, thread), thread)
+        cursor, self._releaser = Cursor(ring, producer=False), Releaser(ring, self._cta, thread)
+        self._loop = MainLoop(ptx, plan, ring, cursor, self._releaser, thread)
+        self._addend = StagedAddend(ring, cursor, self._releaser, thread)
         self._pingpong = PingPong(ptx, plan, ring.end, thread, cursor)
 
-    def _tile_scope(self, tile: Tile) -> AbstractContextManager[None]:
-        return self._pingpong.take(tile.passes * self._plan.config.unroll)
+    @contextmanager
+    def _tile_scope(self, tile: Tile) -> Iterator[None]:
+        with self._pingpong.take(tile.passes * self._plan.config.unroll + self._plan.addend_stages):
+            yield
+            self._addend.release()
 
     def _main_loop(self, tile: Tile) -> Accumulator:
-        return self._loop.compute(tile, all_issued=self._pingpong.hand_over)
+        return self._loop.compute(tile, self._all_issued)
+
+    def _all_issued(self) -> None:
+        self._addend.acquire()  # the other team may not pass over a slot that nobody has waited for
+        self._pingpong.hand_over()
 
     def _reduction(self, thread: Consumer) -> Reduction:
-        if self._plan.cluster_splits == 1:
+        if not self._ring.lent:
             return super()._reduction(thread)
-        return ThroughCluster(
-            self._ptx, self._plan, self._cta, thread, self._rows, self._shared, self._reduction_barriers
-        )
+        return ThroughCluster(self._ring, self._releaser, self._cta, thread, self._reduction_barriers)
 
     def _epilogue(self, thread: Consumer) -> OutputWriter:
         ptx, plan = self._ptx, self._plan
-        if plan.output_aligned:
-            return TmaStore(ptx, plan, self._shared, self._maps, thread)
-        if plan.config.swap:
+        if plan.stores_by_tma:
+            return TmaStore(ptx, plan, self._shared, self._maps, thread, self._addend)
+        if plan.stores_from_registers:
             return Scatter(ptx, plan, thread)
         return Strips(ptx, plan, thread, self._shared + self._warp * plan.strip.nbytes)

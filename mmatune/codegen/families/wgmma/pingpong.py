@@ -11,7 +11,6 @@ from mmatune.codegen.loads.ring import Cursor
 from mmatune.codegen.ptx.builder import Address, Builder, Reg
 from mmatune.codegen.ptx.hopper import Mbarrier
 from mmatune.codegen.threads import Consumer
-from mmatune.isa.families.wgmma import WARPGROUP_WARPS
 from mmatune.plan import WgmmaPlan
 from mmatune.plan.tma import BARRIER_BYTES
 
@@ -22,7 +21,7 @@ class PingPong:
     @staticmethod
     def initialise(ptx: Builder, plan: WgmmaPlan, barriers: Reg) -> None:
         for team in range(plan.pingpong_barriers):
-            Mbarrier(ptx, Address(barriers, team * BARRIER_BYTES)).init(plan.team * WARPGROUP_WARPS)
+            Mbarrier(ptx, Address(barriers, team * BARRIER_BYTES)).init(plan.team_warps)
 
     def __init__(
         self, ptx: Builder, plan: WgmmaPlan, barriers: Reg, thread: Consumer, cursor: Cursor

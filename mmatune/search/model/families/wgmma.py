@@ -6,11 +6,13 @@ from mmatune.isa.types import TYPES
 from mmatune.plan import WgmmaPlan
 from mmatune.search.model import skeleton
 from mmatune.search.model.families.wgmma_loop import stages_in_use, step_counts
-from mmatune.search.model.work import Work
+from mmatune.search.model.work import LINE_BYTES, Number, Work
 from mmatune.verify.sass import MainLoop
 
 _WARP_ROWS = WGMMA_M // WARPGROUP_WARPS
-_CLUSTER_SIGNAL_TRIPS = 3  # the local write, then the ready and free barriers
+_CLUSTER_TRIPS = 2  # word that the rings are drained, and then the sums
+_PIECE_INSTRUCTIONS = 35  # that find a piece's place in the output
+_SECTOR_BYTES = 32
 
 
 def describe(plan: WgmmaPlan, sass: MainLoop | None = None) -> Work:
@@ -18,7 +20,7 @@ def describe(plan: WgmmaPlan, sass: MainLoop | None = None) -> Work:
     tile_m, tile_n, tile_k = config.tile
     (rows, columns), (bands, across), team = plan.extents, plan.repeats, plan.team
     clusters, cluster_size = plan.clusters, plan.cluster_size
-    share, counts, staging = skeleton.share_of(plan, clusters), step_counts(plan, sass), plan.staging
+    share, counts = skeleton.share_of(plan, clusters), step_counts(plan, sass)
     beside = min(ceil_div(clusters, gpu.resident_clusters(cluster_size)), config.ctas_per_sm)
 
     a_reads = team * bands * tile_k // config.instr[2]
@@ -31,20 +33,17 @@ def describe(plan: WgmmaPlan, sass: MainLoop | None = None) -> Work:
     l2_rows = (rows / unit_rows + columns / unit_columns) / plan.multicast
     load_bytes = a.nbytes + b.nbytes
 
-    # A cluster's splits deal out the slabs of the output, and each adds every split's sums for its own.
-    splits, rounds = plan.cluster_splits, len(staging.rounds)
-    slabs = sum(map(len, staging.rounds))
-    owned = ceil_div(team * slabs, splits) / (team * slabs)
+    # The addend's stages are spread over the steps of K.
+    addend = tile_m * tile_n * plan.output_size / share.steps if plan.addend_stages else 0.0
     partial_bytes = min(tile_m, ceil_div(rows, _WARP_ROWS) * _WARP_ROWS) * tile_n * TYPES[plan.sum_type].size
+    splits = plan.cluster_splits
     cluster_sums = share.tiles if splits > 1 else 0
-    # A transposed tile is stored one element at a time, unless stmatrix can turn it.
-    store_instructions = 2 if config.swap and plan.output_size == 4 else 1
 
     set_up = skeleton.set_up_instructions(config.stream_k, config.ctas_per_sm)
     return Work(
         **skeleton.card(gpu),
         **skeleton.traffic(plan, clusters, unit_rows, unit_columns, share.streamed_units),
-        **skeleton.epilogue(plan, store_instructions, owned),
+        **_epilogue(plan),
         busy_sms=clusters * cluster_size / beside,
         tiles=share.tiles * beside,
         rounds=share.tiles,
@@ -52,8 +51,8 @@ def describe(plan: WgmmaPlan, sass: MainLoop | None = None) -> Work:
         async_clocks=wgmmas * width * WGMMA_M * WGMMA_K_BYTES / gpu.flops_per_clock,
         sync_clocks=0.0,
         read_bytes=(a_reads * WGMMA_M + wgmmas * width) * WGMMA_K_BYTES,
-        load_bytes=load_bytes,
-        load_lines=load_bytes / a.width,
+        load_bytes=load_bytes + addend,
+        load_lines=load_bytes / a.width + addend / LINE_BYTES,
         l2_share=l2_rows / (a.rows + b.rows),
         lookahead=max(config.stages - stages_in_use(plan.loop), 1),
         streams=team,
@@ -61,17 +60,46 @@ def describe(plan: WgmmaPlan, sass: MainLoop | None = None) -> Work:
         instructions=counts.instructions,
         stalled_instructions=counts.stalled,
         drains=counts.drains,
-        store_rounds=rounds,
-        waited_share=max(rounds - staging.buffers, 0) / rounds if plan.output_aligned else 1.0,
+        refills=splits > 1,  # the ring has held the sums
         turns=plan.teams,
         spilled_registers=counts.spills,
         peers=plan.multicast - 1,
         clustered=cluster_size > 1,
         cold_descriptors=0 if config.prefetch else 2,  # the inputs' together, and later the output's
         cold_instructions=counts.code + set_up,
-        # ptxas gives a release across the cluster the same device-wide fence as the workspace's.
-        workspace_trips=share.writes * skeleton.SIGNAL_TRIPS + share.reads * bands + cluster_sums,
+        workspace_trips=share.writes * skeleton.SIGNAL_TRIPS + share.reads * bands,
         workspace_bytes=(share.writes + share.reads) * partial_bytes * beside,
-        cluster_trips=cluster_sums * (_CLUSTER_SIGNAL_TRIPS + ceil_div(slabs, splits) * splits),
-        cluster_bytes=cluster_sums * partial_bytes * owned * splits * beside,
+        cluster_trips=cluster_sums * _CLUSTER_TRIPS,
+        cluster_bytes=cluster_sums * partial_bytes * (1 - 1 / splits) * beside,
     )
+
+
+def _epilogue(plan: WgmmaPlan) -> dict[str, Number]:
+    if plan.stores_from_registers:
+        return _from_registers(plan)
+    rounds = len(plan.staging.rounds)
+    # A transposed tile is stored one element at a time, unless stmatrix can turn it.
+    fields = skeleton.epilogue(plan, 2 if plan.config.swap and plan.output_size == 4 else 1)
+    waited = max(rounds - plan.staging.buffers, 0) / rounds if plan.stores_by_tma else 1.0
+    return fields | {"store_rounds": rounds, "waited_share": waited}
+
+
+def _from_registers(plan: WgmmaPlan) -> dict[str, Number]:
+    each, owned, rounds = 1.5 if plan.stores_pairs else 3.0, 1.0, 1
+    if (splits := plan.cluster_splits) > 1:
+        pieces = plan.pieces
+        down = min(pieces.down, ceil_div(plan.extents[0], _WARP_ROWS))
+        owned = ceil_div(down * pieces.across, splits) / (down * pieces.across)
+        rounds = ceil_div(down * pieces.across, splits * plan.team_warps)
+        each += 1.25 * splits + _PIECE_INSTRUCTIONS / (pieces.columns / 2)
+    fields = skeleton.epilogue(plan, each, owned)
+    if splits > 1:  # a warp takes its pieces one after another, once it has sent its own
+        fields["store_instructions"] *= (
+            rounds * (pieces.columns / 2) / (owned * skeleton.sums_per_thread(plan))
+        )
+        fields["store_instructions"] += skeleton.sums_per_thread(plan)
+        fields["epilogue_trips"] *= rounds
+    # An instruction writes eight neighbours, or four from unaligned rows, and L2 is charged for whole sectors.
+    together = 8 if plan.output_aligned or plan.config.swap else 4
+    waste = max(_SECTOR_BYTES / (together * plan.output_size), fields["store_waste"])
+    return fields | {"store_rounds": 0, "waited_share": 1.0, "store_waste": waste}

@@ -3,9 +3,10 @@
 from functools import cache
 from typing import NamedTuple
 
+from mmatune.arithmetic import ceil_div
 from mmatune.plan import WgmmaPlan
 from mmatune.plan.families.wgmma_order import Loop
-from mmatune.search.model.skeleton import add_instructions, scale_instructions, sums_per_thread
+from mmatune.search.model.skeleton import add_instructions, sums_per_thread
 from mmatune.verify.sass import MainLoop
 
 # Instructions that ptxas makes of each operation. A test holds their sum to the SASS.
@@ -52,15 +53,21 @@ def step_counts(plan: WgmmaPlan, sass: MainLoop | None = None) -> StepCounts:
     # A promotion outside the body drains it.
     outer = config.tile[2] / config.promote_k if config.promote_k and not loop.promotes else 0.0
     outer_instructions = outer * (sums_per_thread(plan) * add_instructions(plan) + _OUTER_PROMOTION)
-    if outer or sass is None:
-        outer_instructions += scale_instructions(plan)
     return StepCounts(
-        instructions=code / steps + outer_instructions,
+        instructions=code / steps + outer_instructions + (0 if sass else _scale_instructions(plan)),
         stalled=stalled / steps + delays / loop.steps + outer_instructions,
         drains=drains / steps + outer,
         spills=spills / steps,
         code=code,
     )
+
+
+def _scale_instructions(plan: WgmmaPlan) -> float:
+    """That read and multiply a step's block scales. They run while its wgmmas do."""
+    if not (scales := plan.scales):
+        return 0.0
+    pairs = plan.part[1] // 8 if plan.config.swap else plan.repeats[0]
+    return scales.sets * (1 + pairs + ceil_div(scales.runs, 4) + 2 * pairs * scales.runs)
 
 
 @cache

@@ -6,20 +6,9 @@ from mmatune.isa.gpus import MAX_CLUSTER, MAX_THREADS
 from mmatune.isa.smem import ATOM_ROWS
 from mmatune.isa.types import TYPES
 from mmatune.plan import WgmmaPlan
+from mmatune.plan.families.wgmma import BESIDE_WGMMA
 from mmatune.plan.families.wgmma_order import FRAGMENT_REGISTERS
 from mmatune.verify.rules.rule import Level, rule, rules_in
-
-# ptxas keeps wgmma's accumulators out of R0 to R23, and reserves two more registers.
-_BESIDE_WGMMA = 26
-# A promotion's totals may use the low registers, all but those for addresses and counters.
-_BESIDE_TOTALS = 16
-
-
-def _scale_registers(plan: WgmmaPlan) -> int:
-    """A thread's block scales along N, and their products with those along M."""
-    if plan.problem.scales != "block" or plan.config.swap:
-        return 0
-    return plan.part[1] // plan.scale_run * (1 + 2 * plan.repeats[0])
 
 
 @rule(WgmmaPlan, "warps", level=Level.INSTRUCTION)
@@ -56,7 +45,7 @@ def swizzle_width(plan: WgmmaPlan) -> str | None:
 def entry_registers(plan: WgmmaPlan) -> str | None:
     """Room for one instruction in the registers that a thread has before `setmaxnreg`."""
     sums = plan.config.instr[1] * TYPES[plan.problem.acc].size // 8
-    needed = sums + _BESIDE_WGMMA + (0 if plan.config.a_from == "shared" else FRAGMENT_REGISTERS)
+    needed = sums + BESIDE_WGMMA + (0 if plan.config.a_from == "shared" else FRAGMENT_REGISTERS)
     if needed <= plan.registers.entry or plan.threads > MAX_THREADS:
         return None
     return (
@@ -69,9 +58,9 @@ def entry_registers(plan: WgmmaPlan) -> str | None:
 def register_budget(plan: WgmmaPlan) -> str | None:
     """Accumulators and fragments within what `setmaxnreg` can grant; ptxas accepts a budget that would hang."""
     registers, held = plan.registers, plan.accumulator_registers
-    totals = held - plan.part_registers * plan.partials
+    totals = held - plan.partial_registers
     fragments = plan.loop.fragment_registers if plan.config.a_from != "shared" and plan.has_loop else 0
-    needed = fragments + max(held - totals + _BESIDE_WGMMA, held + _BESIDE_TOTALS + _scale_registers(plan))
+    needed = fragments + plan.registers_needed(plan.partial_registers, held)
     if needed <= registers.consumer or plan.threads > MAX_THREADS:
         return None
     parts = f"{held} accumulators, promotion's included" if totals else f"{held} accumulators"
@@ -156,24 +145,19 @@ def multicast_share(plan: WgmmaPlan) -> str | None:
     return None
 
 
-@rule(WgmmaPlan)
-def cluster_reduction(plan: WgmmaPlan) -> str | None:
-    """For `reduce=cluster`, an output that TMA can store."""
-    if plan.cluster_splits == 1 or plan.output_aligned:
-        return None
-    return "reduce = cluster stores by TMA, which needs the output's rows to be whole 16-byte chunks"
-
-
 @rule(WgmmaPlan, "warps", "tile_mn", "tile_k", level=Level.MEMORY)
 def shared_memory(plan: WgmmaPlan) -> str | None:
-    """Room for the ring, a cluster's partial sums, and one output buffer for each consumer."""
+    """Room for the ring with its scales, or for a cluster's partial sums if they take more, and for one output
+    buffer for each consumer.
+    """
     stages = plan.config.stages
     if stages <= plan.most_stages:
         return None
-    partials = f", {plan.partials_bytes} B of partial sums" if plan.partials_bytes else ""
+    beside = " and scales" if plan.scales else ""
+    beside += f", {plan.partials_bytes} B of partial sums in their place," if plan.partials_bytes else ""
     each = " for each of two CTAs" if plan.config.ctas_per_sm > 1 else ""
     return (
-        f"{stages} stages of {plan.stage_bytes} B, their barriers{partials} and the output buffers need "
+        f"{stages} stages of {plan.stage_bytes} B, their barriers{beside} and the output buffers need "
         f"{plan.least_shared_bytes(stages)} B; {plan.gpu.name} allows {plan.shared_limit} B{each}"
     )
 

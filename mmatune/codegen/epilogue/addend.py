@@ -1,0 +1,81 @@
+"""The addend C is fetched under the main loop: through the ring if it fits, and otherwise into L2.
+
+In the ring it follows the tile's last step of K, as a few more stages. Each has the same slabs for every member.
+"""
+
+from collections.abc import Mapping
+
+from mmatune.arithmetic import ceil_div
+from mmatune.codegen.epilogue.slabs import SharedSlab, slab_corner
+from mmatune.codegen.loads.ring import Cursor, Releaser, Ring, Slot
+from mmatune.codegen.matrices import Window
+from mmatune.codegen.ptx.builder import Address, Builder, Reg
+from mmatune.codegen.ptx.hopper import Tma
+from mmatune.codegen.scheduler import Tile
+from mmatune.codegen.threads import Consumer
+from mmatune.plan import Plan
+from mmatune.plan.staging import OutputSlab
+
+_LINE = 128  # bytes that a prefetch brings
+
+
+def load_addend(ring: Ring, cursor: Cursor, maps: Mapping[str, Tma], tile: Tile) -> None:
+    """For the producer."""
+    ptx, plan, staging = ring.ptx, ring.plan, ring.plan.staging
+    for first in range(0, len(staging.slabs), plan.addend_slabs):
+        slabs, slot = staging.slabs[first:][: plan.addend_slabs], cursor.acquire()
+        full = slot.full
+        full.arrive_expecting(plan.team * sum(slab.nbytes for slab in slabs))
+        with ptx.loop("addend", 0, plan.team) as member:
+            ptx.emit(".pragma", '"nounroll"')
+            top = tile.row + member % plan.members[0] * plan.part[0]
+            left = tile.column + member // plan.members[0] * plan.part[1]
+            to = _first_slab(ring, slot, member)
+            for index, slab in enumerate(slabs):
+                at = slab_corner(slab, top, left, tile.batch)
+                maps[slab.map("addend")].load(Address(to, index * staging.slab_bytes), at, full, None)
+
+
+def _first_slab(ring: Ring, slot: Slot, member: Reg) -> Reg:
+    plan = ring.plan
+    return ring.data + slot.byte_offset + member * (plan.addend_slabs * plan.staging.slab_bytes)
+
+
+class StagedAddend:
+    """For a consumer. With no such stages it emits nothing."""
+
+    def __init__(self, ring: Ring, cursor: Cursor, releaser: Releaser, thread: Consumer) -> None:
+        self._ring, self._cursor, self._releaser, self._thread = ring, cursor, releaser, thread
+        self._slots: list[Slot] = []
+
+    def acquire(self) -> None:
+        self._slots = [self._cursor.acquire() for _ in range(self._ring.plan.addend_stages)]
+
+    def read(self, slab: OutputSlab) -> list[Reg] | None:
+        if not self._slots:
+            return None
+        ring, plan = self._ring, self._ring.plan
+        stage, index = divmod(plan.staging.slabs.index(slab), plan.addend_slabs)
+        at = Address(
+            _first_slab(ring, self._slots[stage], self._thread.member), index * plan.staging.slab_bytes
+        )
+        return SharedSlab(ring.ptx, slab, plan.problem.out, self._thread, at).read()
+
+    def release(self) -> None:
+        for slot in self._slots:
+            self._releaser.release(slot.empty)
+
+
+def prefetch_addend(ptx: Builder, plan: Plan, thread: Consumer, tile: Tile) -> None:
+    """The threads of a member share out the lines of its part."""
+    top, left = thread.part_corner(tile)
+    window, per_line = Window(ptx, plan, "addend", tile, top, left), _LINE // plan.output_size
+    rows, columns = plan.part[:: -1 if plan.config.swap else 1]
+    across = ceil_div(columns, per_line)
+    with ptx.loop("prefetch", thread.index, rows * across, plan.member_threads) as line:
+        ptx.emit(".pragma", '"nounroll"')
+        row, column = line // across, line % across * per_line
+        inside = (row < rows) & window.rows_left.exceeds(row) & window.columns_left.exceeds(column)
+        ptx.emit(
+            "prefetch.global.L2", Address(window.row(row).advanced(column, plan.output_size)), when=inside
+        )

@@ -1,0 +1,52 @@
+"""Block scales that each thread loads for itself, where there is no producer."""
+
+from mmatune.codegen.accumulator import Cell, cells
+from mmatune.codegen.matrices import row_address
+from mmatune.codegen.ptx.builder import Address, Builder, Reg
+from mmatune.codegen.ptx.numbers import load_into, multiply_add, zero
+from mmatune.codegen.scheduler import Tile
+from mmatune.codegen.threads import Consumer
+from mmatune.plan import Plan
+from mmatune.plan.scales import SCALE_BYTES
+from mmatune.problem import SCALE_BLOCK
+
+
+class GlobalScales:
+    """They are loaded a whole interval before they are used, which hides the latency of L2."""
+
+    def __init__(self, ptx: Builder, plan: Plan, thread: Consumer, tile: Tile) -> None:
+        self._ptx, self._interval, self._batch = ptx, plan.config.promote_k or 0, tile.batch
+        self._m, self._n = thread.first_element(tile)[0], thread.corner(tile)[1]
+        self._k = ptx.variable(tile.k)
+        run = plan.scale_run
+        every = [cell for band in range(plan.repeats[0]) for cell in cells(plan, band, range(plan.part[1]))]
+        self._keys = {cell: (cell[0], cell[1] // run * run) for cell in every}
+        self._a = {m: zero(ptx, "f32") for m in sorted({m for m, _ in self._keys.values()})}
+        self._b = {n: zero(ptx, "f32") for n in sorted({n for _, n in self._keys.values()})}
+        self._load()
+
+    def take(self) -> dict[Cell, Reg]:
+        """The factor of each cell for this interval."""
+        products = {
+            (m, n): multiply_add(self._a[m], self._b[n], None) for m, n in sorted({*self._keys.values()})
+        }
+        self._k.set(self._k + self._interval)
+        self._load()
+        return {cell: products[key] for cell, key in self._keys.items()}
+
+    def _load(self) -> None:
+        ptx = self._ptx
+        m, n, blocks = ptx.parameter("m"), ptx.parameter("n"), ptx.parameter("k").ceil_div(SCALE_BLOCK)
+        block = (self._k // SCALE_BLOCK).at_most(blocks - 1)  # past K the sums are zero
+        batch = self._batch * SCALE_BYTES if self._batch else None  # M times the size could pass 32 bits
+        first = row_address(ptx, "scale_a", batch, blocks, block * SCALE_BYTES, m)
+        first, left = first.advanced(self._m, SCALE_BYTES), m - self._m
+        for offset, register in self._a.items():
+            load_into(
+                ptx, ptx.read_only, Address(first, offset * SCALE_BYTES), [register], left.exceeds(offset)
+            )
+        rows = n.ceil_div(SCALE_BLOCK)
+        for offset, register in self._b.items():
+            row = ((self._n + offset) // SCALE_BLOCK).at_most(rows - 1)
+            address = row_address(ptx, "scale_b", self._batch, rows, row, blocks * SCALE_BYTES)
+            load_into(ptx, ptx.read_only, Address(address.advanced(block, SCALE_BYTES)), [register])
