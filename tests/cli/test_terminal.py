@@ -55,7 +55,7 @@ def completions(line):
         ("search --a-layout ", "row col"),
         ("export --format t", "triton"),
         ("schema ", "best launch"),
-        ("search --set s", "swizzle= stages= schedule= swap= split_k= stream_k="),
+        ("search --set s", "swizzle= stages= schedule= swap= split_k= stream_k= store_from="),
         ("search --set fam", "family=wgmma family=mma family=wmma"),
         ("search --set sta", "stages= stages=4"),
         ("verify 8x8x8 --set family=", "wgmma mma wmma"),

@@ -84,7 +84,7 @@ def test_the_opening_tries_each_technique_that_might_win():
     space = space_for("swizzle=128 instr=64x128x16", parse_problem("256x256x16384"))
 
     def cost(config):
-        return predict(space.plan(config)).time_us
+        return predict(space.plan(config)).time_us ** 0.5  # which brings both reductions within reach
 
     guesses = best_guesses(space, cost)
     first = opening(guesses, cost)

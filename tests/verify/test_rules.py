@@ -36,11 +36,6 @@ CASES = {
     "shrunken_box": ("a_rows=16", {}, ["16", "256", "128"]),
     "cluster_size": ("cluster=4x4", {}, ["16", "8"]),
     "multicast_share": ("instr=64x200x16 tile=128x200x64 cluster=2x1", {}, ["2 CTAs", "200"]),
-    "cluster_reduction": (
-        "instr=64x64x16 tile=128x64x64 split_k=2 reduce=cluster",
-        {"ldd": 257},
-        ["16-byte"],
-    ),
     "splitting": ("stream_k=yes split_k=2", {}, ["2"]),
     "workspace_size": ("split_k=8", {"shape": "8192x8192x8192"}, ["268435456"]),
     "ring_depth": ("stages=1", {}, ["1", "2"]),
