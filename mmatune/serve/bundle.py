@@ -11,7 +11,7 @@ from mmatune.errors import InputError, ToolError, notice
 from mmatune.files import read_together
 from mmatune.launch import Kernel, Launch
 from mmatune.records import Result, Results
-from mmatune.serve.cubin import sections
+from mmatune.toolchain.cubin import sections
 
 _MOST_MIB = 64
 

@@ -60,10 +60,14 @@ def scratch_folder() -> Iterator[Path]:
 
 def disassemble(cubin: bytes) -> str:
     """A ToolError means that nvdisasm is missing or of no use, which a caller may do without."""
+    return run_nvdisasm(cubin, "--print-code")
+
+
+def run_nvdisasm(code: bytes, *options: str) -> str:
     try:
         with scratch_folder() as folder:
-            (folder / "kernel.cubin").write_bytes(cubin)
-            result = run_tool("nvdisasm", "--print-code", "kernel.cubin", folder=folder)
+            (folder / "kernel.cubin").write_bytes(code)
+            result = run_tool("nvdisasm", *options, "kernel.cubin", folder=folder)
     except StorageError as error:
         raise InputError(str(error)) from None
     if result.returncode:

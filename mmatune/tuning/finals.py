@@ -13,11 +13,12 @@ from mmatune.errors import NoAnswerError, ToolError
 from mmatune.export.compilers import note_on
 from mmatune.isa.types import FP8
 from mmatune.launch import Kernel
+from mmatune.plan.base import ENTRY
 from mmatune.records import OVERFLOW, Baseline, Counts, Leader, Refusal, Result, Trial
 from mmatune.runtime.card import Card
 from mmatune.runtime.machine import Machine
 from mmatune.runtime.values import Failure, Final, Timing
-from mmatune.toolchain.tools import disassemble
+from mmatune.toolchain.listings import listings
 from mmatune.tuning.compiler_pool import CompilerPool, failed
 from mmatune.tuning.cost_model import CostModel
 from mmatune.tuning.events import Listener, TrialRevised, print_notices
@@ -25,7 +26,7 @@ from mmatune.tuning.ranking import NEARLY_AS_FAST, Finalist, is_clearly_less, pr
 from mmatune.tuning.request import LOOSEST_DEFAULT, SearchRequest
 from mmatune.verify.accuracy import basis, data_for
 from mmatune.verify.emulator_check import check_in_emulator
-from mmatune.verify.sass import main_loop
+from mmatune.verify.sass import MainLoop, main_loop
 
 FINALISTS = 6
 _PLACES_FOR_ACCURACY = 2
@@ -104,7 +105,13 @@ class Finals:
                 f"no config for {self._request.problem} passed its checks: {reasons}; "
                 "a search with --retry-failed tries them again"
             )
-        return list(self._compilers.map(lambda pair: self._finalist(*pair), finalists.values()))
+        loops = self._main_loops([kernel for _, kernel in finalists.values()])
+        return [
+            Finalist(
+                trial, kernel, self._model.estimate(trial.config, sass), self._request.error(trial.config)
+            )
+            for (trial, kernel), sass in zip(finalists.values(), loops, strict=True)
+        ]
 
     def _leading(self, size: int) -> list[Trial]:
         """The last places go to trials that are nearly as fast as the first, and clearly more accurate."""
@@ -132,13 +139,13 @@ class Finals:
         """The leaders of a search for Triton go on to its autotuner, which can tell counts of warps apart."""
         return (*config.tile[:2], *config.warps) if self._model.predicts_triton else config.tile[:2]
 
-    def _finalist(self, trial: Trial, kernel: Kernel) -> Finalist:
-        sass = None
+    def _main_loops(self, kernels: Sequence[Kernel]) -> list[MainLoop | None]:
+        loops: list[MainLoop | None] = [None] * len(kernels)
         with contextlib.suppress(ToolError):  # not every toolkit has nvdisasm
-            sass = main_loop(disassemble(kernel.cubin))
-        return Finalist(
-            trial, kernel, self._model.estimate(trial.config, sass), self._request.error(trial.config)
-        )
+            for i, sass in enumerate(listings([k.cubin for k in kernels], ENTRY, self._request.gpu.arch)):
+                with contextlib.suppress(ToolError):  # it has no loop
+                    loops[i] = main_loop(sass)
+        return loops
 
     def _retimed(self, finalists: list[Finalist], final: Final) -> list[Finalist]:
         """The least of many noisy times is biased, so the leaders keep only their times from the final."""

@@ -3,9 +3,11 @@ from dataclasses import replace
 import pytest
 
 from mmatune.errors import ToolError
+from mmatune.plan.base import ENTRY
 from mmatune.search.model import predict
 from mmatune.search.model.families.warp import step_instructions
 from mmatune.search.model.families.wgmma_loop import step_counts
+from mmatune.toolchain.listings import listings
 from mmatune.toolchain.tools import disassemble
 from mmatune.verify.sass import MainLoop, main_loop
 from tests.kernels import kernel_for, plan_for
@@ -115,6 +117,20 @@ def test_loops_of_mma_and_the_models_estimate_of_them(gpu, dtype, settings, prod
     assert (loop.wgmmas, loop.barriers, loop.drains, loop.spills) == (products, plan.config.unroll, 0, 0)
     assert step_instructions(plan) == pytest.approx(loop.instructions / loop.barriers, rel=0.3)
     assert predict(plan, sass=replace(loop, instructions=10_000)).bound == "issue"
+
+
+@pytest.mark.parametrize(
+    "gpu",
+    ["h100", pytest.param("a100", marks=pytest.mark.sweep), pytest.param("rtx5090", marks=pytest.mark.sweep)],
+)
+def test_one_run_of_nvdisasm_finds_the_same_loops_as_one_for_each_kernel(gpu):
+    plans = [legal(f"tile=64x64x64 {more}", gpu=gpu) for more in ("unroll=2", "split_k=2")]
+    if gpu == "h100":
+        plans.append(plan_for(BF16, "4096x4096x4100"))  # with a kernel that repacks
+    cubins = [kernel_for(plan).cubin for plan in plans]
+    loops = [main_loop(sass) for sass in listings(cubins, ENTRY, plans[0].gpu.arch)]
+    assert loops == [main_loop(disassemble(cubin)) for cubin in cubins]
+    assert len(set(loops)) == len(plans)
 
 
 @pytest.mark.sweep
