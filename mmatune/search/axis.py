@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 from mmatune.config import DEFAULTS, KNOBS
@@ -38,8 +39,12 @@ class Axis:
         if value not in self.values:
             sized = [v for v in self.values if isinstance(v, int) and isinstance(value, int)]
             value = min(sized, key=lambda v: abs(v - value), default=self.usual)
-        centre = self.values.index(value)
-        return [self.values[i] for i in sorted(range(len(self.values)), key=lambda i: (abs(i - centre), -i))]
+        return list(map(self.values.__getitem__, _outward(len(self.values), self.values.index(value))))
+
+
+@cache
+def _outward(count: int, centre: int) -> list[int]:
+    return sorted(range(count), key=lambda i: (abs(i - centre), -i))
 
 
 class Kind(NamedTuple):

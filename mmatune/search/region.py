@@ -1,9 +1,10 @@
 """The configs of one kind of instruction: points on its axes, less those that a rule refuses."""
 
 import random
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cached_property
-from itertools import product
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache
+from itertools import islice, product
+from operator import contains, itemgetter
 from typing import Any
 
 from msgspec.structs import asdict, replace
@@ -23,12 +24,21 @@ from mmatune.search.limits import NO_LIMITS, CompilerLimits
 from mmatune.verify.rules import RULES, Rule, check, named
 
 Point = Mapping[str, Any]
+Planner = Callable[[Config], Plan]
 
 _OF_FORM = named("family", "family_knobs", "instruction", "warpgroups", "tile_divisibility")
 # The copy widths on an axis all fit the card's memory, or else there is only one.
 _SETTLED = frozenset({"architecture", "types", "stride_size", "device_memory", "family"})
 _REACH = 4  # values of an ordered axis that count as neighbours
 _ALONG_K = frozenset({"tile_k", "swizzle", "promote_k", "unroll"})
+
+_PLANS = 256  # that are kept, since the rules and the model ask much the same of one
+_POINTS = 8192
+_KNOB_VALUES = itemgetter(*KNOBS)
+
+
+def planner(problem: Problem, gpu: Gpu, pdl: bool) -> Planner:
+    return lru_cache(_PLANS)(lambda config: Plan(problem, config, gpu, pdl))
 
 
 class Region:
@@ -44,7 +54,9 @@ class Region:
         pdl: bool,
         rules: Sequence[Rule] = RULES,
         limits: CompilerLimits = NO_LIMITS,
+        plan: Planner | None = None,
     ) -> None:
+        self.plan = plan or planner(problem, gpu, pdl)
         self.problem, self.gpu, self.kind, self.pins = problem, gpu, kind, dict(pins)
         self.family, self.search = FAMILIES[kind.family], SEARCHES[kind.family](problem, gpu, kind)
         self._narrowed, self._pdl, self._limits = narrowed, pdl, limits
@@ -53,6 +65,11 @@ class Region:
             for axis in map(limits.narrowed, all_axes(problem, pins, gpu, kind))
         ]
         self.axes = tuple(axis for axis in every if axis.knob not in pins)
+        self._names, self._values = [a.name for a in self.axes], [frozenset(a.values) for a in self.axes]
+        # Climbs cross their own paths, and a search sweeps the errors twice.
+        self._legal_at = lru_cache(_POINTS)(self._config_if_legal)
+        self._step = lru_cache(_POINTS)(self._stepped)
+        self._parts: dict[object, Region] = {}
         self._usual = DEFAULTS | {axis.name: axis.usual for axis in every}
         self._blocks: dict[tuple[int, int, int], tuple[int, int]] = {}
         plan_type = plan_types()[kind.family]
@@ -81,24 +98,32 @@ class Region:
 
     def narrowed(self, values: Values) -> "Region":
         values = {**self._narrowed, **values}
-        return Region(self.problem, self.gpu, self.kind, self.pins, values, self._pdl, limits=self._limits)
+        if (key := tuple((name, *each) for name, each in values.items())) not in self._parts:
+            self._parts[key] = Region(
+                self.problem,
+                self.gpu,
+                self.kind,
+                self.pins,
+                values,
+                self._pdl,
+                limits=self._limits,
+                plan=self.plan,
+            )
+        return self._parts[key]
 
     def values(self, name: str) -> tuple[Any, ...]:
         """Those of an axis. A knob that is pinned, or is another family's, has none."""
         return next((axis.values for axis in self.axes if axis.name == name), ())
 
-    def plan(self, config: Config) -> Plan:
-        return Plan(self.problem, config, self.gpu, self._pdl)
-
     def config(self, point: Point) -> Config:
         """The config at a point, legal or not. Axes left out take their usual values, and stages the fewest."""
-        at = self._usual | dict(point) | self.pins
+        at = {**self._usual, **point, **self.pins}
         instr = at.setdefault("instr", (self.kind.shapes[0][0], at.get("instr_n"), self.kind.depth))
         rows, columns = self._covered(instr, at["warps"])
         tile = at.setdefault("tile", (rows * at["repeats_m"], columns * at["repeats_n"], at["tile_k"]))
         at.setdefault("stages", 2)
-        extents = (self.problem.m, self.problem.n)[:: -1 if at["swap"] else 1]
-        one_line = any(e <= size * ctas for e, size, ctas in zip(extents, tile, at["cluster"], strict=False))
+        height, width = (self.problem.n, self.problem.m) if at["swap"] else (self.problem.m, self.problem.n)
+        one_line = height <= tile[0] * at["cluster"][0] or width <= tile[1] * at["cluster"][1]
         moot = {
             "reduce": at["split_k"] == 1,
             "store_from": at["split_k"] > 1 and at["reduce"] == "cluster",
@@ -106,8 +131,10 @@ class Region:
             "raster": one_line,
             "group": one_line,
         }
-        at |= {knob: DEFAULTS[knob] for knob in moot if moot[knob] and knob not in self.pins}
-        config = Config(*map(at.__getitem__, KNOBS))
+        for knob, is_moot in moot.items():
+            if is_moot and knob not in self.pins:
+                at[knob] = DEFAULTS[knob]
+        config = Config(*_KNOB_VALUES(at))
         if self._limits.tile_order and ("raster" in point or "group" in point):
             order = self._limits.tile_order(self.plan(config))
             config = replace(config, **{knob: order[knob] for knob in order if knob not in self.pins})
@@ -131,14 +158,20 @@ class Region:
 
     def legal(self, point: Point) -> Config | None:
         """The config at a whole point, if it is on the axes and breaks no rule."""
-        if any(point[axis.name] not in axis.values for axis in self.axes):
+        return self._legal_at(tuple(map(point.__getitem__, self._names)))
+
+    def _config_if_legal(self, values: tuple[Any, ...]) -> Config | None:
+        if self._is_refused or not all(map(contains, self._values, values)):
             return None
-        config = self.config({axis.name: point[axis.name] for axis in self.axes})
-        return None if self._is_refused or self._first_broken(config, self._rules) else config
+        config = self.config(dict(zip(self._names, values, strict=True)))
+        return None if self._first_broken(config, self._rules) else config
 
     def _first_broken(self, config: Config, rules: Sequence[Rule]) -> Rule | None:
         plan = self.plan(config)
-        return next((rule for rule in rules if rule.broken(plan)), None)
+        for rule in rules:
+            if rule.broken(plan):
+                return rule
+        return None
 
     def _outward(self, near: Point) -> Values:
         return {axis.name: axis.outward_from(near.get(axis.name, axis.usual)) for axis in self.axes}
@@ -202,17 +235,27 @@ class Region:
     def neighbours(self, config: Config, along: Collection[str] | None = None) -> Iterator[Config]:
         """Legal configs a short step away on one axis. Later axes follow where they have to."""
         point = self.point(config)
-        nearby = self._outward(point)
+        at = tuple(point.values())
         for i, moved in enumerate(self.axes):
-            if along is not None and moved.name not in along:
-                continue
-            others = [value for value in nearby[moved.name] if value != point[moved.name]]
-            for value in others[: _REACH if moved.ordered else None]:
-                kept = {axis.name: point[axis.name] for axis in self.axes[:i]} | {moved.name: value}
-                if neighbour := self.legal(point | kept):
-                    yield neighbour
-                elif not self._first_broken(self.config(kept), self._so_far[i + 1]):
-                    yield from self._descend(kept, nearby, ())
+            if along is None or moved.name in along:
+                others = [value for value in moved.outward_from(at[i]) if value != at[i]]
+                steps = (
+                    self._step((*at[:i], value, *at[i + 1 :]), i)
+                    for value in others[: _REACH if moved.ordered else None]
+                )
+                yield from filter(None, steps)
+
+    def _stepped(self, values: tuple[Any, ...], moved: int) -> Config | None:
+        if config := self._legal_at(values):
+            return config
+        near = dict(zip(self._names, values, strict=True))
+        return self.finished(dict(islice(near.items(), moved + 1)), near)
+
+    def finished(self, start: Point, near: Point) -> Config | None:
+        """A legal config that has `start` on the first axes, and is close to `near` on the rest."""
+        if self._first_broken(self.config(start), self._so_far[len(start)]):
+            return None
+        return next(self._descend(start, self._outward(near), ()), None)
 
     def translated(self, config: Config) -> Iterator[Config]:
         """A like region's config with each of these instructions, on the same tile and warps."""

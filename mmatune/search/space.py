@@ -11,14 +11,13 @@ from mmatune.config import Config, Pins
 from mmatune.isa.families import FAMILIES
 from mmatune.isa.gpus import Gpu
 from mmatune.isa.instructions import ARCHS, instructions
-from mmatune.plan import Plan
 from mmatune.problem import Problem
 from mmatune.records import Rejection
 from mmatune.search.axes import kinds
 from mmatune.search.axis import Axis, Kind, merged
 from mmatune.search.families.base import Values
 from mmatune.search.limits import NO_LIMITS, CompilerLimits
-from mmatune.search.region import Point, Region, coordinates
+from mmatune.search.region import Point, Region, coordinates, planner
 from mmatune.verify.rules import RULES, able_families, check
 
 _ON_EVERY_CARD = tuple(name for name, family in FAMILIES.items() if any(family.instructions(ARCHS[0])))
@@ -38,9 +37,11 @@ class Space:
     ) -> None:
         self.problem, self.gpu, self.pins, self._pdl = problem, gpu, dict(pins), pdl
         self._limits, narrowed = limits, narrowed or {}
+        self.plan = planner(problem, gpu, pdl)
         every = [kind for family in self._families(narrowed) for kind in self._kinds(family, narrowed)]
         self.candidates = tuple(
-            Region(problem, gpu, kind, pins, _within(kind, narrowed), pdl, limits=limits) for kind in every
+            Region(problem, gpu, kind, pins, _within(kind, narrowed), pdl, limits=limits, plan=self.plan)
+            for kind in every
         )
 
     def _families(self, narrowed: Values) -> list[str]:
@@ -59,7 +60,7 @@ class Space:
     def of(self, regions: Iterable[Region]) -> "Space":
         """The same problem and pins, with only these regions."""
         space = Space(self.problem, self.gpu, self.pins, pdl=self._pdl, limits=self._limits)
-        space.candidates = tuple(regions)
+        space.candidates, space.plan = tuple(regions), self.plan
         return space
 
     @cached_property
@@ -83,9 +84,6 @@ class Space:
 
     def home(self, config: Config) -> Region:
         return self.region_of({"family": config.family, "instr": config.instr})
-
-    def plan(self, config: Config) -> Plan:
-        return Plan(self.problem, config, self.gpu, self._pdl)
 
     def broken(self, config: Config) -> list[Rejection]:
         """Our rules that a config breaks, or if there are none the other compiler's."""

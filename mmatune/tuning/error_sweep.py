@@ -58,7 +58,11 @@ class ErrorSweep:
                 if plain is None or (summation := Summation.of(region.plan(plain))) in seen:
                     continue
                 seen.add(summation)
-                if (error := request.error(plain)) * LESS_ERROR >= least:  # promoting more often costs time
+                if (
+                    error := request.error(plain)
+                ) > LESS_ERROR * least:  # the totals' rounding has taken over
+                    break
+                if error * LESS_ERROR >= least:  # promoting more often costs time
                     continue
                 ranked = self._ranked(region, plain, from_plain=least == inf)
                 yield ranked

@@ -1,10 +1,12 @@
 """The front of time against error: what more accuracy would cost, and what a looser budget would buy."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from math import inf
 
 from mmatune.config import Config
 from mmatune.records import OVERFLOW, FrontPoint, Result, Trial
+from mmatune.search.families import SEARCHES
+from mmatune.search.space import Space
 from mmatune.tuning.compiler_pool import CompilerPool
 from mmatune.tuning.cost_model import CostModel
 from mmatune.tuning.error_sweep import FALLBACKS, LESS_ERROR, ErrorSweep
@@ -48,9 +50,22 @@ def find_front(
         for config in unknown:
             rejection = compilers.collect(request.space.plan(config)).report.rejection
             (refused if rejection else assembled).add(config)
+            if rejection and rejection.rule == "spills":
+                refused.update(_bound_to_spill(request.space, config, choices, assembled))
         if refused.isdisjoint(unknown):
             break
     return tuple(p for p in front if p.config in assembled)
+
+
+def _bound_to_spill(
+    space: Space, spilled: Config, choices: Iterable[Sequence[Config]], assembled: Container[Config]
+) -> list[Config]:
+    """Its fallbacks that hold as many sums, where those tend to spill together. ptxas is slowest on such kernels."""
+    if not SEARCHES[spilled.family].spills_by_accumulators:
+        return []
+    held = space.plan(spilled).accumulator_registers
+    fallbacks = (config for ranked in choices if spilled in ranked for config in ranked)
+    return [c for c in fallbacks if c not in assembled and space.plan(c).accumulator_registers == held]
 
 
 def pareto(winner: FrontPoint, others: Iterable[FrontPoint], max_error: float = inf) -> list[FrontPoint]:
