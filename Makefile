@@ -39,7 +39,7 @@ mutants: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.mutants
 
 benchmarks: $(VENV)/.dev
-	for name in speed emulator sweep families winners replay model calls data reports field_cases; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in speed emulator sweep families winners samplers model calls data reports field_cases; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # For an offline GPU machine with Python 3.12, a CUDA toolkit, numpy, scipy and PyTorch. See docs/gpus.md.
 # For another machine: make wheels WHEELS="--python 3.11 --machine aarch64"

@@ -1,71 +1,107 @@
 """What a candidate and a search cost on this machine's CPU, against the goals.
 
 python -m benchmarks.speed
+
+A search's CPU time is user and system time, of its own process and of ptxas and nvdisasm, from a cold cache.
 """
 
+import json
 import os
+import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice
+from pathlib import Path
 
+from benchmarks import host
+from benchmarks.figures import Figure, show
 from mmatune.bench.cases import random_plans
 from mmatune.codegen import generate
 from mmatune.isa.gpus import GPUS
+from mmatune.options import DEFAULT_TRIALS
 from mmatune.toolchain.ptxas import run_ptxas
-from mmatune.tuning.compiler_pool import CompilerPool
+from mmatune.tuning.search import LOOKAHEAD
 
 SEARCHES = (
     ("4096x4096x4096", "bf16", "h100"),
     ("4096x4096x7168", "e4m3", "h100"),
     ("4096x4096x4096", "f16", "a100"),
 )
-SEARCH_GOAL_S, SEARCH_GOAL_MB = 30, 500
+SEARCH_GOAL_S, SEARCH_GOAL_MB, HOST_GOAL_S = 8, 500, 10
+RUNS = 3  # of a search. Other work on the machine only ever adds to its time, so the least counts
+_ROOT = Path(__file__).resolve().parents[1]
 
 
-def seconds(function: Callable[..., object], *arguments: object) -> float:
-    started = time.perf_counter()
+def cpu_seconds(function: Callable[..., object], *arguments: object) -> float:
+    def used() -> float:
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return time.process_time() + children.ru_utime + children.ru_stime
+
+    before = used()
     function(*arguments)
-    return time.perf_counter() - started
+    return used() - before
 
 
-def candidates() -> bool:
+def candidates() -> Figure:
     plans = list(islice(random_plans(GPUS["h100"]), 48))
-    generating = [seconds(generate, plan) for plan in plans]
-    assembling = [seconds(run_ptxas, generate(plan), plan.gpu.arch) for plan in plans]
-    for name, times in (("generating", generating), ("assembling", assembling)):
-        print(
-            f"{name} a candidate: median {statistics.median(times) * 1e3:.1f} ms, most {max(times) * 1e3:.0f} ms"
-        )
-    with CompilerPool() as compilers:
-        compilers.order(*plans)
-        elapsed = seconds(lambda: [compilers.collect(plan) for plan in plans])
-    print(f"both, on {os.cpu_count()} cores: {len(plans) / elapsed:.1f} candidates a second")
-    return all(ours < theirs for ours, theirs in zip(generating, assembling, strict=True))
-
-
-def search(shape: str, dtype: str, gpu: str, folder: str) -> bool:
-    command = [sys.executable, "-m", "mmatune", "search", shape, "--dtype", dtype, "--gpu", gpu, "--predict"]
-    started = time.perf_counter()
-    process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    elapsed, megabytes = time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6
-    print(
-        f"search {shape} {dtype} on {gpu}, cold cache: {elapsed:.1f} s, {megabytes:.0f} MB in the largest process"
+    generating = [cpu_seconds(generate, plan) for plan in plans]
+    assembling = [cpu_seconds(run_ptxas, generate(plan), plan.gpu.arch) for plan in plans]
+    return Figure(
+        "measured, median CPU time to generate and to assemble a candidate",
+        " and ".join(f"{statistics.median(times) * 1e3:.1f} ms" for times in (generating, assembling)),
+        "generating is faster",
+        all(ours < theirs for ours, theirs in zip(generating, assembling, strict=True)),
     )
-    return status == 0 and elapsed < SEARCH_GOAL_S and megabytes < SEARCH_GOAL_MB
 
 
-def main() -> int:
+def run_cold(*arguments: str) -> tuple[str, resource.struct_rusage]:
+    """What Python prints with these arguments, and what it and its children used."""
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["XDG_CACHE_HOME"] = folder
-        met = [candidates(), *(search(*case, folder) for case in SEARCHES)]
-    print("every goal is met" if all(met) else "A GOAL IS MISSED")
-    return 0 if all(met) else 1
+        path = os.pathsep.join(filter(None, (str(_ROOT), os.environ.get("PYTHONPATH"))))
+        env = os.environ | {"XDG_CACHE_HOME": folder, "PYTHONPATH": path}
+        command = [sys.executable, *arguments]
+        with subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.PIPE, text=True) as process:
+            output = process.stdout.read()
+            _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), command)
+    return output, usage
+
+
+def search(shape: str, dtype: str, gpu: str) -> Iterator[Figure]:
+    words = "search", shape, "--dtype", dtype, "--gpu", gpu, "--predict"
+    usages = [run_cold("-m", "mmatune", *words)[1] for _ in range(RUNS)]
+    times = sorted(usage.ru_utime + usage.ru_stime for usage in usages)
+    megabytes = max(usage.ru_maxrss for usage in usages) * 1024 / 1e6
+    what = f"a predicted search of {shape} {dtype} on {gpu}"
+    value = f"{times[0]:.1f} s, and {times[-1]:.1f} s in the slowest of {RUNS}"
+    yield Figure(f"measured, CPU time of {what}", value, f"{SEARCH_GOAL_S} s", times[0] <= SEARCH_GOAL_S)
+    yield Figure(
+        "measured, its largest process",
+        f"{megabytes:.0f} MB",
+        f"{SEARCH_GOAL_MB} MB",
+        megabytes < SEARCH_GOAL_MB,
+    )
+
+
+def on_a_card() -> Iterator[Figure]:
+    ours_s, tools_s = json.loads(run_cold("-m", host.__name__)[0])
+    what = f"measured with a simulated card, {DEFAULT_TRIALS} trials of {host.SHAPE} {host.DTYPE}"
+    goal = f"{HOST_GOAL_S} s for the whole search, which only a card can show"
+    yield Figure(f"{what}, CPU time of the search's process", f"{ours_s:.1f} s", goal, ours_s <= HOST_GOAL_S)
+    yield Figure(f"{what}, CPU time of ptxas", f"{tools_s:.1f} s, on up to {LOOKAHEAD} other cores")
+
+
+def figures() -> Iterator[Figure]:
+    yield candidates()
+    for case in SEARCHES:
+        yield from search(*case)
+    yield from on_a_card()
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(show(figures()))

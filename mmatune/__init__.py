@@ -1,6 +1,7 @@
 """A superoptimiser and autotuner for NVIDIA tensor-core matrix multiplies.
 
-`tune` searches for a kernel, and `load` makes an exported one callable. Each is imported on first use.
+`tune` searches for a kernel, `load` makes an exported one callable, and `open_study` hands a stored search to
+Optuna. Each is imported on first use.
 """
 
 from importlib import import_module
@@ -20,13 +21,21 @@ __all__ = [
     "Tuned",
     "__version__",
     "load",
+    "open_study",
     "tune",
 ]
 
-_HOMES = {"Gemm": "serve", "load": "serve", "Result": "records", "Tuned": "api", "tune": "api"}
+_HOMES = {
+    "Gemm": "serve",
+    "load": "serve",
+    "Result": "records",
+    "Tuned": "api",
+    "tune": "api",
+    "open_study": "api",
+}
 
 if TYPE_CHECKING:
-    from mmatune.api import Tuned, tune
+    from mmatune.api import Tuned, open_study, tune
     from mmatune.records import Result
     from mmatune.serve import Gemm, load
 else:  # hidden from type checkers, which would otherwise allow any name

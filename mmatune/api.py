@@ -1,4 +1,4 @@
-"""`mmatune.tune`: one search, from Python's values instead of the command line's words."""
+"""`mmatune.tune` and `mmatune.open_study`: from Python's values instead of the command line's words."""
 
 import functools
 import inspect
@@ -16,15 +16,22 @@ from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, get_args
 import msgspec
 import numpy as np
 from msgspec import Meta
+from optuna import Study
+from optuna.samplers import BaseSampler
+from optuna.storages import BaseStorage
 
+from mmatune.analysis.studies import stored_study
 from mmatune.config import check_pins, parse_pins
 from mmatune.errors import InputError
 from mmatune.export import write_bundle
 from mmatune.launch import Kernel
-from mmatune.options import DEFAULT_DB, ProblemOptions, with_its_folder
+from mmatune.options import DEFAULT_DB, DEFAULT_SAMPLER, SAMPLERS, ProblemOptions, TypeName, with_its_folder
 from mmatune.problem.parsing import problem_from
 from mmatune.records import Result
 from mmatune.runtime.machine import find_machine
+from mmatune.search.samplers import check_sampler
+from mmatune.store import Store
+from mmatune.store.selection import Selection
 from mmatune.tuning.intents import intending
 from mmatune.tuning.job import Budget, Job
 from mmatune.tuning.request import SearchRequest
@@ -35,12 +42,18 @@ if TYPE_CHECKING:
     from mmatune.serve import Gemm
 
     PathName = str | os.PathLike[str]
+    Sampler = str | BaseSampler
 else:
-    PathName = str  # as it is when msgspec checks it
+    PathName = Sampler = str  # as they are when msgspec checks them
 
 _P = ParamSpec("_P")
 _PROBLEM_OPTIONS = [each.name for each in fields(ProblemOptions) if each.kw_only]
 _PositiveNumber = Annotated[float, Meta(gt=0, le=sys.float_info.max, description="a positive number")]
+_Sizes = Annotated[
+    str | Annotated[Sequence[int], Meta(min_length=3, max_length=3)],
+    Meta(description='"MxNxK", or (m, n, k) in whole numbers'),
+]
+_Path = Annotated[str, Meta(description="a path")]
 _IN_WORDS = {bool: "True or False", int: "a whole number", float: "a number", str: "a name"}
 
 
@@ -48,10 +61,7 @@ _IN_WORDS = {bool: "True or False", int: "a whole number", float: "a number", st
 class _Shape:
     """A base of its own, so that it comes ahead of `dtype`."""
 
-    shape: Annotated[
-        str | Annotated[Sequence[int], Meta(min_length=3, max_length=3)],
-        Meta(description='"MxNxK", or (m, n, k) in whole numbers'),
-    ]
+    shape: _Sizes
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,9 @@ class _Arguments(ProblemOptions, _Shape):
         Meta(description='"normal", "uniform", or the paths of two .npy files'),
     ] = None
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1, description="a whole number from 0 to 2^63 - 1")] = 0
+    sampler: Annotated[
+        Sampler, Meta(description=f"{', '.join(map(repr, SAMPLERS))}, or an instance of an Optuna sampler")
+    ] = DEFAULT_SAMPLER
     db: Annotated[PathName | None, Meta(description="a path")] = DEFAULT_DB
     predict: bool = False
     cublas: bool = True
@@ -86,7 +99,7 @@ class Tuned:
 
     def export(self, folder: PathName, *, force: bool = False) -> Path:
         """Write the bundle, and return its folder. Only with `force` does it replace files that are not ours."""
-        path = Path(_checked("the folder", folder, Annotated[str, Meta(description="a path")]))
+        path = Path(_checked("the folder", folder, _Path))
         write_bundle(path, self.result, self._kernel, force=_checked("force", force, bool))
         return path
 
@@ -139,6 +152,7 @@ def tune(given: _Arguments) -> Tuned:
     problem = problem_from(shape if isinstance(shape, str) else "x".join(map(str, shape)), given)
     knobs = parse_pins([pins]) if isinstance(pins, str) else check_pins(pins)
     data = ",".join(map(str, inputs)) if isinstance(inputs, tuple) else inputs
+    sampler = check_sampler(given.sampler)
     machine = find_machine(given.gpu, predict=given.predict)
     with ExitStack() as stack:
         if given.db is None:
@@ -147,15 +161,54 @@ def tune(given: _Arguments) -> Tuned:
             db = Path(given.db)
         stack.enter_context(intending(db, [problem], machine.gpu.name))
         request = SearchRequest(problem, machine.gpu, knobs, given.max_error, data, given.pdl).feasible()
-        tuner = stack.enter_context(open_tuner([machine], with_its_folder(db), seed=given.seed))
+        tuner = stack.enter_context(
+            open_tuner([machine], with_its_folder(db), seed=given.seed, sampler=sampler)
+        )
         tuner.require_room([problem])
         won = run_search(tuner, Job(request, Budget.or_default(given.trials, given.seconds), given.cublas))
     return Tuned(won.result, won.kernels[0])
 
 
+def open_study(
+    shape: str | Sequence[int] | None = None,
+    dtype: TypeName | None = None,
+    *,
+    gpu: str | None = None,
+    search: int | None = None,
+    db: PathName = DEFAULT_DB,
+    storage: PathName | BaseStorage | None = None,
+    force: bool = False,
+) -> Study:
+    """The last stored search that matches, as an `optuna.Study` with a trial for each of its own.
+
+    Values are microseconds, and predicted unless `user_attrs["measured"]` is true. The study is a copy: in
+    memory, or in `storage`, which is a SQLite file, a database's URL or an Optuna storage. Only with `force`
+    does it replace a study of the same name that has other trials.
+    """
+    if shape is not None and not isinstance(shape := _checked("shape", shape, _Sizes), str):
+        shape = "x".join(map(str, shape))
+    dtype, gpu = _checked("dtype", dtype, str | None), _checked("gpu", gpu, str | None)
+    selection = Selection(
+        Path(_checked("db", db, _Path)), shape, dtype, _checked("search", search, int | None), gpu
+    )
+    _, run = selection.every()[-1]
+    with Store(selection.db) as store:
+        study = stored_study(store, run)
+    if storage is None:
+        return study
+    from mmatune.analysis.study_storage import copy_into, open_storage  # SQLAlchemy is slow to import
+
+    if not isinstance(storage, BaseStorage):
+        kind = Annotated[str, Meta(description="a path, a URL or an Optuna storage")]
+        storage = open_storage(_checked("storage", storage, kind))
+    return copy_into(storage, study, force=_checked("force", force, bool))
+
+
 def _checked(name: str, value: object, kind: Any) -> Any:
-    try:
-        return msgspec.convert(_plain(value), kind)
+    if name == "sampler" and isinstance(value, BaseSampler):
+        return value
+    try:  # a sampler's class would pass for a type of numpy
+        return msgspec.convert(value if name == "sampler" else _plain(value), kind)
     except (msgspec.ValidationError, TypeError):
         raise InputError(f"{name} is {reprlib.repr(value)}; it must be {_in_words(kind)}") from None
 

@@ -11,6 +11,8 @@ from mmatune.errors import InputError
 
 DEFAULT_DB = Path("results/mmatune.db")
 DEFAULT_TRIALS = 200
+SAMPLERS = ("model", "tpe", "random")
+DEFAULT_SAMPLER = SAMPLERS[0]
 
 if TYPE_CHECKING:
     TypeName = Any  # `tune` turns a type of PyTorch or numpy into its name
@@ -74,6 +76,12 @@ class ProblemOptions:
             "tensor|row|block",
         ),
     ] = "none"
+
+
+def parse_sampler(text: str) -> str:
+    if (name := text.strip().lower()) not in SAMPLERS:
+        raise InputError(f"unknown sampler {text!r}; the samplers are {', '.join(SAMPLERS)}")
+    return name
 
 
 def with_its_folder(db: Path) -> Path:

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from mmatune.config import Config
+from mmatune.options import DEFAULT_SAMPLER
 from mmatune.problem import Problem
 
 Status = Literal["ok", "illegal", "failed", "duplicate"]
@@ -30,6 +31,7 @@ class SearchKey(msgspec.Struct, frozen=True):
     `generator` is a digest of the code that makes the kernels, and of the model that predicts their times.
     `inputs` names a distribution, or has the digests of the user's files. `method` is a digest of what a
     measurement depends on beside the kernel and the driver: the card's limits, and the way of timing.
+    `sampler` is a name, or an Optuna sampler's class with a digest of its settings.
     """
 
     problem: Problem
@@ -42,6 +44,7 @@ class SearchKey(msgspec.Struct, frozen=True):
     inputs: str | None
     seed: int
     method: str = ""
+    sampler: str = DEFAULT_SAMPLER
 
 
 class Trial(msgspec.Struct, frozen=True):

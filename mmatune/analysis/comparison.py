@@ -100,6 +100,7 @@ def _circumstances(run: Run) -> dict[str, str]:
         "inputs": run.inputs or "the default",
         "pdl": "yes" if run.pdl else "no",
         "seed": str(run.seed),
+        "sampler": run.sampler,
     }
 
 

@@ -25,6 +25,7 @@ from mmatune.cli import (
     reporting,
     searching,
     shapes,
+    studies,
 )
 from mmatune.errors import MmatuneError, notice
 
@@ -71,6 +72,7 @@ for _command in (
     searching.search,
     shapes.shapes,
     reporting.report,
+    studies.study,
     exporting.export,
     kernels.verify,
     kernels.emit,

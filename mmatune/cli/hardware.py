@@ -10,7 +10,7 @@ from typer import Argument, Exit, Option, echo
 from mmatune.cli import options as o
 from mmatune.cli.problems import USUAL, ProblemOptions, takes_problem
 from mmatune.errors import InputError, NoAnswerError
-from mmatune.options import with_its_folder
+from mmatune.options import parse_sampler, with_its_folder
 
 Shapes = Annotated[list[str] | None, Argument(metavar="[MxNxK...]", help="Shapes in place of the suite.")]
 
@@ -36,6 +36,7 @@ def bench(
         ),
     ] = None,
     seed: o.Seed = 0,
+    sampler: o.Sampler = o.DEFAULT_SAMPLER,
     db: o.Db = o.DEFAULT_DB,
     out: Annotated[
         Path | None, Option(metavar="FILE", help="For the raw figures. [default: under results/]")
@@ -51,6 +52,7 @@ def bench(
     from mmatune.problem.parsing import problem_from
     from mmatune.report.bench import print_bench, print_suite
 
+    sampler = parse_sampler(sampler)
     if shapes and quick:
         raise InputError("--quick chooses among the suite's shapes; give it or shapes, not both")
     cases = [(shape, "bf16" if dtype is None else dtype) for shape in shapes or ()]
@@ -88,7 +90,9 @@ def bench(
 
     with (
         SearchBar() as bar,
-        open_tuner([machine], with_its_folder(db), fan_out(print_notices, bar), seed=seed) as tuner,
+        open_tuner(
+            [machine], with_its_folder(db), fan_out(print_notices, bar), seed=seed, sampler=sampler
+        ) as tuner,
     ):
         for card in scorecard.bench_each(tuner, problems, budget):
             record.write(to_json(card))

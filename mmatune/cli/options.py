@@ -10,7 +10,8 @@ from typer import Argument, Option
 
 from mmatune.errors import InputError
 from mmatune.options import DEFAULT_DB as DEFAULT_DB
-from mmatune.options import DEFAULT_TRIALS
+from mmatune.options import DEFAULT_SAMPLER as DEFAULT_SAMPLER
+from mmatune.options import DEFAULT_TRIALS, SAMPLERS
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -60,6 +61,13 @@ Seconds = Annotated[
 ]
 Seed = Annotated[
     int, Option(metavar="N", min=0, max=2**63 - 1, help="Seeds the search and the random inputs.")
+]
+Sampler = Annotated[
+    str,
+    Option(
+        metavar="|".join(SAMPLERS),
+        help="What chooses the trials: the cost model, corrected by their results, or Optuna's TPE or random sampler.",
+    ),
 ]
 Db = Annotated[Path, Option(metavar="FILE", help="The SQLite database of trials.")]
 Out = Annotated[Path, Option(metavar="DIR", help="The folder for the bundle.")]

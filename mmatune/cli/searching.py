@@ -10,7 +10,7 @@ from mmatune.cli.interrupts import Interrupts
 from mmatune.cli.problems import USUAL, ProblemOptions, takes_problem
 from mmatune.cli.shapes import read
 from mmatune.errors import InputError
-from mmatune.options import with_its_folder
+from mmatune.options import parse_sampler, with_its_folder
 
 if TYPE_CHECKING:
     from mmatune.config import Pins
@@ -34,6 +34,7 @@ def search(
     trials: o.Trials = None,
     seconds: o.Seconds = None,
     seed: o.Seed = 0,
+    sampler: o.Sampler = o.DEFAULT_SAMPLER,
     db: o.Db = o.DEFAULT_DB,
     predict: Annotated[bool, Option("--predict", help="Use the cost model even if there is a GPU.")] = False,
     cublas: Annotated[bool, Option(help="Time cuBLAS beside the leaders, if PyTorch is there.")] = True,
@@ -62,6 +63,7 @@ def search(
         raise InputError("give a shape as MxNxK, or a file of them with --shapes")
     if not files and (tokens is not None or tp is not None):
         raise InputError("--tokens and --tp are for a model's config.json, and --shapes names none")
+    sampler = parse_sampler(sampler)
     with Interrupts() as interrupts, ExitStack() as intent:
         from mmatune.config import parse_pins
         from mmatune.problem.parsing import problem_from
@@ -107,7 +109,7 @@ def search(
             else:
                 requests = [request_for(problem).feasible() for problem in problems]
 
-            runner = Runner(machine, with_its_folder(db), seed, kernel_limit, devices, ray)
+            runner = Runner(machine, with_its_folder(db), seed, kernel_limit, devices, ray, sampler)
             jobs = [Job(request, budget, cublas, retry_failed) for request in requests]
             log = WorkloadLog(listed[0], jobs, runner) if listed else None
             run.tune(runner, log.jobs if log else jobs, log)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from mmatune.isa.types import FP8
+from mmatune.options import DEFAULT_SAMPLER
 from mmatune.report.console import microseconds
 from mmatune.report.sections import Grid, Section, print_section
 from mmatune.store.queries import Run
@@ -28,6 +29,7 @@ def searches(title: str, runs: Sequence[Run]) -> Section:
     rows = []
     for run in runs:
         problem = short_problem(run) + (f", for {run.consumer}" if run.consumer else "")
+        problem += "" if run.sampler == DEFAULT_SAMPLER else f", by {run.sampler}"
         problem += "" if run.finished else ", unfinished"
         day = run.started_at[:10]
         rows.append([str(run.id), day, run.target.gpu, f"{run.trials:,}", time_of(run), problem])

@@ -1,1 +1,1 @@
-"""The space of configs, the cost model, and the proposer that explores one with the other."""
+"""The space of configs, the cost model, and the Optuna study whose sampler explores one with the other."""

@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 
 from mmatune.config import KNOBS, Config
 from mmatune.launch import Kernel, Launch
+from mmatune.options import DEFAULT_SAMPLER
 from mmatune.problem import Problem
 from mmatune.records import Result, SearchKey, Trial
 from mmatune.store import invocation, schema
@@ -18,7 +19,7 @@ from mmatune.store.connection import Connection
 from mmatune.store.invocation import Invocation
 
 _Value = TypeVar("_Value")
-_ASKED = ("context", "pdl", "pins", "max_error", "inputs", "seed")
+_ASKED = ("context", "pdl", "pins", "max_error", "inputs", "seed", "sampler")
 
 
 class StoredSearch(msgspec.Struct, frozen=True):
@@ -31,6 +32,7 @@ class StoredSearch(msgspec.Struct, frozen=True):
     gpu: str
     started_at: str
     command: Invocation | None
+    sampler: str
 
 
 class Store(Connection):
@@ -74,6 +76,12 @@ class Store(Connection):
 
     def trials(self, search_id: int) -> list[Trial]:
         return self._trials("search_id = ?", search_id)
+
+    def dated_trials(self, search_id: int) -> list[tuple[Trial, datetime | None]]:
+        """Each with the time at which it was last written."""
+        with self.reading() as db:
+            rows = db.table("trials").rows_where("search_id = ?", [search_id], order_by="id")
+            return [(_trial(row), msgspec.convert(row["created_at"], datetime | None)) for row in rows]
 
     def trials_of_like_searches(self, search_id: int) -> list[Trial]:
         """Trials of other searches on the same problem, whose times were had in the same way. The latest is last."""
@@ -170,7 +178,7 @@ def _problem(row: dict[str, Any]) -> Problem:
 
 def _search(row: dict[str, Any]) -> StoredSearch:
     result = row["result"] and decode(row["result"], Result)
-    run = row["started_at"], invocation.decoded(row.get("command"))
+    run = row["started_at"], invocation.decoded(row.get("command")), row.get("sampler") or DEFAULT_SAMPLER
     return StoredSearch(row["id"], _problem(row), bool(row["measured"]), result, row["gpu"], *run)
 
 

@@ -28,6 +28,7 @@ class Run(msgspec.Struct, frozen=True):
     inputs: str | None
     pdl: bool
     seed: int
+    sampler: str
     started_at: str
     finished: bool
     trials: int
@@ -111,6 +112,7 @@ def runs(store: Store, searches: Sequence[StoredSearch]) -> list[Run]:
                 inputs=row["inputs"],
                 pdl=bool(row["pdl"]),
                 seed=row["seed"],
+                sampler=search.sampler,
                 started_at=row["started_at"],
                 finished=result is not None,
                 trials=trials,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mmatune.isa.gpus import GPUS
+from mmatune.options import DEFAULT_SAMPLER, SAMPLERS
 from mmatune.problem import Problem, parse_problem
 from mmatune.store.database import StoredSearch
 from mmatune.store.intents import Intent
@@ -44,10 +45,14 @@ def of_search(search: StoredSearch, run: Run, db: Path) -> Resume:
         "--for": run.consumer,
         "--pdl": run.pdl,
         "--seed": run.seed,
+        "--sampler": run.sampler in SAMPLERS and run.sampler != DEFAULT_SAMPLER and run.sampler,
     }
     given = {option: value for option, value in options.items() if value}
     words = "search", run.problem.shape, *_words(_describing(run.problem) | given), "--db", str(db)
-    return Resume(words, lacks="your own files for --inputs" if has_files else None)
+    lacks = ["your own files for --inputs"] if has_files else []
+    if run.sampler not in SAMPLERS:
+        lacks.append(f"its {run.sampler.partition(':')[0]}, which only `tune` takes")
+    return Resume(words, lacks=" and ".join(lacks) or None)
 
 
 def of_workload(stored: StoredWorkload, db: Path) -> Resume:

@@ -8,6 +8,7 @@ from sqlite_utils import Database
 
 from mmatune.config import DEFAULTS, Config
 from mmatune.errors import StorageError
+from mmatune.options import DEFAULT_SAMPLER
 from mmatune.problem import Problem
 
 VERSION = 3  # 2 has the same tables, but its readers take a result's newer fields for damage
@@ -37,7 +38,7 @@ def _column_type(field: inspect.Type) -> type:
 _SEARCHES = {
     "id": int, "key": str, "context": str, **_columns(Problem),
     "gpu": str, "arch": str, "ptxas": str, "device": str, "driver": str, "measured": int, "generator": str,
-    "pdl": int, "pins": str, "max_error": float, "inputs": str, "seed": int,
+    "pdl": int, "pins": str, "max_error": float, "inputs": str, "seed": int, "sampler": str,
     "started_at": str, "finished_at": str, "result": str, "command": str,
 }  # fmt: skip
 _TRIALS = {
@@ -75,7 +76,7 @@ def upgrade(db: Database) -> None:
     db.table("workloads").create(_WORKLOADS, pk="key", if_not_exists=True)
     db.table("intents").create(_INTENTS, if_not_exists=True)
     # A new table, or a column that may be null, needs no new version: a release that lacks it reads and writes on.
-    defaults = PROBLEM_DEFAULTS | DEFAULTS
+    defaults = PROBLEM_DEFAULTS | DEFAULTS | {"sampler": DEFAULT_SAMPLER}
     for name, columns in (("searches", _SEARCHES), ("trials", _TRIALS), ("workloads", _WORKLOADS)):
         present = db.table(name).columns_dict
         for column, kind in columns.items():

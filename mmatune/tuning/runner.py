@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from mmatune.errors import InputError, ToolError, notice
+from mmatune.options import DEFAULT_SAMPLER
 from mmatune.runtime.machine import Machine
 from mmatune.runtime.selection import choose_cards
 from mmatune.store import Store
@@ -30,6 +31,7 @@ class Runner:
     kernel_limit_s: float = 10
     devices: str | None = None
     ray: str | None = None
+    sampler: str = DEFAULT_SAMPLER
 
     def __post_init__(self) -> None:
         if self.devices is not None and self.ray is not None:
@@ -45,7 +47,7 @@ class Runner:
     def run(self, jobs: Sequence[Job], listener: Listener) -> None:
         """Each job ends in `Won` or `Failed`, in any order. An error that would end every job is raised."""
         problems = tuple(job.request.problem for job in jobs)
-        setup = Setup(self.machine.wanted, problems, self.seed, self.kernel_limit_s)
+        setup = Setup(self.machine.wanted, problems, self.seed, self.kernel_limit_s, self.sampler)
         if self.ray is not None:
             self._on_cluster(self.ray, setup, jobs, listener)
         elif (workers := min(len(self.cards), len(jobs))) > 1:
@@ -57,7 +59,12 @@ class Runner:
     def _in_this_process(self, jobs: Sequence[Job], listener: Listener) -> None:
         jobs = [job.on(self.cards[0].gpu) for job in jobs]
         with open_tuner(
-            self.cards, self.db, listener, seed=self.seed, kernel_limit_s=self.kernel_limit_s
+            self.cards,
+            self.db,
+            listener,
+            seed=self.seed,
+            kernel_limit_s=self.kernel_limit_s,
+            sampler=self.sampler,
         ) as tuner:
             tuner.require_room([job.request.problem for job in jobs])
             for job in jobs:

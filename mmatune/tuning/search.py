@@ -2,15 +2,18 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from msgspec.structs import replace
 
 from mmatune.config import Config
+from mmatune.options import DEFAULT_SAMPLER
 from mmatune.records import Trial
 from mmatune.runtime.baselines.peers import peers
 from mmatune.search.model import DEFAULT
-from mmatune.search.proposer import Proposer
+from mmatune.search.samplers import make_sampler
 from mmatune.search.space import Space
+from mmatune.search.study import ConfigStudy
 from mmatune.tuning.conditions import with_disturbances
 from mmatune.tuning.cost_model import CostModel
 from mmatune.tuning.error_sweep import more_accurate_configs
@@ -25,7 +28,7 @@ from mmatune.tuning.warm_start import fitted_constants, inherited_configs, nearb
 
 _TRIALS_FOR_ACCURACY = 2
 _HOPELESS, _HOPELESS_HANGS = 20, 3  # trials; each hang takes the whole of the kernel's time limit
-_LOOKAHEAD = 6  # trials submitted and not done; fixed, so that a seed gives the same search on any machine
+LOOKAHEAD = 6  # trials submitted and not done; fixed, so that a seed gives the same search on any machine
 
 
 def run_search(tuner: Tuner, job: Job) -> Won:
@@ -57,9 +60,18 @@ class _Search:
 
         constants = fitted_constants(store, self._id, request.space) if measured else DEFAULT
         inherited = inherited_configs(store, self._id, request.space) if measured else []
-        self._first = [*job.first, *retried, *inherited, *nearby_winners(store, request.space)]
+        # Another sampler is not handed the default's winners, or it would pass them off as its own.
+        nearby = nearby_winners(store, request.space) if tuner.sampler == DEFAULT_SAMPLER else []
+        self._first = [*job.first, *retried, *inherited, *nearby]
         self._model = CostModel(request, constants, measured=measured)
         self._evaluator = tuner.new_evaluator(Context(self._model, resumed, others, tuner.emit))
+
+    @cached_property
+    def _study(self) -> ConfigStudy:
+        """Made only if there are trials to run, since the model's guesses take a second."""
+        space, model, seed = self._request.space, self._model, self._tuner.seed + len(self._trials)
+        sampler = make_sampler(self._tuner.sampler, space, model.cost, lambda: model.guesses, seed)
+        return ConfigStudy(space, sampler, seed, self._trials.values())
 
     def run_trials(self) -> None:
         """Chase time, and give the last few trials to accuracy."""
@@ -80,9 +92,9 @@ class _Search:
     def _spend(self, budget: Budget, first: Sequence[Config]) -> None:
         if not budget.has_room_after(self._spent):
             return
-        request, model, history = self._request, self._model, list(self._trials.values())
-        proposer = Proposer(request.space, model.cost, model.guesses, self._tuner.seed + len(history), first)
-        for trial in explore(request.space, proposer, self._evaluator, budget, history):
+        request = self._request
+        self._study.enqueue(first)
+        for trial in explore(request.space, self._study, self._evaluator, budget):
             if trial.rel_error is None:  # it broke a rule, so it has no kernel and no splits
                 trial = replace(trial, rel_error=request.error(replace(trial.config, split_k=1)))
             self._trials[trial.config] = trial
@@ -106,30 +118,33 @@ class _Search:
         result, kernels = finals.run(self._new, baselines)
         front = find_front(self._model, tuner.compilers, result, tuner.store.trials(self._id))
         result = with_disturbances(replace(result, front=front), trials.values())
+        if tuner.sampler != DEFAULT_SAMPLER:
+            result = replace(result, notes=result.notes | {"sampler": tuner.sampler_name})
         return Won(stamped(result, trials.values()), kernels)
 
 
-def explore(
-    space: Space, proposer: Proposer, evaluator: Evaluator, budget: Budget, history: Sequence[Trial] = ()
-) -> Iterator[Trial]:
+def explore(space: Space, study: ConfigStudy, evaluator: Evaluator, budget: Budget) -> Iterator[Trial]:
     """Ask, evaluate and tell, and yield each trial as it ends. Illegal and duplicate ones use no budget."""
     spent = hangs = pending = 0
     have_time = False
 
-    def tell(trial: Trial) -> Trial:
+    def count(trial: Trial) -> None:
         nonlocal spent, hangs, have_time
         spent += trial.counts
         hangs += trial.reason == "timeout"
         have_time |= trial.time_us is not None
-        proposer.tell(trial.config, trial.time_us)
+
+    def tell(trial: Trial) -> Trial:
+        count(trial)
+        study.tell(trial)
         return trial
 
-    for trial in history:
-        tell(trial)
+    for trial in study.trials.values():
+        count(trial)
     budget = budget.started()
     # A search that is out of time goes on until it has one result, unless nothing seems to work at all.
     while not (budget.is_out_of_time and (have_time or spent >= _HOPELESS or hangs >= _HOPELESS_HANGS)):
-        if pending < _LOOKAHEAD and budget.has_room_after(spent + pending) and (config := proposer.ask()):
+        if pending < LOOKAHEAD and budget.has_room_after(spent + pending) and (config := study.ask()):
             if broken := space.broken(config):
                 yield tell(Trial(config, "illegal", broken[0].rule, broken[0].detail))
             else:
@@ -143,3 +158,4 @@ def explore(
     evaluator.cancel()
     while done := evaluator.next_done():
         yield tell(done)
+    study.drop_pending()

@@ -9,11 +9,13 @@ from pathlib import Path
 
 from mmatune.config import format_pins
 from mmatune.isa.gpus import Residency
+from mmatune.options import DEFAULT_SAMPLER
 from mmatune.problem import Problem
 from mmatune.records import SearchKey
 from mmatune.runtime.card import Card
 from mmatune.runtime.machine import Machine
 from mmatune.runtime.pool import Pool
+from mmatune.search.samplers import Sampler, name_of
 from mmatune.store import Store
 from mmatune.tuning.compiler_pool import CompilerPool
 from mmatune.tuning.conditions import Conditions
@@ -30,10 +32,17 @@ class Tuner(ExitStack):
     """
 
     def __init__(
-        self, machines: Sequence[Machine], store: Store, emit: Listener, seed: int, kernel_limit_s: float
+        self,
+        machines: Sequence[Machine],
+        store: Store,
+        emit: Listener,
+        seed: int,
+        kernel_limit_s: float,
+        sampler: Sampler = DEFAULT_SAMPLER,
     ) -> None:
         super().__init__()  # nothing here starts a thread or a process until it is used
         self.machine, self.store, self.emit, self.seed = machines[0], store, emit, seed
+        self.sampler, self.sampler_name = sampler, name_of(sampler)
         self._residency: tuple[Residency, ...] | None = None
         self.card: Card | None = None
         self.new_evaluator: Callable[[Context], Evaluator] = NoCard
@@ -86,6 +95,7 @@ class Tuner(ExitStack):
             inputs=data_for(request.problem, request.inputs).fingerprint,
             seed=self.seed,
             method=self.machine.method,
+            sampler=self.sampler_name,
         )
 
 
@@ -97,10 +107,11 @@ def open_tuner(
     *,
     seed: int = 0,
     kernel_limit_s: float = 10,
+    sampler: Sampler = DEFAULT_SAMPLER,
 ) -> Iterator[Tuner]:
     """A tuner that writes each event to the database before the listener has it."""
     with (
         Store(db, create=True) as store,
-        Tuner(machines, store, fan_out(Recorder(store), listener), seed, kernel_limit_s) as tuner,
+        Tuner(machines, store, fan_out(Recorder(store), listener), seed, kernel_limit_s, sampler) as tuner,
     ):
         yield tuner

@@ -134,7 +134,7 @@ def _key(workload: Workload, request: SearchRequest, runner: Runner) -> str:
     """Equal for runs whose shapes resume the same searches."""
     machine = runner.cards[0]
     pins, max_error = format_pins(request.pins), str(request.max_error)
-    asked = pins, max_error, request.inputs, request.pdl, request.consumer, runner.seed
+    asked = pins, max_error, request.inputs, request.pdl, request.consumer, runner.seed, runner.sampler
     cluster = runner.ray and (runner.ray, machine.wanted, machine.predict)
     where = machine.target, machine.generator, cluster
     problems = sorted(f"{s.problem}{(s.problem.alpha, s.problem.beta)}" for s in workload.shapes)

@@ -1,6 +1,7 @@
 import random
 from itertools import islice
 
+import msgspec
 import pytest
 
 from mmatune.config import parse_pins
@@ -10,11 +11,13 @@ from mmatune.export.cutlass.limits import expressible
 from mmatune.export.triton import limits as triton
 from mmatune.export.triton.mapping import nearest
 from mmatune.isa.gpus import GPUS
+from mmatune.options import SAMPLERS
 from mmatune.problem import parse_problem
 from mmatune.search.model import predicted_us
 from mmatune.search.model import triton as model
 from mmatune.search.model.formula import evaluate
-from mmatune.search.proposer import Proposer
+from mmatune.search.samplers import make_sampler
+from mmatune.search.study import ConfigStudy
 from mmatune.tuning.cost_model import CostModel
 from mmatune.tuning.evaluators import Context, NoCard
 from mmatune.tuning.job import Budget
@@ -47,14 +50,18 @@ def test_every_way_into_the_space_keeps_to_the_consumer(consumer, problem):
     assert [(config, why) for config in configs if (why := lacks(consumer, space.plan(config)))] == []
 
 
-def test_the_proposals_that_triton_lacks_are_rejected_by_name():
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_samplers_keep_to_what_triton_has_and_other_configs_are_rejected_by_name(sampler):
     asked = request("triton", pins=["tile=128x128x32"])
     costs = CostModel(asked)
-    proposer = Proposer(asked.space, costs.cost, costs.guesses, 0)
-    trials = list(explore(asked.space, proposer, NoCard(Context(costs)), Budget(60)))
-    assert sum(trial.counts for trial in trials) == 60
+    study = ConfigStudy(
+        asked.space, make_sampler(sampler, asked.space, costs.cost, lambda: costs.guesses, 0), 0
+    )
+    study.enqueue([msgspec.structs.replace(next(asked.space.walk()), split_k=2)])
+    trials = list(explore(asked.space, study, NoCard(Context(costs)), Budget(25)))
+    assert sum(trial.counts for trial in trials) == 25
     assert not any(lacks("triton", asked.space.plan(trial.config)) for trial in trials if trial.counts)
-    assert any(str(trial.reason).startswith("triton_") for trial in trials)
+    assert [trial.reason.partition("_")[0] for trial in trials if trial.status == "illegal"] == ["triton"]
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,13 @@ from mmatune.config import parse_pins
 from mmatune.isa.gpus import GPUS
 from mmatune.isa.instructions import instructions, shapes
 from mmatune.problem import parse_problem
+from mmatune.records import Trial
 from mmatune.search.guesses import best_guesses, fallbacks, opening
 from mmatune.search.model import predicted_us
 from mmatune.search.nearest import nearest_legal
 from mmatune.search.space import Space
-from mmatune.search.tpe import Tpe
 from mmatune.verify.rules import able_families, check
-from tests.search.test_study import run
+from tests.search.test_study import run, study_of
 from tests.search.test_warp_model import CUBE, NEWER
 
 
@@ -148,13 +148,13 @@ def test_fallbacks_soon_reach_a_kernel_with_fewer_sums():
     assert set(ordered) == {*large, *small}
 
 
-def test_tpe_favours_the_region_of_the_best_result_and_visits_the_others():
-    space = space_for(dtype="bf16")
-    tpe = Tpe(space, random.Random(0))
-    tpe.tell(next(space.walk()), 2.0)
-    tpe.tell(next(space.walk(near={"family": "wmma"})), 1.0)
-    asked = [tpe.ask().family for _ in range(30)]
-    assert 15 < asked.count("wmma") < 30
+def test_tpe_learns_which_family_is_fastest():
+    study, asked = study_of(space_for(dtype="bf16"), "tpe"), []
+    for _ in range(40):
+        asked.append((config := study.ask()).family)
+        study.tell(Trial(config, "ok", time_us=1.0 if config.family == "wmma" else 2.0))
+    assert len(set(asked)) == 3
+    assert asked[20:].count("wmma") > 10
 
 
 def test_a_search_uses_up_a_pinned_space_of_several_families():

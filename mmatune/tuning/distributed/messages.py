@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from mmatune.options import DEFAULT_SAMPLER
 from mmatune.problem import Problem
 from mmatune.records import Target
 from mmatune.runtime.machine import Machine
@@ -35,6 +36,7 @@ class Setup:
     problems: tuple[Problem, ...]
     seed: int
     kernel_limit_s: float
+    sampler: str = DEFAULT_SAMPLER
     cards: tuple[Machine, ...] = ()
     inputs: dict[str, list[tuple[str, bytes]]] = field(default_factory=dict)
 

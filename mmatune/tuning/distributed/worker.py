@@ -41,7 +41,8 @@ def work(setup: Setup, exchange: Callable[[Report], Any]) -> None:
 
     try:
         cards = setup.cards or (find_machine(setup.wanted),)
-        with Tuner(cards, cast(Store, _RemoteStore(ask)), emit, setup.seed, setup.kernel_limit_s) as tuner:
+        store = cast(Store, _RemoteStore(ask))
+        with Tuner(cards, store, emit, setup.seed, setup.kernel_limit_s, setup.sampler) as tuner:
             tuner.require_room(setup.problems)
             job = ask(Ready(tuner.machine, tuner.machine.target))
             while True:
