@@ -13,7 +13,7 @@ import re
 import sys
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -22,13 +22,15 @@ import numpy as np
 from msgspec.structs import replace
 from scipy.stats import rankdata
 
+from benchmarks.figures import Figure, show
 from mmatune.arithmetic import ceil_div
 from mmatune.config import Config, parse_pins
 from mmatune.isa.gpus import GPUS, Gpu
 from mmatune.isa.types import Floats
 from mmatune.plan import Plan
 from mmatune.problem import Problem, parse_problem
-from mmatune.search.model import DEFAULT, Constants, predict, predicted_us, refit, triton
+from mmatune.search.model import Constants, constants_for, predict, predicted_us, refit, triton
+from mmatune.search.model.constants import UNFITTED
 from mmatune.search.model.fit import fit
 from mmatune.search.model.formula import evaluate
 from mmatune.search.model.work import Work, stack
@@ -38,7 +40,7 @@ ROOT = Path(__file__).resolve().parents[1]
 MEASURED = ROOT.parent / "shared" / "measured"
 _RESOURCES = named("threads", "register_budget", "shared_memory")
 CARDS = ("h100", "a100")
-FIRST_PICK_GOAL, FIRST_THREE_GOAL = 0.94, 0.98
+_OWN, _AS_OURS, _FITTED = "the card's constants", "the same, as our mma kernels", "constants fitted to Triton"
 _WAVE_RATES = {"h100": (700e12, 5.5e12), "a100": (240e12, 3.5e12)}  # flops and L2 bytes a second
 
 
@@ -63,15 +65,30 @@ class Scores(NamedTuple):
     regret_of_ten: float
     correlation: float
 
-    @property
-    def meet_goal(self) -> bool:
-        return self.first >= FIRST_PICK_GOAL and self.three >= FIRST_THREE_GOAL
+    def meet(self, goal: "Scores") -> bool:
+        """To the digits that are printed."""
+        return (
+            round(self.first, 3) >= goal.first
+            and round(self.three, 3) >= goal.three
+            and round(self.regret_of_ten, 4) <= goal.regret_of_ten
+            and round(self.correlation, 2) >= goal.correlation
+        )
 
     def __str__(self) -> str:
         return (
             f"first pick {self.first:.3f}, first three {self.three:.3f}, "
             f"regret of ten {self.regret_of_ten:.2%}, rank correlation {self.correlation:.2f}"
         )
+
+
+# On the held-out shapes. No change to the model should lose any of this.
+GOALS = {
+    ("h100", _OWN): Scores(0.952, 0.981, 0.0003, 0.88),
+    ("h100", _FITTED): Scores(0.968, 0.987, 0.0004, 0.92),
+    ("a100", _OWN): Scores(0.970, 0.988, 0.0028, 0.89),
+    ("a100", _AS_OURS): Scores(0.945, 0.981, 0.0018, 0.90),
+    ("a100", _FITTED): Scores(0.978, 0.992, 0.0005, 0.93),
+}
 
 
 def score(pairs: Iterable[tuple[Floats, Floats]]) -> Scores:
@@ -112,7 +129,7 @@ def _work(landscapes: Sequence[Landscape], gpu: Gpu) -> Work:
 def fit_triton(landscapes: Sequence[Landscape], gpu: Gpu) -> Constants:
     problems = np.repeat(np.arange(len(landscapes)), [len(each.configs) for each in landscapes])
     times_us = np.concatenate([each.times_us for each in landscapes])
-    return fit(_work(landscapes, gpu), times_us, problems, DEFAULT, hold=50, iterations=30)
+    return fit(_work(landscapes, gpu), times_us, problems, UNFITTED, hold=50, iterations=30)
 
 
 def model_times(landscapes: Sequence[Landscape], gpu: Gpu, constants: Constants) -> list[Floats]:
@@ -140,7 +157,7 @@ def as_our_kernel(shape: triton.Shape, blocks: triton.Blocks, gpu: Gpu) -> Plan:
 
 
 def our_times(landscapes: Sequence[Landscape], gpu: Gpu) -> list[Floats]:
-    """What a search would predict, with no fit: the description of our own kernels, and the defaults."""
+    """What a search would predict, with no fit to Triton: our own kernels' work, and the card's constants."""
     return [
         np.array([predicted_us(as_our_kernel(each.shape, config, gpu)) for config in each.configs])
         for each in landscapes
@@ -168,25 +185,38 @@ def refit_triton() -> None:
     for card in CARDS:
         constants = fit_triton([each for each in read_triton(card) if not each.held_out], GPUS[card])
         rounded = {name: float(f"{value:.4g}") for name, value in constants._asdict().items()}
-        fitted[card] = {name: value for name, value in rounded.items() if value != getattr(DEFAULT, name)}
+        fitted[card] = {name: value for name, value in rounded.items() if value != getattr(UNFITTED, name)}
     triton.FITTED.write_text(json.dumps(fitted, indent=2) + "\n")
 
 
-def report_triton(card: str, held_out: bool) -> bool:
+def triton_figures(card: str, held_out: bool) -> Iterator[Figure]:
     gpu, landscapes = GPUS[card], [each for each in read_triton(card) if each.held_out == held_out]
     shapes = len({each.shape[:3] for each in landscapes})
     side = "held-out" if held_out else "training"
-    print(f"Triton, {card}: {len(landscapes)} problems, {shapes} {side} shapes")
-    predicted = model_times(landscapes, gpu, triton.fitted_constants(gpu))
-    scores = judge(landscapes, predicted)
-    print(f"  wave model:        {judge(landscapes, wave_times(landscapes, gpu))}")
-    print(f"  default constants: {judge(landscapes, model_times(landscapes, gpu, DEFAULT))}")
+    yield Figure(f"Triton's measured configs, {card}", f"{len(landscapes)} problems, {shapes} {side} shapes")
+    yield Figure("  wave model", str(judge(landscapes, wave_times(landscapes, gpu))))
+    fitted = model_times(landscapes, gpu, triton.fitted_constants(gpu))
+    rankings = {_OWN: model_times(landscapes, gpu, constants_for(gpu)), _FITTED: fitted}
     if gpu.arch != "sm_90a":  # where Triton uses mma.sync throughout
-        print(f"  as our mma kernels: {judge(landscapes, our_times(landscapes, gpu))}")
-    print(f"  fitted constants:  {scores}")
-    ratios = np.concatenate(predicted) / np.concatenate([each.times_us for each in landscapes])
-    print(f"  median error of a fitted time: {np.median(abs(ratios - 1)):.1%}")
-    return scores.meet_goal
+        rankings[_AS_OURS] = our_times(landscapes, gpu)
+    for name, predicted in rankings.items():
+        scores, goal = judge(landscapes, predicted), GOALS[card, name]
+        if held_out:
+            yield Figure(f"  {name}", str(scores), "{}, {}, {:.2%}, {}".format(*goal), scores.meet(goal))
+        else:
+            yield Figure(f"  {name}", str(scores))
+    ratios = np.concatenate(fitted) / np.concatenate([each.times_us for each in landscapes])
+    yield Figure("  median error of a fitted time", f"{np.median(abs(ratios - 1)):.1%}")
+
+
+def figures(cards: Sequence[str] = CARDS, *, held_out: bool = True) -> Iterator[Figure]:
+    if not MEASURED.is_dir():
+        yield Figure(
+            "the ranking of Triton's configs", f"NOT CHECKED, since {MEASURED} is absent", "checked", False
+        )
+        return
+    for card in cards:
+        yield from triton_figures(card, held_out)
 
 
 def read_record(path: Path) -> dict[Problem, list[tuple[Plan, float]]]:
@@ -211,10 +241,10 @@ def report_record(path: Path) -> None:
     shapes = {problem.shape for problem in landscapes}
     print(f"Our kernels, {path.parent.name}: {len(landscapes)} problems, {len(shapes)} shapes")
 
-    def scores(constants_for: Callable[[str], Constants]) -> Scores:
+    def scores(constants_at: Callable[[str], Constants]) -> Scores:
         return score(
             (
-                np.array([predict(plan, constants_for(problem.shape)).time_us for plan, _ in samples]),
+                np.array([predict(plan, constants_at(problem.shape)).time_us for plan, _ in samples]),
                 np.array([time_us for _, time_us in samples]),
             )
             for problem, samples in landscapes.items()
@@ -222,10 +252,12 @@ def report_record(path: Path) -> None:
 
     @cache
     def without(shape: str) -> Constants:
-        return refit([each for p, samples in landscapes.items() if p.shape != shape for each in samples])
+        others = [each for p, samples in landscapes.items() if p.shape != shape for each in samples]
+        return refit(others, prior)
 
     if landscapes:
-        print(f"  default constants:     {scores(lambda _: DEFAULT)}")
+        prior = constants_for(next(iter(landscapes.values()))[0][0].gpu)
+        print(f"  card's constants:      {scores(lambda _: prior)}")
         print(f"  refit to other shapes: {scores(without) if len(shapes) > 1 else 'there is no other shape'}")
 
 
@@ -239,14 +271,9 @@ def main(arguments: Sequence[str] | None = None, results: Path = ROOT / "results
         report_record(path)
     if not records:
         print("Our kernels: there is no results/*/record.csv, so the model is not judged on them")
-    if not MEASURED.is_dir():
-        print(f"THE GOAL CANNOT BE CHECKED: {MEASURED} is absent")
-        return 1
-    if options.refit:
+    if options.refit and MEASURED.is_dir():
         refit_triton()
-    met = [report_triton(card, held_out=not options.training) for card in CARDS]
-    print("every goal is met" if all(met) else "A GOAL IS MISSED")
-    return 0 if all(met) else 1
+    return show(figures(held_out=not options.training))
 
 
 if __name__ == "__main__":

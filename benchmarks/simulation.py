@@ -14,7 +14,7 @@ from msgspec.structs import asdict
 
 from mmatune.config import Config
 from mmatune.search.guesses import best_guesses
-from mmatune.search.model import DEFAULT, Constants, predicted_us
+from mmatune.search.model import Constants, constants_for, predicted_us
 from mmatune.search.model.constants import CEILINGS, FLOORS
 from mmatune.search.space import Space
 
@@ -50,7 +50,7 @@ class SimulatedCard:
                     max(value * rng.lognormvariate(0, severity * CONSTANTS), FLOORS.get(name, 0)),
                     CEILINGS.get(name, inf),
                 )
-                for name, value in DEFAULT._asdict().items()
+                for name, value in constants_for(space.gpu)._asdict().items()
             }
         )
         free = {axis.knob for axis in space.axes if len(axis.values) > 1} - {"instr"}

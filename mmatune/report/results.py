@@ -13,7 +13,7 @@ from mmatune.report.console import command, error_figure, fields, microseconds, 
 from mmatune.report.front import differences, print_front
 from mmatune.report.sections import Grid, print_grid
 
-_NOTES = ("accuracy", "disturbed", "unwatched", "card", "peak", "error", "budget", "sampler")
+_NOTES = ("accuracy", "disturbed", "unwatched", "card", "peak", "model", "error", "budget", "sampler")
 
 
 def print_result(out: Console, result: Result) -> None:

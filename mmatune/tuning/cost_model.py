@@ -5,14 +5,14 @@ from functools import cached_property
 from mmatune.config import Config
 from mmatune.export.triton import limits as triton
 from mmatune.search.guesses import best_guesses
-from mmatune.search.model import DEFAULT, Constants, Estimate, predict, predicted_us
+from mmatune.search.model import Constants, Estimate, predict, predicted_us
 from mmatune.tuning.request import SearchRequest
 from mmatune.verify.sass import MainLoop
 
 
 class CostModel:
     def __init__(
-        self, request: SearchRequest, constants: Constants = DEFAULT, *, measured: bool = False
+        self, request: SearchRequest, constants: Constants | None = None, *, measured: bool = False
     ) -> None:
         self.request, self._constants = request, constants
         # With a card the times are our kernel's, and so the model has to be too.

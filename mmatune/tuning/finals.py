@@ -18,6 +18,7 @@ from mmatune.records import OVERFLOW, Baseline, Counts, Leader, Refusal, Result,
 from mmatune.runtime.card import Card
 from mmatune.runtime.machine import Machine
 from mmatune.runtime.values import Failure, Final, Timing
+from mmatune.search.model.cards import caveat
 from mmatune.toolchain.listings import listings
 from mmatune.tuning.compiler_pool import CompilerPool, failed
 from mmatune.tuning.cost_model import CostModel
@@ -191,6 +192,8 @@ class Finals:
         notes = {"emulator": emulated} | notes_on(request, leaders[0].config) | _accuracy_note(leaders)
         if request.consumer:
             notes["consumer"] = note_on(request.consumer, request.problem, request.gpu, measured)
+        if not measured and request.consumer != "triton" and (borrowed := caveat(request.gpu)):
+            notes["model"] = borrowed
         return Result(
             problem=request.problem,
             target=self._machine.target,

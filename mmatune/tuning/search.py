@@ -10,7 +10,7 @@ from mmatune.config import Config
 from mmatune.options import DEFAULT_SAMPLER
 from mmatune.records import Trial
 from mmatune.runtime.baselines.peers import peers
-from mmatune.search.model import DEFAULT
+from mmatune.search.model import constants_for
 from mmatune.search.samplers import make_sampler
 from mmatune.search.space import Space
 from mmatune.search.study import ConfigStudy
@@ -58,7 +58,9 @@ class _Search:
         self._trials, self._new = {trial.config: trial for trial in resumed}, 0
         tuner.emit(TrialsLoaded(request.problem, self._id, tuple(resumed)))
 
-        constants = fitted_constants(store, self._id, request.space) if measured else DEFAULT
+        constants = (
+            fitted_constants(store, self._id, request.space) if measured else constants_for(request.gpu)
+        )
         inherited = inherited_configs(store, self._id, request.space) if measured else []
         # Another sampler is not handed the default's winners, or it would pass them off as its own.
         nearby = nearby_winners(store, request.space) if tuner.sampler == DEFAULT_SAMPLER else []

@@ -5,7 +5,7 @@ from math import inf, log
 from mmatune.config import Config
 from mmatune.plan import Plan
 from mmatune.problem import Problem
-from mmatune.search.model import DEFAULT, Constants, refit
+from mmatune.search.model import Constants, constants_for, refit
 from mmatune.search.space import Space
 from mmatune.store import Store
 from mmatune.verify.rules import check
@@ -21,7 +21,7 @@ def fitted_constants(store: Store, search_id: int, space: Space) -> Constants:
         for problem, trial in store.measurements(search_id, _SAMPLES)
     )
     samples = [(plan, time_us) for plan, time_us in timed if time_us is not None and not check(plan)]
-    return refit(samples) if samples else DEFAULT
+    return refit(samples, constants_for(space.gpu))
 
 
 def inherited_configs(store: Store, search_id: int, space: Space) -> list[Config]:

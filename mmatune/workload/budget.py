@@ -9,16 +9,18 @@ from msgspec.structs import replace
 from mmatune.isa.gpus import Gpu
 from mmatune.problem import Problem
 from mmatune.records import Workload
-from mmatune.search.model import DEFAULT
+from mmatune.search.model import constants_for
 
 FLOOR, CEILING = 0.25, 10  # of the mean budget
 
 
 def roofline_us(problem: Problem, gpu: Gpu) -> float:
     """A launch, and the longer of the arithmetic and the traffic, at the cost model's usual rates."""
-    arithmetic = problem.flops / (gpu.peak_for(problem.a, problem.acc) * DEFAULT.async_share)
-    traffic = problem.total_bytes / (gpu.dram_bytes_per_s * DEFAULT.dram_share)
-    return float(DEFAULT.launch_us + 1e6 * max(arithmetic, traffic))
+    constants = constants_for(gpu)
+    share = constants.async_share if gpu.arch == "sm_90a" else constants.native_share
+    arithmetic = problem.flops / (gpu.peak_for(problem.a, problem.acc) * share * constants.clock_share)
+    traffic = problem.total_bytes / (gpu.dram_bytes_per_s * constants.dram_share)
+    return float(constants.launch_us + 1e6 * max(arithmetic, traffic))
 
 
 def weights(workload: Workload, gpu: Gpu) -> list[float]:

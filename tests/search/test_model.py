@@ -1,4 +1,4 @@
-"""The default constants against public figures for the H100, and each technique's gain and cost."""
+"""The constants against public figures for the H100, and each technique's gain and cost."""
 
 import random
 import re
@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from mmatune.plan import Plan
 from mmatune.problem import parse_problem
-from mmatune.search.model import DEFAULT, describe, predict
-from mmatune.search.model.constants import CEILINGS
+from mmatune.search.model import constants_for, describe, predict
+from mmatune.search.model.constants import CEILINGS, UNFITTED
 from mmatune.search.model.formula import evaluate
 from mmatune.search.model.work import stack
 from mmatune.verify.rules import check
@@ -86,34 +86,42 @@ def test_no_prediction_beats_the_roofline(shape):
     problem, gpu = plans[0].problem, plans[0].gpu
     floor_s = max(problem.flops / gpu.peak_for("bf16", "f32"), problem.total_bytes / gpu.dram_bytes_per_s)
     # Not even with the most hopeful constants that a fit could reach.
-    rates = {name: 1e6 for name in DEFAULT._fields if name.endswith("_rate")}
-    delays = {name: 1e-6 for name in DEFAULT._fields if name.endswith(("_us", "_clocks", "_latency"))}
-    hopeful = DEFAULT._replace(**CEILINGS, **rates, **delays, sharpness=30, dram_sharpness=30)
-    for constants in (DEFAULT, hopeful):
+    rates = {name: 1e6 for name in UNFITTED._fields if name.endswith("_rate")}
+    delays = {name: 1e-6 for name in UNFITTED._fields if name.endswith(("_us", "_clocks", "_latency"))}
+    hopeful = UNFITTED._replace(**CEILINGS, **rates, **delays, sharpness=30, dram_sharpness=30)
+    for constants in (constants_for(gpu), hopeful):
         times_us = evaluate(stack([describe(plan) for plan in plans]), constants).time_us
         assert times_us.min() >= floor_s * 1e6
 
 
 def test_floats_and_arrays_give_the_same_times():
     plans = varied_plans("1000x1504x3000", 100)
-    together = evaluate(stack([describe(plan) for plan in plans]), DEFAULT).time_us
+    together = evaluate(stack([describe(plan) for plan in plans]), constants_for(plans[0].gpu)).time_us
     np.testing.assert_allclose(together, [predict(plan).time_us for plan in plans], atol=1e-3)
 
 
 @pytest.mark.parametrize(
     ("settings", "shape", "public_us"),
     [
-        (f"{BIG} cluster=2x1", CUBE, 181.3),  # fast.cu, 758 TFLOP/s
-        (f"{BIG} cluster=2x1", "8192x8192x8192", 1361),  # fast.cu, 808 TFLOP/s
-        (SMALL, CUBE, 433.6),  # fast.cu's first rung, 317 TFLOP/s
-        (f"{SQUARE} warps=8x1", "128x128x128", 5.8),  # CUTLASS, as timed by Kapil Sharma
-        (f"{SQUARE} warps=8x1", "1024x1024x1024", 10.6),
-        (f"{SQUARE} warps=8x1 split_k=2", "1024x1024x1024", 13.8),
-        (f"{SQUARE} warps=8x1 stream_k=yes", "1024x1024x1024", 13.8),
+        (f"{BIG} cluster=2x1", CUBE, 181.3),  # 758 TFLOP/s
+        (f"{BIG} cluster=2x1", "8192x8192x8192", 1361),  # 808 TFLOP/s
+        (SMALL, CUBE, 433.6),  # the first rung, 317 TFLOP/s
     ],
 )
-def test_the_defaults_stay_near_the_figures_that_they_were_set_from(settings, shape, public_us):
-    assert time_of(settings, shape) == pytest.approx(public_us, rel=0.1)
+def test_without_the_power_limit_the_model_is_near_the_bursts_of_fast_cu(settings, shape, public_us):
+    plan = legal(settings, shape)
+    burst_us = predict(plan, constants_for(plan.gpu)._replace(throttle=0)).time_us
+    assert burst_us == pytest.approx(public_us, rel=0.1)
+    assert predict(plan).time_us > burst_us
+
+
+def test_small_products_differ_as_those_of_cutlass_do():
+    """Kapil Sharma's times are 5.8 and 10.6 us, and 13.8 split or streamed. His launches cost more than a graph's."""
+    settings, shape = f"{SQUARE} warps=8x1", "1024x1024x1024"
+    plain = time_of(settings, shape)
+    assert plain - time_of(settings, "128x128x128") == pytest.approx(10.6 - 5.8, rel=0.15)
+    for technique in ("split_k=2", "stream_k=yes"):
+        assert 1.1 < time_of(f"{settings} {technique}", shape) / plain < 1.4
 
 
 def test_the_proven_configs_rank_well_on_a_large_shape():
@@ -204,7 +212,12 @@ def test_one_tile_too_many_costs_a_wave():
         (f"{SMALL} stages=2", "512x512x8192", "latency", r"\d+ clocks\D* 1 \D*:"),
         (f"{LONE_FP8} promote_k=32", "512x512x8192", "waits", r"wgmma\D* \d+ clocks\D* \d+:"),
         (BIG, "512x4096x64", "launch", "launch.*loads.*stores"),
-        (f"{NARROW} stages=16", "8192x8192x64", "epilogue", r"tile\D* \d+ clocks\D*loop\D* \d+:"),
+        (
+            "instr=64x16x16 tile=64x16x64 warps=4x1",
+            "8192x8192x64",
+            "epilogue",
+            r"tile\D* \d+ clocks\D*loop\D* \d+:",
+        ),
         (f"{NARROW} a_rows=16", "16x4096x4096", "DRAM", r"33\.8 MB"),
         (f"{BIG} split_k=32", "128x256x8192", "reduction", "4224 KiB"),
     ],

@@ -9,12 +9,13 @@ import pytest
 
 from benchmarks import model as benchmark
 from mmatune.isa.gpus import GPUS
-from mmatune.search.model import DEFAULT, predict, refit, triton
+from mmatune.search.model import constants_for, predict, refit, triton
 from mmatune.search.model.constants import CEILINGS
 from tests.search.test_model import CUBE, varied_plans
 from tests.shared_data import needs_shared
 
-OTHER_CARD = DEFAULT._replace(launch_us=5, async_share=0.7, l2_rate=4000, workspace_rate=14, dram_share=0.7)
+H100 = constants_for(GPUS["h100"])
+OTHER_CARD = H100._replace(launch_us=5, async_share=0.7, l2_rate=4000, workspace_rate=14, dram_share=0.7)
 SHAPES = (CUBE, "16x4096x4096", "512x512x8192", "4096x4096x256", "256x256x256")
 
 
@@ -35,7 +36,9 @@ def error_on_a_new_shape(constants):
 
 
 def test_more_samples_bring_a_refit_closer_in_spite_of_outliers():
-    none, few, many = (error_on_a_new_shape(refit(samples_from_other_card(each))) for each in (0, 2, 60))
+    none, few, many = (
+        error_on_a_new_shape(refit(samples_from_other_card(each), H100)) for each in (0, 2, 60)
+    )
     assert many < few < none
     assert many < 0.02 < 0.1 < none
 
@@ -43,18 +46,18 @@ def test_more_samples_bring_a_refit_closer_in_spite_of_outliers():
 def test_without_usable_samples_the_prior_stands():
     plan = varied_plans(CUBE, 1)[0]
     assert refit([], OTHER_CARD) == OTHER_CARD
-    assert refit([(plan, 0.0), (plan, float("nan")), (plan, float("inf"))]) == DEFAULT
+    assert refit([(plan, 0.0), (plan, float("nan")), (plan, float("inf"))], H100) == H100
 
 
 def test_one_wild_sample_moves_little():
     plan = varied_plans(CUBE, 1)[0]
-    constants = refit([(plan, 100 * predict(plan).time_us)])
+    constants = refit([(plan, 100 * predict(plan).time_us)], H100)
     assert 1 < predict(plan, constants).time_us / predict(plan).time_us < 1.2
 
 
 def test_times_past_the_roofline_do_not_take_the_constants_there():
     plans = varied_plans(CUBE, 100)
-    constants = refit(list(zip(plans, times_on(DEFAULT, plans) * 0.6, strict=True)))
+    constants = refit(list(zip(plans, times_on(H100, plans) * 0.6, strict=True)), H100)
     assert constants.async_share == pytest.approx(1)
     assert all(getattr(constants, name) <= ceiling + 1e-9 for name, ceiling in CEILINGS.items())
 
@@ -62,7 +65,8 @@ def test_times_past_the_roofline_do_not_take_the_constants_there():
 def test_scores_of_a_worked_example():
     scores = benchmark.score([(np.array([1.0, 2, 3, 4]), np.array([20.0, 16, 12.5, 10]))])
     assert scores == pytest.approx((0.5, 0.8, 0, -1))
-    assert not scores.meet_goal
+    assert scores.meet(benchmark.Scores(0.5, 0.8, 0, -1))
+    assert not scores.meet(benchmark.Scores(0.501, 0.8, 0, -1))
 
 
 def test_a_record_is_read_and_each_shape_held_out(tmp_path, capsys, monkeypatch):
@@ -89,7 +93,7 @@ def test_a_record_is_read_and_each_shape_held_out(tmp_path, capsys, monkeypatch)
 
     fitted_to = []
     monkeypatch.setattr(
-        benchmark, "refit", lambda s: fitted_to.append({p.problem.shape for p, _ in s}) or DEFAULT
+        benchmark, "refit", lambda s, prior: fitted_to.append({p.problem.shape for p, _ in s}) or prior
     )
     benchmark.main([], tmp_path)
     assert fitted_to == [set(SHAPES) - {shape} for shape in SHAPES]
@@ -111,5 +115,4 @@ def test_the_committed_constants_meet_the_goal_on_held_out_shapes(card, problems
 
     held_out = [each for each in landscapes if each.held_out]
     scores = benchmark.judge(held_out, benchmark.model_times(held_out, gpu, triton.fitted_constants(gpu)))
-    assert scores.first >= 0.94
-    assert scores.three >= 0.98
+    assert scores.meet(benchmark.GOALS[card, "constants fitted to Triton"])

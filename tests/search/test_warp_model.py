@@ -11,8 +11,8 @@ from mmatune.isa.types import TYPES
 from mmatune.plan import Plan
 from mmatune.problem import parse_problem
 from mmatune.search.guesses import best_guesses
-from mmatune.search.model import DEFAULT, describe, predict, predicted_us, refit
-from mmatune.search.model.constants import CEILINGS
+from mmatune.search.model import constants_for, describe, predict, predicted_us, refit
+from mmatune.search.model.constants import CEILINGS, UNFITTED
 from mmatune.search.model.formula import evaluate
 from mmatune.search.model.work import stack
 from mmatune.search.space import Space
@@ -54,9 +54,9 @@ def test_peaks_are_the_data_sheets(gpu, a, acc, quoted):
     "gpu", [GPUS["h100"], GPUS["a100"], GPUS["rtx4090"], NEWER], ids=lambda gpu: gpu.name
 )
 def test_no_prediction_of_any_family_or_type_beats_the_roofline(gpu):
-    rates = {name: 1e6 for name in DEFAULT._fields if name.endswith("_rate")}
-    delays = {name: 1e-6 for name in DEFAULT._fields if name.endswith(("_us", "_clocks", "_latency"))}
-    hopeful = DEFAULT._replace(**CEILINGS, **rates, **delays, sharpness=30, dram_sharpness=30)
+    rates = {name: 1e6 for name in UNFITTED._fields if name.endswith("_rate")}
+    delays = {name: 1e-6 for name in UNFITTED._fields if name.endswith(("_us", "_clocks", "_latency"))}
+    hopeful = UNFITTED._replace(**CEILINGS, **rates, **delays, sharpness=30, dram_sharpness=30)
     rng = random.Random(0)
     for a, acc in dict.fromkeys((i.a, i.acc) for i in instructions(gpu.arch)):
         for shape, options in [(CUBE, {}), ("3x1001x1001", {"batch": 9, "beta": 1, "b_layout": "row"})]:
@@ -65,7 +65,9 @@ def test_no_prediction_of_any_family_or_type_beats_the_roofline(gpu):
             nbytes = elements * TYPES[a].bits / 8 + problem.tensor("c").nbytes * (1 + problem.beta)
             floor_s = max(problem.flops / gpu.peak_for(a, acc), nbytes / gpu.dram_bytes_per_s)
             work = stack([describe(space.plan(space.sample(rng))) for _ in range(6)])
-            assert min(evaluate(work, c).time_us.min() for c in (DEFAULT, hopeful)) >= floor_s * 1e6
+            assert (
+                min(evaluate(work, c).time_us.min() for c in (constants_for(gpu), hopeful)) >= floor_s * 1e6
+            )
 
 
 @pytest.mark.parametrize(
@@ -94,7 +96,7 @@ def test_mma_reaches_most_of_amperes_peak_and_under_two_thirds_of_hoppers():
         plan = legal("tile=128x256x64 warps=2x4", "8192x8192x8192", gpu=gpu)
         return plan.problem.flops / predicted_us(plan) * 1e6 / plan.gpu.peak_for("f16", "f32")
 
-    assert 0.5 < share("h100") < 0.65 < 0.8 < share("a100") < 0.95
+    assert 0.4 < share("h100") < 0.65 < 0.75 < share("a100") < 0.85
 
 
 def test_emulated_instructions_are_slow():
@@ -133,8 +135,9 @@ def test_repacking_is_a_bound_of_its_own():
 
 def test_a_refit_learns_how_fast_mma_is():
     space, rng = Space(parse_problem(CUBE), GPUS["a100"], {"tile": (128, 128, 64)}), random.Random(0)
-    plans, slower = [space.plan(space.sample(rng)) for _ in range(40)], DEFAULT._replace(native_share=0.6)
-    constants = refit([(plan, predicted_us(plan, slower)) for plan in plans])
+    plans, prior = [space.plan(space.sample(rng)) for _ in range(40)], constants_for(space.gpu)
+    slower = prior._replace(native_share=0.6)
+    constants = refit([(plan, predicted_us(plan, slower)) for plan in plans], prior)
     assert constants.native_share == pytest.approx(0.6, rel=0.1)
 
 

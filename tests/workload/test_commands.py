@@ -17,6 +17,7 @@ from mmatune.cli.interrupts import Interrupts
 from mmatune.config import DEFAULTS, format_pins
 from mmatune.errors import NoAnswerError, ToolError
 from mmatune.records import to_json
+from mmatune.report.console import microseconds
 from mmatune.tuning import runner
 from mmatune.tuning.search import run_search
 from mmatune.tuning.tuner import Tuner
@@ -65,7 +66,7 @@ def test_a_workload_is_tuned_summed_up_stored_and_resumed():
     assert query("select * from trials") == before
     assert query("select count(*) from workloads") == [(1,)]
     assert "[red]heavy?, again 16x32x32 29" in words(again)
-    assert f"Total: {total['time_us']:.1f} µs predicted" in words(again)
+    assert f"Total: {microseconds(total['time_us'])} µs predicted" in words(again)
     assert "Winner" not in again.stdout
     mmatune(*shlex.split(again.stdout.splitlines()[-1].removeprefix("Next: mmatune")))
     assert len(list(Path("kernels").glob("*/kernel.ptx"))) == 2

@@ -18,13 +18,13 @@ def name_bound(work: Work, timeline: Timeline) -> tuple[str, str]:
         "latency": serial * (step.latency + step.load) / work.lookahead,
         "waits": serial * step.chain if step.gap > step.chain / 4 else 0.0,
         "epilogue": max(work.rounds * timeline.exposed, work.tiles * timeline.send),
-        "DRAM": timeline.dram_us * work.clock_mhz,
-        "reduction": timeline.reduction_us * work.clock_mhz,
-        "repacking": timeline.repack_us * work.clock_mhz,
-        "launch": timeline.start_us * work.clock_mhz,
+        "DRAM": timeline.dram_us * timeline.sustained_mhz,
+        "reduction": timeline.reduction_us * timeline.sustained_mhz,
+        "repacking": timeline.repack_us * timeline.sustained_mhz,
+        "launch": timeline.start_us * timeline.sustained_mhz,
     }
     bound = max(clocks, key=clocks.__getitem__)
-    taken = f"{clocks[bound] / work.clock_mhz:.1f} of the {timeline.time_us:.1f} us"
+    taken = f"{clocks[bound] / timeline.sustained_mhz:.1f} of the {timeline.time_us:.1f} us"
     return bound, f"{_cause(bound, work, timeline)}: {taken}."
 
 

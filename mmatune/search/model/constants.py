@@ -6,12 +6,15 @@ from mmatune.search.model.work import Number
 
 
 class Constants(NamedTuple):
-    """The defaults are for our kernels, from public figures; docs/cost-model.md gives each source."""
+    """These values are public figures and estimates. `cards.constants_for` replaces those that were fitted."""
 
     launch_us: Number = 3.0
-    async_share: Number = 0.9  # of the quoted peak that wgmma holds: a large product is limited by power
+    async_share: Number = 0.9  # of the quoted peak that wgmma holds in a burst
     sync_share: Number = 0.6  # the same for mma.sync on Hopper
     native_share: Number = 0.95  # and where it is the card's best instruction
+    clock_share: Number = 1.0  # of the quoted clock in a short product, or whatever slows all of an SM alike
+    throttle: Number = 0.02  # the share of time that the power limit adds to a long product
+    throttle_us: Number = 500.0  # a product that takes this long at the card's peak suffers half of that
     smem_read_rate: Number = 128.0
     smem_write_rate: Number = 256.0  # writes take the reads' idle banks, so they cost less than a read
     load_rate: Number = 64.0
@@ -19,7 +22,10 @@ class Constants(NamedTuple):
     l2_rate: Number = 5800.0  # of a whole H100
     l2_line_bytes: Number = 80.0  # the least that L2 is charged for a request
     l2_kept_share: Number = 0.5  # of L2's size that holds inputs from one wave to the next
-    dram_share: Number = 0.88  # of the quoted bandwidth
+    dram_share: Number = 0.88  # of the quoted bandwidth, that a long read reaches
+    dram_write_share: Number = 1.0  # of that, for writes
+    dram_ramp_us: Number = 0.2  # that a long transfer loses to starting, and to channels that end unevenly
+    dram_ramp_bytes: Number = 16e6  # a transfer of this size loses half of that
     l2_latency: Number = 800.0  # of a load under traffic, from its issue to its barrier
     dram_latency: Number = 400.0  # more, if it misses L2
     peer_latency: Number = 200.0  # of another CTA's shared memory
@@ -44,14 +50,16 @@ class Constants(NamedTuple):
     dram_sharpness: Number = 2.7  # between the SMs and DRAM
 
 
-DEFAULT = Constants()
+UNFITTED = Constants()
 
 # No fit may cross these: with them, no prediction beats the roofline.
 CEILINGS = {
     "async_share": 1.0,
     "sync_share": 1.0,
     "native_share": 1.0,
+    "clock_share": 1.0,
     "dram_share": 1.0,
+    "dram_write_share": 1.0,
     "l2_kept_share": 1.0,
 }
 FLOORS = {"sharpness": 1.0, "overlap_sharpness": 1.0, "dram_sharpness": 1.0}

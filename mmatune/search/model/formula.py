@@ -34,13 +34,14 @@ class Timeline(NamedTuple):
     reduction_us: Number
     start_us: Number
     repack_us: Number
+    sustained_mhz: Number
 
 
 def evaluate(w: Work, c: Constants) -> Timeline:
     room = c.l2_kept_share * w.l2_capacity
     # What L2 keeps of a packed copy goes neither to DRAM nor back. Every byte is still read from there once.
     kept = smaller(w.repacked_bytes, room) * _KEPT_OF_A_COPY
-    read_bytes = (
+    read_bytes = (1 - w.warm_inputs) * (
         w.input_bytes
         - kept
         + w.evicted_bytes
@@ -67,11 +68,15 @@ def evaluate(w: Work, c: Constants) -> Timeline:
     round_ = used + stolen + _blend(c.overlap_sharpness, (beside - 1) * used, idle)
     # They start together, so they also end together: the last of their epilogues have nothing to hide under.
     last = (1 - 1 / beside) * exposed
-    busy_us = (w.rounds * _blend(c.sharpness, round_, beside * send) + last) / w.clock_mhz
+    # The clock falls as a product goes on, to what the power limit sustains.
+    sustained_mhz = w.clock_mhz * c.clock_share / (1 + c.throttle * w.peak_us / (w.peak_us + c.throttle_us))
+    busy_us = (w.rounds * _blend(c.sharpness, round_, beside * send) + last) / sustained_mhz
 
-    dram_bytes = read_bytes + w.written_bytes
+    written_bytes = (1 - w.warm_output) * w.written_bytes
+    dram_bytes = read_bytes + written_bytes
     dram_rate = w.dram_bytes_per_us * c.dram_share
-    dram_us = dram_bytes / dram_rate
+    ramp_us = c.dram_ramp_us * dram_bytes / (dram_bytes + c.dram_ramp_bytes)
+    dram_us = ramp_us + (read_bytes + written_bytes / c.dram_write_share) / dram_rate
     repack_us = w.repacks * c.repack_gap_us + (2 * w.repacked_bytes - kept) / dram_rate
     reduction_us = (
         w.workspace_trips * c.workspace_trip_clocks
@@ -85,8 +90,8 @@ def evaluate(w: Work, c: Constants) -> Timeline:
     start_us = c.launch_us + w.clustered * c.cluster_launch_us + ends / w.clock_mhz
     time_us = repack_us + start_us + _blend(c.dram_sharpness, busy_us, dram_us) + reduction_us
     return Timeline(
-        time_us, step, epilogue, exposed, send, dram_bytes, dram_us, reduction_us, start_us, repack_us
-    )
+        time_us, step, epilogue, exposed, send, dram_bytes, dram_us, reduction_us, start_us, repack_us, sustained_mhz
+    )  # fmt: skip
 
 
 def _step(w: Work, c: Constants, missed: Number) -> Step:

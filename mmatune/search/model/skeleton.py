@@ -56,6 +56,11 @@ def card(gpu: Gpu) -> dict[str, Number]:
 
 
 @lru_cache(maxsize=256)
+def _peak_us(problem: Problem, gpu: Gpu) -> float:
+    return 1e6 * problem.flops / gpu.peak_for(problem.a, problem.acc)
+
+
+@lru_cache(maxsize=256)
 def _unpadded_bytes(problem: Problem) -> dict[str, float]:
     """Of each tensor, for the whole batch. The padding of rows is neither read nor written."""
     return {name: tensor.unpadded_bytes for name, tensor in problem.tensors.items()}
@@ -80,6 +85,7 @@ def traffic(plan: Plan, clusters: int, rows: int, columns: int, streamed_units: 
     return {
         "input_bytes": sum(nbytes.values()) - nbytes["c"],
         "written_bytes": nbytes["c"],
+        "peak_us": _peak_us(plan.problem, plan.gpu),
         "reread_bytes": batch * sum(again),
         "footprint_bytes": footprint,
         "evicted_bytes": batch * evicted,

@@ -74,7 +74,7 @@ def fitted_card(gpu: Gpu) -> str:
 
 @cache
 def fitted_constants(gpu: Gpu) -> Constants:
-    """Those that no Triton kernel depends on keep their defaults."""
+    """Those that no Triton kernel depends on stay unfitted."""
     return Constants(**json.loads(FITTED.read_text())[fitted_card(gpu)])
 
 
@@ -137,6 +137,7 @@ def describe(shape: Shape, blocks: Blocks, gpu: Gpu) -> Work:
         reread_bytes=a_bytes * (a_readings - 1) + b_bytes * (b_readings - 1),
         footprint_bytes=(a_bytes + b_bytes) / shape.batch,
         written_bytes=shape.batch * shape.m * shape.n * out_size,
+        peak_us=2e6 * shape.batch * shape.m * shape.n * shape.k / gpu.peak_for(shape.dtype, shape.acc),
         refills=1.0,
         spilled_registers=max(registers - most_registers, 0),
     )

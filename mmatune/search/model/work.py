@@ -56,6 +56,7 @@ class Work(NamedTuple):
     reread_bytes: Number  # more from DRAM, if L2 keeps nothing from one wave to the next
     footprint_bytes: Number  # that compete to be kept
     written_bytes: Number
+    peak_us: Number  # of its arithmetic at the card's peak
     # Techniques that a plain kernel does without
     native_clocks: Number = 0.0  # as `sync_clocks`, where mma.sync is the card's best
     refills: Number = 0.0  # 1 if each tile starts with an empty pipeline
@@ -78,6 +79,9 @@ class Work(NamedTuple):
     store_waste: Number = 1.0  # what its stores cost, over what aligned ones would
     repacks: Number = 0.0  # launches ahead of the kernel
     repacked_bytes: Number = 0.0
+    # The shares that stay in L2 from one launch to the next. Our own timing leaves none there; others' may.
+    warm_inputs: Number = 0.0
+    warm_output: Number = 0.0
 
 
 def stack(works: Sequence[Work]) -> Work:
