@@ -159,6 +159,20 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, cache_hash
             "the output's way out: through shared memory, or straight from registers", "registers", only="TMA"
         ),
     ] = "shared"
+    epilogue_n: Annotated[
+        Literal[16, 32, 64] | None,
+        _knob(
+            "the most columns that TMA stores at a time: 16, 32, 64, or all that there is room for", "32",
+            only="TMA", values=(32, 64, None), words={"all": None},
+        ),
+    ] = None  # fmt: skip
+
+    l2_promotion: Annotated[
+        Literal[128, 256],
+        _knob(
+            "the bytes that L2 fetches for an input's miss: 128 or 256", "256", only="TMA", always_legal=True
+        ),
+    ] = 128
 
     @property
     def splits_k(self) -> bool:

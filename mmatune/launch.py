@@ -20,7 +20,7 @@ Dim3 = tuple[Positive, Positive, Positive]
 _SCALARS = {"u32": np.uint32, "s32": np.int32, "u64": np.uint64, "f32": np.float32, "f64": np.float64}
 
 
-class TensorMap(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class TensorMap(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """The arguments of `cuTensorMapEncodeTiled`. Elements out of bounds load as zero.
 
     `dims` and `box` count elements, innermost first; `stride_bytes` omits the innermost.
@@ -31,6 +31,7 @@ class TensorMap(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     stride_bytes: tuple[Positive, ...]
     box: tuple[Positive, ...]
     swizzle: Literal[0, 32, 64, 128]
+    l2_promotion: Literal[128, 256] = 128
 
     def dtype(self, problem: Problem) -> str:
         """A packed copy has its input's."""

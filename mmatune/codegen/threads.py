@@ -28,6 +28,13 @@ class Cta:
         """That of a CTA which works on the same K."""
         return (self.split * self._across + column) * self._down + row
 
+    def other_partners(self) -> list[Reg]:
+        """The ranks of the rest of its column and its row."""
+        column = [self.rank((self.row + i) % self._down, self.column) for i in range(1, self._down)]
+        return column + [
+            self.rank(self.row, (self.column + i) % self._across) for i in range(1, self._across)
+        ]
+
 
 class Consumer:
     """A computing thread. Its `group` of warps is `member` of its team, and has one `part` of the tile."""

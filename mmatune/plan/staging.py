@@ -75,10 +75,13 @@ def slab_bytes(columns: int, size: int) -> int:
     return WGMMA_M * min(columns * size, SLAB_WIDTH)
 
 
-def stage_output(part: tuple[int, int], size: int, transposed: bool, room: int) -> Staging:
-    """With `room` for that many slabs: all at once if they fit, else through two buffers, else through one."""
+def stage_output(part: tuple[int, int], size: int, transposed: bool, room: int, most: int | None) -> Staging:
+    """With `room` for that many slabs: all at once if they fit, else through two buffers, else through one.
+
+    Slabs of at `most` so many columns go singly. The first then leaves sooner, and if all fit none waits for a buffer.
+    """
     rows, columns = part
-    full = min(SLAB_WIDTH // size, columns)
+    full = min(SLAB_WIDTH // size, columns, most or columns)
     slabs = [
         OutputSlab(
             column + full > columns,
@@ -93,8 +96,10 @@ def stage_output(part: tuple[int, int], size: int, transposed: bool, room: int) 
     ]
     buffers = 2 if 1 < room < len(slabs) else 1
     each = min(room // buffers, len(slabs))
+    if most:
+        each, buffers = 1, len(slabs) if room >= len(slabs) else buffers
     rounds = tuple(tuple(slabs[i : i + each]) for i in range(0, len(slabs), each))
-    return Staging(rounds, buffers, slab_bytes(columns, size))
+    return Staging(rounds, buffers, slab_bytes(full, size))
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from functools import cached_property
 from math import gcd
 from typing import Literal
 
+from msgspec.structs import replace
+
 from mmatune.arithmetic import ceil_div, round_up
 from mmatune.isa.smem import SWIZZLE_ALIGNMENT, TMA_ALIGNMENT, OperandTile
 from mmatune.launch import Mapped, Param, TensorMap
@@ -93,10 +95,14 @@ class TmaPlan(Plan):
     def stores_by_tma(self) -> bool:
         return self.output_aligned and not self.stores_from_registers
 
+    @property
+    def _slab_bytes(self) -> int:
+        return slab_bytes(min(self.part[1], self.config.epilogue_n or self.part[1]), self.output_size)
+
     @cached_property
     def _least_staging_bytes(self) -> int:
         if self.stores_by_tma:
-            return self.consumers * slab_bytes(self.part[1], self.output_size)
+            return self.consumers * self._slab_bytes
         strips = 0 if self.stores_from_registers else self.consumers * self.family.member_warps
         return round_up(strips * self.strip.nbytes, SWIZZLE_ALIGNMENT)
 
@@ -126,12 +132,12 @@ class TmaPlan(Plan):
         """An output that TMA stores takes what the rest leaves."""
         spare = max(self.shared_limit - self.least_shared_bytes(self.config.stages), 0)
         room = 1 + spare // max(self._least_staging_bytes, 1)
-        return stage_output(self.part, self.output_size, self.config.swap, room)
+        return stage_output(self.part, self.output_size, self.config.swap, room, self.config.epilogue_n)
 
     @property
     def addend_slabs(self) -> int:
         """Those of each member that one stage holds."""
-        return self.stage_bytes // (self.team * slab_bytes(self.part[1], self.output_size))
+        return self.stage_bytes // (self.team * self._slab_bytes)
 
     @property
     def stages_at_end(self) -> int:
@@ -169,8 +175,10 @@ class TmaPlan(Plan):
         params: dict[str, Param] = {}
         for tensor, operand in sorted(zip(self.tensors, (self.a, self.b), strict=True)):
             held = self.source(tensor)
-            shape = held.outer, held.inner
-            params[tensor] = self._map(held.buffer, shape, held.stride_bytes, operand.box, operand.swizzle)
+            spec = self._map(
+                held.buffer, (held.outer, held.inner), held.stride_bytes, operand.box, operand.swizzle
+            )
+            params[tensor] = Param(tensor_map=replace(spec, l2_promotion=self.config.l2_promotion))
         if not self.stores_by_tma:
             return params | {"c": Param(pointer="c")}
         return params | self.slab_maps("c") | (self.slab_maps("addend") if self.addend_stages else {})
@@ -178,15 +186,15 @@ class TmaPlan(Plan):
     def slab_maps(self, tensor: Literal["c", "addend"]) -> dict[str, Param]:
         layout = self.problem.tensor("c").stored_shape, self.problem.tensor("c").stride_bytes
         return {
-            slab.map(tensor): self._map(tensor, *layout, slab.box, slab.swizzle)
+            slab.map(tensor): Param(tensor_map=self._map(tensor, *layout, slab.box, slab.swizzle))
             for slab in self.staging.slabs
         }
 
     def _map(
         self, tensor: Mapped, shape: tuple[int, int], stride: int, box: tuple[int, int], swizzle: int
-    ) -> Param:
+    ) -> TensorMap:
         """A batch is a third dimension, so that a ragged tile meets zeros and not the next product."""
         (outer, inner), rank = shape, 2 + (self.problem.batch > 1)
         dims, strides = (inner, outer, self.problem.batch), (stride, outer * stride)
         layout = dims[:rank], strides[: rank - 1], (*box, 1)[:rank]
-        return Param(tensor_map=TensorMap(tensor, *layout, swizzle))  # type: ignore[arg-type]
+        return TensorMap(tensor, *layout, swizzle)  # type: ignore[arg-type]

@@ -29,7 +29,8 @@ _MAP_TYPES = {
     "e4m3": 0, "e5m2": 0, "s8": 0, "u8": 0, "s32": 3, "f16": 6, "f32": 7, "tf32": 7, "f64": 8, "bf16": 9,
 }  # fmt: skip
 _MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
-_INTERLEAVE_NONE, _L2_PROMOTION_128B, _FILL_ZERO = 0, 2, 0
+_L2_PROMOTIONS = {128: 2, 256: 3}
+_INTERLEAVE_NONE, _FILL_ZERO = 0, 0
 _EDGE_DATA = np.dtype([("from_port", "u1"), ("to_port", "u1"), ("type", "u1"), ("reserved", "u1", 5)])
 _PROGRAMMATIC_EDGE = 1  # CUgraphDependencyType
 
@@ -137,7 +138,7 @@ def encode_tensor_map(tensor_map: TensorMap, dtype: str, address: int) -> Bytes:
         (ctypes.c_uint32 * rank)(*[1] * rank),
         _INTERLEAVE_NONE,
         _MAP_SWIZZLES[tensor_map.swizzle],
-        _L2_PROMOTION_128B,
+        _L2_PROMOTIONS[tensor_map.l2_promotion],
         _FILL_ZERO,
     )
     if status:

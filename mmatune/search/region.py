@@ -127,6 +127,8 @@ class Region:
         moot = {
             "reduce": at["split_k"] == 1,
             "store_from": at["split_k"] > 1 and at["reduce"] == "cluster",
+            "epilogue_n": at["store_from"] == "registers"
+            or (at["split_k"] > 1 and at["reduce"] == "cluster"),
             "commit_k": (at["commit_k"] or 0) >= tile[2],
             "raster": one_line,
             "group": one_line,

@@ -66,6 +66,8 @@ def test_every_swizzle_in_both_majors(swizzle, layouts):
         ("instr=64x120x16 tile=64x120x64 warps=4x1 stages=2", "bf16", 1, 1),
         ("instr=64x256x16 tile=128x256x64 warps=8x1 stages=4", "bf16", 4, 2),
         ("instr=64x152x16 tile=128x152x64 warps=8x1 stages=6", "f32", 5, 1),
+        ("instr=64x256x16 tile=128x256x64 warps=8x1 stages=3 epilogue_n=64", "bf16", 4, 4),
+        ("instr=64x256x16 tile=128x256x64 warps=8x1 stages=4 epilogue_n=32", "bf16", 8, 2),
     ],
 )
 @pytest.mark.sample(every=3)

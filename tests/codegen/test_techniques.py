@@ -62,6 +62,10 @@ TECHNIQUES = [
     ("store_from=registers", {}),
     ("store_from=registers swap=yes split_k=2", {"out_dtype": "f32", "beta": 2}),
     ("store_from=registers schedule=pingpong", {"shape": "16x17x64", "bias": True}),
+    ("epilogue_n=16 l2_promotion=256", {}),
+    ("epilogue_n=32 instr=64x88x16 tile=128x88x64 swap=yes", {"beta": 2}),
+    ("epilogue_n=64 instr=64x136x16 tile=64x136x64", {"out_dtype": "f32"}),
+    ("epilogue_n=32 instr=64x216x16 tile=128x216x64 warps=8x1 stages=5", {}),
     # Sums through a cluster: uneven counts of pieces, members along N, few rows, and any output
     ("split_k=8 reduce=cluster instr=64x8x16 tile=64x8x64 swap=yes", {}),
     ("split_k=6 reduce=cluster a_rows=16", {"beta": 2, "bias": True}),
@@ -84,6 +88,7 @@ TECHNIQUES = [
     (f"{TURNS} instr=64x64x32 tile=256x128x128 unroll=2 overlap=double", BLOCK),
     # The addend in the ring
     ("stages=2", {"beta": 2}),
+    ("cluster=2x2 warps=8x1 tile=128x32x64", {"beta": 2}),
     ("schedule=pingpong instr=64x136x16 tile=64x136x64 cluster=1x2", {"beta": 2, "batch": 2}),
     ("swap=yes warps=4x2 instr=64x40x16 tile=64x80x64 stages=4", {"beta": 2, "out_dtype": "f32"}),
     ("swap=yes split_k=2 in_flight=2 stages=4", {"beta": 2}),

@@ -31,7 +31,9 @@ MMA = "family=mma instr=16x8x16 tile=32x32x32 warps=2x1 swizzle=64 stages=2"
 PLANS = {
     # Its ring is over the 48 KiB that a kernel has without asking.
     "gemm": replace(plan_for(f"{WGMMA} stages=5 cluster=2x1", "72x24x80", out_dtype="f32"), pdl=True),
-    "split": plan_for(f"{WGMMA} stages=2 split_k=2", "40x24x137", "f16", out_dtype="f32", batch=2),
+    "split": plan_for(
+        f"{WGMMA} stages=2 split_k=2 l2_promotion=256", "40x24x137", "f16", out_dtype="f32", batch=2, beta=2
+    ),
     "Fused": plan_for(
         MMA,
         "20x27x37",

@@ -34,6 +34,13 @@ def repacked(cache_home):
     return kernel
 
 
+def test_the_driver_gets_the_inputs_l2_promotion_and_a_map_of_the_addend(open_card, stub):
+    plan = plan_for("instr=64x32x16 tile=64x32x64 warps=4x1 stages=2 l2_promotion=256", "40x24x64", beta=2)
+    assert list(plan.params)[:4] == ["a", "b", "c", "addend"]
+    assert open_card().measure(kernel_for(plan)).time_us > 0
+    assert [entry["l2"] for entry in stub.log("cuTensorMapEncodeTiled")][:4] == [3, 3, 2, 2]
+
+
 def test_a_repacking_goes_ahead_of_every_launch_and_counts_in_the_time(open_card, stub, repacked):
     card = open_card(l2_bytes=64, times_us={1: 20.0})
     final = card.final([repacked], baselines=["triton"])

@@ -247,7 +247,7 @@ def cuTensorMapEncodeTiled(out, dtype, rank, base, dims, strides, box, steps, in
     tensor_map = Map(base, dtype, swizzle, *extents)
     tensor_map.check()
     ctypes.memmove(out, tensor_map.encode(), 128)
-    return {"address": base, "dtype": dtype, "swizzle": swizzle, "rank": rank}
+    return {"address": base, "dtype": dtype, "swizzle": swizzle, "rank": rank, "l2": l2}
 
 
 # Modules and launches

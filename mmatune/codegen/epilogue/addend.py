@@ -12,20 +12,26 @@ from mmatune.codegen.matrices import Window
 from mmatune.codegen.ptx.builder import Address, Builder, Reg
 from mmatune.codegen.ptx.hopper import Tma
 from mmatune.codegen.scheduler import Tile
-from mmatune.codegen.threads import Consumer
+from mmatune.codegen.threads import Consumer, Cta
 from mmatune.plan import Plan
 from mmatune.plan.staging import OutputSlab
 
 _LINE = 128  # bytes that a prefetch brings
 
 
-def load_addend(ring: Ring, cursor: Cursor, maps: Mapping[str, Tma], tile: Tile) -> None:
-    """For the producer."""
+def load_addend(ring: Ring, cursor: Cursor, cta: Cta, maps: Mapping[str, Tma], tile: Tile) -> None:
+    """For the producer.
+
+    A consumer may hand a slot back to a partner only once it is that partner's turn again. A multicast's bytes
+    show that. The addend is not multicast, so each partner sends a byte's credit in their place.
+    """
     ptx, plan, staging = ring.ptx, ring.plan, ring.plan.staging
     for first in range(0, len(staging.slabs), plan.addend_slabs):
         slabs, slot = staging.slabs[first:][: plan.addend_slabs], cursor.acquire()
         full = slot.full
-        full.arrive_expecting(plan.team * sum(slab.nbytes for slab in slabs))
+        full.arrive_expecting(plan.team * sum(slab.nbytes for slab in slabs) + ring.partners - 1)
+        for rank in cta.other_partners():
+            full.credit_peer(rank, 1)
         with ptx.loop("addend", 0, plan.team) as member:
             ptx.emit(".pragma", '"nounroll"')
             top = tile.row + member % plan.members[0] * plan.part[0]

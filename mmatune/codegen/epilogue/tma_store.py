@@ -44,7 +44,7 @@ class TmaStore:
                 )
                 SharedSlab(ptx, slab, plan.problem.out, thread, at).write(values)
             fence_async_proxy(ptx)
-            if staging.buffers == 2 and 0 < turn < len(staging.rounds) - 1:
+            if 1 < staging.buffers <= turn + 1 < len(staging.rounds):
                 self.drain()  # so that one barrier both publishes this buffer and frees the other
             thread.sync_member()
             with ptx.when(thread.leader):

@@ -51,7 +51,7 @@ class Loader:
     """One thread runs this. TMA fills what lies outside a matrix with zeros, so nothing is masked."""
 
     def __init__(self, ptx: Builder, plan: TmaPlan, ring: Ring, cta: Cta, maps: Mapping[str, Tma]) -> None:
-        self._ptx, self._plan, self._ring, self._maps = ptx, plan, ring, maps
+        self._ptx, self._plan, self._ring, self._cta, self._maps = ptx, plan, ring, cta, maps
         self._tile_parity = ptx.variable(0)
         self._cursor = Cursor(ring, producer=True)
         a, b = (maps[tensor] for tensor in plan.tensors)
@@ -60,16 +60,18 @@ class Loader:
 
     def load(self, tile: Tile) -> None:
         plan, ring = self._plan, self._ring
-        with self._ptx.loop("load", 0, tile.passes * plan.config.unroll) as step:
+        k, batch = self._ptx.variable(tile.k), [tile.batch] if tile.batch else []
+        with self._ptx.repeat("load", tile.passes * plan.config.unroll):
             slot = self._cursor.acquire()
-            stage, full = ring.data + slot.byte_offset, slot.full
-            k = step * plan.config.tile[2] + tile.k
-            batch = [tile.batch] if tile.batch else []
-            full.arrive_expecting(plan.loaded_bytes)
-            self._a.copy(stage, tile.row, k, batch, full)
-            self._b.copy(stage + plan.a.nbytes, tile.column, k, batch, full)
+            stage = ring.data + slot.byte_offset
+            self._a.copy(stage, tile.row, k, batch, slot.full)
+            self._b.copy(stage + plan.a.nbytes, tile.column, k, batch, slot.full)
+            slot.full.arrive_expecting(
+                plan.loaded_bytes
+            )  # the phase cannot end without it, so the copies go first
+            k.set(k + plan.config.tile[2])
         if plan.addend_stages:
-            load_addend(ring, self._cursor, self._maps, tile)
+            load_addend(ring, self._cursor, self._cta, self._maps, tile)
         if ring.lent:
             ring.all_empty.wait(self._tile_parity)
             self._tile_parity.set(self._tile_parity ^ 1)

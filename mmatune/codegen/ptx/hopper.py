@@ -73,6 +73,11 @@ class Mbarrier:
             when=when,
         )
 
+    def credit_peer(self, rank: Reg, nbytes: int) -> None:
+        """Count bytes as landed on this barrier's twin in another CTA."""
+        theirs = Address(in_peer(self.ptx, self.address.base, rank), self.address.offset)
+        self.ptx.emit("mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64", theirs, nbytes)
+
     def arrive_after_copies(self) -> None:
         """Once this thread's cp.async copies so far have landed."""
         self.ptx.emit("cp.async.mbarrier.arrive.noinc.shared::cta.b64", self.address)

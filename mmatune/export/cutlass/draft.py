@@ -19,6 +19,9 @@ _FIXED = dict.fromkeys(("unroll", "commit_k", "in_flight", "release", "overlap",
     "prefetch": "CUTLASS always prefetches its tensor maps",
 }
 _KEPT = ("cluster", "schedule", "ctas_per_sm", "swap", "split_k", "stream_k", "raster", "group", "copy_bytes")
+_FIXED |= dict.fromkeys(
+    ("store_from", "epilogue_n"), "the export leaves the epilogue's shape to CUTLASS's builder"
+)
 _FIXED |= {knob: "CUTLASS has no such setting" for knob in DEFAULTS if knob not in (*_FIXED, *_KEPT)}
 PINS: dict[str, Any] = {knob: DEFAULTS[knob] for knob in _FIXED}
 

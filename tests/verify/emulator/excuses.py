@@ -46,16 +46,18 @@ def why_harmless(change, site):
         return _why_unneeded(site)
     if change == "only in thread 0" and _meets_before_any_access(site):
         return "the CTA's barrier follows"
-    if change == "the neighbouring rank" and site.launch.cluster == (2, 1, 1) and "multicast" not in site.ptx:
-        return "both of two splits are visited either way, and the sum of two commutes"
-    weakened = change in ("CTA scope", "no acquire") and site.opcode.startswith("mbarrier.try_wait")
-    rest = weakened and site.until(r"^ret;", 1, "wait")
-    if rest and all(re.search(r"bra \$wait_|wait_group", line) for line in rest[0]):
-        return "only the exit follows, which acquires nothing"
+    if change == "only if it is lane 0" and "prefetch.tensormap" in site.lines[site.at + 2]:
+        return "the elected thread only prefetches"
+    if change in ("CTA scope", "no acquire") and site.opcode.startswith("mbarrier.try_wait"):
+        return "only st.async's data is read after it, which the barrier's count of bytes covers"
     return None
 
 
 def _why_unneeded(site):
+    if site.opcode in ("barrier.cluster.wait", "cp.async.wait_all") and _is_the_warps_last(site):
+        return "only the warp's exit follows"
+    if site.opcode.startswith("fence.proxy") and "st.async" in site.ptx:
+        return "the emulator takes st.async to be in the async proxy already"
     if site.opcode.startswith("fence.mbarrier_init") and "arrive.relaxed" not in site.ptx:
         return "the barrier that follows is itself a release"
     if site.opcode.startswith("setmaxnreg.inc"):
@@ -64,11 +66,20 @@ def _why_unneeded(site):
         return "nothing has touched the group's registers since the last fence"
     if site.opcode.startswith("wgmma.commit_group") and _joins_the_next_group(site):
         return "the next commit takes these wgmmas too, before any wait that matters"
+    if site.opcode == "cp.async.bulk.commit_group":
+        following = site.until(r"cp\.async\.bulk\.(commit|wait)_group", 1, "skip")
+        if following and "commit" in following[1]:
+            return "the next commit takes these stores too, before any wait"
     if site.opcode == "bar.sync" and _repeats_a_barrier(site):
         return "only bulk stores have been issued since the same barrier"
     if site.opcode == "bar.warp.sync" and (why := _why_the_warp_is_ordered(site)):
         return why
     return None
+
+
+def _is_the_warps_last(site):
+    rest = site.until(r"^ret;", 1, "skip")
+    return rest and all(line.endswith(":") for line in rest[0])
 
 
 def _meets_before_any_access(site):

@@ -66,11 +66,11 @@ class WgmmaKernel(Skeleton[WgmmaPlan]):
         with ptx.when(self._warp >= first, "consumer"):
             ptx.comment("producer")
             self._take_registers(plan.registers.producer)
-            with ptx.when(loads):
-                with ptx.when(elect(ptx)):
-                    self._produce(Loader(ptx, plan, self._ring, self._cta, self._maps))
+            with ptx.when(loads), ptx.when(elect(ptx)):
+                self._produce(Loader(ptx, plan, self._ring, self._cta, self._maps))
                 if loads_first:
                     ptx.emit("barrier.cluster.wait")
+                ptx.emit("ret")
             if plan.scales:
                 with ptx.when(self._warp.equals(first + 1)):
                     self._produce(ScaleLoader(ptx, plan.scales, self._ring, self._thread % WARP))
