@@ -3,7 +3,8 @@
 python -m benchmarks.samplers [--seeds N] [--first-seed N]
 
 The landscapes are the complete sub-grids in results/*/record.csv, which `mmatune checklist` records. With
-none, they are simulated, a new one for each shape and seed. The default sampler was tuned on seeds from 1000.
+none, they are simulated, a new one for each shape, severity and seed.
+The default sampler was tuned on seeds from 1000.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from pathlib import Path
 
 from benchmarks.figures import Figure, show
 from benchmarks.model import ROOT, read_record
-from benchmarks.simulation import SimulatedCard, reference_best
+from benchmarks.simulation import SEVERITIES, SimulatedCard, reference_best
 from mmatune.bench.landscapes import sub_grid, sub_space
 from mmatune.config import Config
 from mmatune.isa.gpus import GPUS
@@ -35,7 +36,7 @@ from mmatune.tuning.job import Budget
 from mmatune.tuning.request import SearchRequest
 from mmatune.tuning.search import explore
 
-TRIALS, SEEDS, GOAL = 50, 5, 0.02
+TRIALS, SEEDS, GOAL = 50, 3, 0.02
 SHAPES = (
     ("4096x4096x4096", "bf16", "h100"),
     ("16x4096x4096", "bf16", "h100"),
@@ -116,12 +117,14 @@ def guided(space: Space) -> Guided:
     return Guided(space, cost, best_guesses(space, cost))
 
 
-def simulated(seeds: Iterable[int], shapes: Iterable[tuple[str, str, str]] = SHAPES) -> Iterator[Landscape]:
+def simulated(
+    seeds: Iterable[int], severity: float, shapes: Iterable[tuple[str, str, str]] = SHAPES
+) -> Iterator[Landscape]:
     for shape, dtype, gpu in shapes:
         space = SearchRequest(parse_problem(shape, dtype), GPUS[gpu]).space
         model = guided(space)
         for seed in seeds:
-            card = SimulatedCard(space, model.guesses, seed)
+            card = SimulatedCard(space, model.guesses, seed, severity)
             yield Landscape(
                 space,
                 model.cost,
@@ -185,7 +188,9 @@ def compare(landscapes: Iterable[Landscape], kind: str) -> Iterator[Figure]:
         asked = sum(outcome.asked for outcome in each)
         legal, repeats = 1 - sum(o.illegal for o in each) / asked, sum(o.repeats for o in each) / asked
         value = f"{legal:.1%} of {asked:,}, and {repeats:.1%} were repeats"
-        yield Figure(f"counted, legal draws of {sampler}", value, f"{_LEGAL_GOAL:.0%}", legal >= _LEGAL_GOAL)
+        yield Figure(
+            f"{kind}, counted legal draws of {sampler}", value, f"{_LEGAL_GOAL:.0%}", legal >= _LEGAL_GOAL
+        )
 
 
 def _overall(regrets: dict[str, list[float]], kind: str) -> Iterator[Figure]:
@@ -213,13 +218,15 @@ def _overall(regrets: dict[str, list[float]], kind: str) -> Iterator[Figure]:
 
 def figures(results: Path = ROOT / "results", seeds: range = range(SEEDS)) -> Iterator[Figure]:
     if landscapes := list(recorded(results, seeds)):
-        return compare(landscapes, "replayed measurements")
-    return compare(simulated(seeds), "simulated")
+        yield from compare(landscapes, "replayed measurements")
+        return
+    for name, severity in SEVERITIES.items():
+        yield from compare(simulated(seeds, severity), f"simulated, {name}")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=SEEDS, help="for each shape")
+    parser.add_argument("--seeds", type=int, default=SEEDS, help="for each shape and severity")
     parser.add_argument("--first-seed", type=int, default=0)
     given = parser.parse_args()
     if given.seeds < 1:

@@ -22,7 +22,8 @@ from mmatune.search.space import Space
 CONSTANTS, STRONG_KNOB, WEAK_KNOB, PAIR, TILE, ROUGHNESS, NOISE = 0.25, 0.025, 0.003, 0.015, 0.03, 0.007, 0.01
 STRONG_SHARE, PAIRS, FAILING_SHARE = 0.3, 10, 0.03
 CLIFFS, CLIFF_HEIGHTS = 6, (0.1, 0.4)
-MILD, HARSH = 0.4, 1.0  # severities
+MILD, HARSH = 0.4, 1.0
+SEVERITIES = {"mild": MILD, "harsh": HARSH}
 
 _WAVES = 8  # that make up the liking for tiles
 _FAVOURITES = 30  # of the model's guesses, under one of which a cliff is put
@@ -41,7 +42,7 @@ class SimulatedCard:
     def __init__(self, space: Space, guesses: Sequence[Config], seed: int, severity: float = HARSH) -> None:
         """`severity` scales every departure from the model but the cliffs, the failures and the noise."""
         self._severity = severity
-        self._space, self._seed = space, f"{space.problem} {space.gpu.name} {seed}"
+        self._space, self._seed = space, f"{space.problem} {space.gpu.name} {severity} {seed}"
         self._draw, self.time_us = cache(self._normal), cache(self._time_us)
         rng = random.Random(self._seed)
         self._constants = Constants(

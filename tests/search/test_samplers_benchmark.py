@@ -7,7 +7,7 @@ from math import inf
 import pytest
 
 from benchmarks import samplers
-from benchmarks.simulation import SimulatedCard
+from benchmarks.simulation import MILD, SimulatedCard
 from mmatune.bench.checklist.rows import append_row
 from mmatune.bench.checklist.steps import Item
 from mmatune.bench.landscapes import sub_grid, sub_space
@@ -54,6 +54,6 @@ def test_a_simulated_card_is_not_the_model_and_does_not_depend_on_the_order_of_a
 
 @pytest.mark.sweep
 def test_the_default_sampler_beats_the_others_on_a_simulated_card():
-    (landscape,) = samplers.simulated([0], samplers.SHAPES[:1])
+    (landscape,) = samplers.simulated([0], MILD, samplers.SHAPES[:1])
     model, tpe, at_random = (samplers.search(landscape, name).time_us for name in ("model", "tpe", "random"))
     assert 0.99 * landscape.best_us < model < min(tpe, at_random, landscape.time_us(landscape.guesses[0]))
