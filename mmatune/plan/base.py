@@ -6,7 +6,7 @@ operands. A member is the threads that issue one instruction together: a warp, o
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from math import gcd
 from typing import ClassVar, Literal, cast
 
@@ -16,6 +16,7 @@ from mmatune.isa.gpus import SMEM_RESERVED, Gpu
 from mmatune.isa.instructions import WARP, is_emulated
 from mmatune.isa.types import TYPES
 from mmatune.launch import Buffer, Launch, Param
+from mmatune.plan.cached import cached_property
 from mmatune.plan.grid import Grid
 from mmatune.plan.repack import repack_launch
 from mmatune.plan.sources import CHUNK, Input, Source, source

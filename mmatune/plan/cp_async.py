@@ -1,12 +1,12 @@
 """The cp.async pipeline: every thread loads into a ring, which holds the output's buffers once it is drained."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from math import gcd
 
 from mmatune.isa.warp_tile import WarpTile
 from mmatune.launch import Param
 from mmatune.plan.base import Plan
+from mmatune.plan.cached import cached_property
 from mmatune.plan.sources import Input
 
 

@@ -5,11 +5,11 @@ A unit is what one cluster takes at a time: a block of tiles, or a split of one.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from mmatune.arithmetic import ceil_div
 from mmatune.config import Config
 from mmatune.isa.gpus import Gpu
+from mmatune.plan.cached import cached_property
 from mmatune.plan.divisors import divisor
 from mmatune.problem import Problem
 

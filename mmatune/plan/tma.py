@@ -1,6 +1,5 @@
 """The TMA pipeline: a producer fills a ring of stages under mbarriers, and TMA stores an aligned output."""
 
-from functools import cached_property
 from math import gcd
 from typing import Literal
 
@@ -10,6 +9,7 @@ from mmatune.arithmetic import ceil_div, round_up
 from mmatune.isa.smem import SWIZZLE_ALIGNMENT, TMA_ALIGNMENT, OperandTile
 from mmatune.launch import Mapped, Param, TensorMap
 from mmatune.plan.base import Plan
+from mmatune.plan.cached import cached_property
 from mmatune.plan.pieces import Pieces
 from mmatune.plan.scales import StagedScales
 from mmatune.plan.sources import Input

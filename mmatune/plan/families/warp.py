@@ -1,13 +1,12 @@
 """The plan of an mma or wmma kernel, in which every warp both loads, by cp.async, and multiplies."""
 
-from functools import cached_property
-
 from mmatune.arithmetic import ceil_div, round_up
 from mmatune.isa.gpus import MAX_REGISTERS, REGISTERS_PER_SM
 from mmatune.isa.instructions import WARP
 from mmatune.isa.types import TYPES
 from mmatune.isa.warp_tile import BANK_LINE, WarpTile
 from mmatune.plan.base import Registers
+from mmatune.plan.cached import cached_property
 from mmatune.plan.cp_async import CpAsyncPlan
 from mmatune.plan.sources import Input
 from mmatune.plan.staging import Strip

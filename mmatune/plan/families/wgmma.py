@@ -1,10 +1,9 @@
 """The plan of a wgmma kernel: a producer warpgroup that loads by TMA, and consumer warpgroups."""
 
-from functools import cached_property
-
 from mmatune.isa.families.wgmma import WARPGROUP_WARPS, WGMMA_M
 from mmatune.isa.gpus import MAX_REGISTERS, REGISTERS_PER_SM
 from mmatune.plan.base import MAX_SLICES, Registers
+from mmatune.plan.cached import cached_property
 from mmatune.plan.families.wgmma_order import Loop, LoopKnobs, order
 from mmatune.plan.tma import TmaPlan
 
