@@ -4,6 +4,7 @@ Commands import what they use when they run, so that `--help` loads neither nump
 """
 
 import functools
+import gc
 import io
 import signal
 import sys
@@ -28,6 +29,8 @@ from mmatune.cli import (
     studies,
 )
 from mmatune.errors import MmatuneError, notice
+
+_YOUNG_OBJECTS = 50_000  # between collections; a search makes very many, and few cycles
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -94,9 +97,12 @@ completion.attach(app)
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # for a name that the locale cannot spell
         sys.stdout.reconfigure(errors="backslashreplace")
+    gc.set_threshold(_YOUNG_OBJECTS)
     try:
         app(prog_name="mmatune")
     except SystemExit as end:
         if end.code == interrupts.STATUS:  # a second Ctrl-C would show a traceback of Python's own shutdown
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         raise
+    finally:
+        gc.freeze()  # or Python takes a third of a second to look through a search's caches as it exits

@@ -66,13 +66,16 @@ class Store(Connection):
         row = asdict(trial) | knobs
         row |= {"config": as_text(trial.config), "search_id": search_id, "measured": measured}
         with self.writing() as db:
-            table = db.table("trials")
-            for old in list(table.rows_where("search_id = ? and config = ?", [search_id, row["config"]])):
+            sql = "select id, status from trials where search_id = ? and config = ?"
+            for old, status in db.execute(sql, [search_id, row["config"]]).fetchall():
                 # Two runs of one search may meet twins in opposite orders, and one of the two times must stay.
-                if (old["status"], trial.status) == ("ok", "duplicate"):
+                if (status, trial.status) == ("ok", "duplicate"):
                     return
-                row["id"] = old["id"]
-            table.insert(row | {"created_at": now()}, replace=True)
+                row["id"] = old
+            row["created_at"] = now()
+            # sqlite-utils would read the table's columns again for each row.
+            columns, marks = ", ".join(f'"{name}"' for name in row), ", ".join("?" * len(row))
+            db.execute(f"insert or replace into trials ({columns}) values ({marks})", list(row.values()))
 
     def trials(self, search_id: int) -> list[Trial]:
         return self._trials("search_id = ?", search_id)
