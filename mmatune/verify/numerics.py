@@ -117,10 +117,25 @@ def _k_first(values: Floats, rank: int) -> Floats:
     return np.ascontiguousarray(np.moveaxis(padded, -1, 0))
 
 
+@cache
+def _exponents(dtype: DType) -> NDArray[np.int16]:
+    """For each sign and exponent of a float64. Looking them up is several times quicker than `frexp`."""
+    values = (np.arange(2**12, dtype=np.uint64) << np.uint64(52)).view(np.float64)
+    exponent = np.maximum(np.frexp(values)[1] - 1, dtype.min_exponent)
+    return np.where(values == 0, _NO_EXPONENT, exponent).astype(np.int16)
+
+
+@cache
+def _cutting_scales(dtype: DType, bits: int) -> Floats:
+    return _power_of_two(bits - np.maximum(_exponents(dtype), dtype.min_exponent))
+
+
+def _top_bits(values: Floats) -> NDArray[np.int64]:
+    return (values.view(np.uint64) >> np.uint64(52)).view(np.int64)
+
+
 def _exponent(values: Floats, dtype: DType) -> NDArray[np.int16]:
-    exponent = np.maximum(np.frexp(values)[1] - 1, dtype.min_exponent).astype(np.int16)
-    exponent[values == 0] = _NO_EXPONENT
-    return np.asarray(exponent)
+    return _exponents(dtype).take(_top_bits(values))
 
 
 def _power_of_two(exponent: NDArray[np.integer]) -> Floats:
@@ -128,7 +143,7 @@ def _power_of_two(exponent: NDArray[np.integer]) -> Floats:
 
 
 def _cut(values: Floats, dtype: DType, bits: int) -> Floats:
-    scale = _power_of_two(bits - np.maximum(np.frexp(values)[1] - 1, dtype.min_exponent))
+    scale = _cutting_scales(dtype, bits).take(_top_bits(values))
     return np.asarray(np.trunc(values * scale) / scale)
 
 
