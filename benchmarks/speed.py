@@ -17,14 +17,19 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 
+import msgspec
+
 from benchmarks import host
 from benchmarks.figures import Figure, show
 from mmatune.bench.cases import random_plans
 from mmatune.codegen import generate
 from mmatune.isa.gpus import GPUS
 from mmatune.options import DEFAULT_TRIALS
+from mmatune.plan import Plan
+from mmatune.records import Results
 from mmatune.toolchain.ptxas import run_ptxas
 from mmatune.tuning.search import LOOKAHEAD
+from mmatune.verify.emulator_check import check_in_emulator
 
 SEARCHES = (
     ("4096x4096x4096", "bf16", "h100"),
@@ -32,7 +37,7 @@ SEARCHES = (
     ("4096x4096x4096", "f16", "a100"),
 )
 SEARCH_GOAL_S, SEARCH_GOAL_MB, HOST_GOAL_S = 8, 500, 10
-RUNS = 3  # of a search. Other work on the machine only ever adds to its time, so the least counts
+RUNS = 2  # of a search. Other work on the machine only ever adds to its time, so the least counts
 _ROOT = Path(__file__).resolve().parents[1]
 
 
@@ -74,12 +79,18 @@ def run_cold(*arguments: str) -> tuple[str, resource.struct_rusage]:
 
 def search(shape: str, dtype: str, gpu: str) -> Iterator[Figure]:
     words = "search", shape, "--dtype", dtype, "--gpu", gpu, "--predict"
-    usages = [run_cold("-m", "mmatune", *words)[1] for _ in range(RUNS)]
+    outputs, usages = zip(*(run_cold("-m", "mmatune", *words, "--json") for _ in range(RUNS)), strict=True)
     times = sorted(usage.ru_utime + usage.ru_stime for usage in usages)
     megabytes = max(usage.ru_maxrss for usage in usages) * 1024 / 1e6
     what = f"a predicted search of {shape} {dtype} on {gpu}"
-    value = f"{times[0]:.1f} s, and {times[-1]:.1f} s in the slowest of {RUNS}"
+    value = f"{times[0]:.1f} s, and {times[-1]:.1f} s in the slower of {RUNS}"
     yield Figure(f"measured, CPU time of {what}", value, f"{SEARCH_GOAL_S} s", times[0] <= SEARCH_GOAL_S)
+    (result,) = msgspec.json.decode(outputs[0], type=Results).results
+    plan = Plan(result.problem, result.config, GPUS[gpu])
+    check_s = cpu_seconds(check_in_emulator, plan, generate(plan))
+    yield Figure(
+        "measured, its winner's check in the emulator, alone", f"{check_s:.1f} s, for {result.config}"
+    )
     yield Figure(
         "measured, its largest process",
         f"{megabytes:.0f} MB",

@@ -21,7 +21,7 @@ from mmatune.search.surrogate import Surrogate
 
 _LEADERS = 3  # the best configs, or tiles, from which steps are taken
 _REMEMBERED = 200  # results, the fastest, that correct the model
-_DARING = (2.0,)  # standard deviations of doubt in a candidate's favour, for each trial in turn
+_DARING = 2.0  # standard deviations of doubt in a candidate's favour
 _NEW_TILE = (
     5  # one trial in so many goes to an untried tile next to the best, which the corrections take to be alike
 )
@@ -88,10 +88,9 @@ class ModelSampler(BaseSampler):
         rows, candidates, turn = self._surrogate.rows, self._candidates, len(self._seen)
         pending = [config for config in self._pending.values() if not self._space.broken(config)]
         posterior = self._surrogate.fit({config: self._times[config] for config in fastest}, pending)
-        daring = _DARING[turn % len(_DARING)]
 
         def promise(configs: Sequence[Config]) -> Floats:
-            return posterior.bound(rows(configs), daring)
+            return posterior.bound(rows(configs), _DARING)
 
         tiles: dict[object, Config] = {}
         for config in ordered(fastest, lambda configs: posterior.bound(rows(configs))):
@@ -102,9 +101,9 @@ class ModelSampler(BaseSampler):
             yield from ordered(
                 [c for c in candidates.neighbours(leaders[0]) if _tile(c) not in tried], promise
             )
-        candidates.transplant(leaders[0], posterior, daring)
+        candidates.transplant(leaders[0], posterior, _DARING)
         for start in dict.fromkeys([leaders[0], self._rng.choice(leaders)]):
-            candidates.climb(start, posterior, daring)
+            candidates.climb(start, posterior, _DARING)
         yield from candidates.ranked(promise)
 
 

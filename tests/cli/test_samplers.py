@@ -53,6 +53,16 @@ def test_each_sampler_has_a_search_of_its_own_and_resumes_it():
     assert "--sampler random" in " ".join(resume.words)
 
 
+@pytest.mark.sweep
+def test_on_many_cards_another_sampler_is_used_and_is_not_handed_the_defaults_winner(stub):
+    stub.configure(devices=2, shortcut_above=0)
+    given = "--set", PINS, "--trials", 1, "--db", "runs.db", "--no-cublas", "--devices", "all"
+    cli.spawn(stub.env, "search", SHAPE, *given)
+    cli.spawn(stub.env, "search", SHAPE, "64x16x256", *given, "--sampler", "tpe")
+    assert [run.sampler for _, run in Selection(Path("runs.db")).every()] == ["model", "tpe", "tpe"]
+    assert tried(1)[0].config not in [trial.config for trial in tried(2) + tried(3)]
+
+
 @pytest.mark.parametrize("command", ["search", "bench"])
 def test_an_unknown_sampler_is_refused_before_anything_is_written(command):
     done = cli.mmatune(command, SHAPE, "--sampler", "cmaes", status=2)
