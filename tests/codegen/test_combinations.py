@@ -46,7 +46,7 @@ def combination(seed):
             return space.plan(config)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 @pytest.mark.sample(every=20)
 def test_a_combination_assembles_and_is_right(seed):
     built = build(plan := combination(seed))

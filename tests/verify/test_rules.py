@@ -175,3 +175,9 @@ def test_a_tile_that_straddles_many_scale_blocks_needs_their_registers():
     assert [each.rule for each in check(changed(settings, dtype="e4m3", scales="block"))] == [
         "register_budget"
     ]
+
+
+def test_stream_k_is_refused_where_its_steps_are_past_what_a_kernel_can_divide():
+    settings = "instr=64x8x16 tile=64x8x16 warps=4x1 stages=2 swizzle=32 stream_k=yes"
+    found = [check(plan_for(settings, f"1x1x{2**30}", batch=batch)) for batch in (15, 16)]
+    assert [[rejection.rule for rejection in each] for each in found] == [[], ["splitting"]]

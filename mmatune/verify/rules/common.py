@@ -117,11 +117,9 @@ def splitting(plan: Plan) -> str | None:
     splits = plan.config.split_k
     if plan.config.stream_k and splits > 1:
         return f"stream_k divides K itself, so split_k must be 1, not {splits}"
-    if (
-        plan.config.stream_k
-        and (steps := min(plan.units, plan.clusters) * plan.passes) >= DIVIDEND_LIMIT // 2
-    ):
-        return f"a wave has {steps} steps, and stream_k shares out fewer than {DIVIDEND_LIMIT // 2}"
+    most = DIVIDEND_LIMIT // 2  # the last share may end past them
+    if plan.config.stream_k and (steps := plan.units % plan.clusters * plan.passes) >= most:
+        return f"the last wave has {steps} steps, and stream_k shares out fewer than {most}"
     return f"split_k = {splits} is over the limit of {MAX_SPLIT_K}" if splits > MAX_SPLIT_K else None
 
 
