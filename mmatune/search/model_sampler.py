@@ -20,8 +20,12 @@ from mmatune.search.study import config_of
 from mmatune.search.surrogate import Surrogate
 
 _LEADERS = 3  # the best configs, or tiles, from which steps are taken
-_REMEMBERED = 200  # results, the fastest, that correct the model
+_REMEMBERED = 120  # results, the fastest, that correct the model
 _DARING = 2.0  # standard deviations of doubt in a candidate's favour
+_SETTLED, _RARELY = (
+    60,
+    3,
+)  # after so many results each changes little, so one trial in so many adds candidates
 _NEW_TILE = (
     5  # one trial in so many goes to an untried tile next to the best, which the corrections take to be alike
 )
@@ -101,9 +105,10 @@ class ModelSampler(BaseSampler):
             yield from ordered(
                 [c for c in candidates.neighbours(leaders[0]) if _tile(c) not in tried], promise
             )
-        candidates.transplant(leaders[0], posterior, _DARING)
-        for start in dict.fromkeys([leaders[0], self._rng.choice(leaders)]):
-            candidates.climb(start, posterior, _DARING)
+        if len(fastest) < _SETTLED or turn % _RARELY == 0:
+            candidates.transplant(leaders[0], posterior, _DARING)
+            for start in dict.fromkeys([leaders[0], self._rng.choice(leaders)]):
+                candidates.climb(start, posterior, _DARING)
         yield from candidates.ranked(promise)
 
 
