@@ -69,11 +69,13 @@ def run_cold(*arguments: str) -> tuple[str, resource.struct_rusage]:
         path = os.pathsep.join(filter(None, (str(_ROOT), os.environ.get("PYTHONPATH"))))
         env = os.environ | {"XDG_CACHE_HOME": folder, "PYTHONPATH": path}
         command = [sys.executable, *arguments]
-        with subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(
+            command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        ) as process:
             output = process.stdout.read()
             _, status, usage = os.wait4(process.pid, 0)
     if status:
-        raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), command)
+        raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), command, output)
     return output, usage
 
 
@@ -85,7 +87,7 @@ def search(shape: str, dtype: str, gpu: str) -> Iterator[Figure]:
     what = f"a predicted search of {shape} {dtype} on {gpu}"
     value = f"{times[0]:.1f} s, and {times[-1]:.1f} s in the slower of {RUNS}"
     yield Figure(f"measured, CPU time of {what}", value, f"{SEARCH_GOAL_S} s", times[0] <= SEARCH_GOAL_S)
-    (result,) = msgspec.json.decode(outputs[0], type=Results).results
+    (result,) = msgspec.json.decode(outputs[0][outputs[0].index("{") :], type=Results).results
     plan = Plan(result.problem, result.config, GPUS[gpu])
     check_s = cpu_seconds(check_in_emulator, plan, generate(plan))
     yield Figure(
@@ -100,7 +102,7 @@ def search(shape: str, dtype: str, gpu: str) -> Iterator[Figure]:
 
 
 def on_a_card() -> Iterator[Figure]:
-    ours_s, tools_s = json.loads(run_cold("-m", host.__name__)[0])
+    ours_s, tools_s = json.loads(run_cold("-m", host.__name__)[0].splitlines()[-1])
     what = f"measured with a simulated card, {DEFAULT_TRIALS} trials of {host.SHAPE} {host.DTYPE}"
     goal = f"{HOST_GOAL_S} s for the whole search, which only a card can show"
     yield Figure(f"{what}, CPU time of the search's process", f"{ours_s:.1f} s", goal, ours_s <= HOST_GOAL_S)
