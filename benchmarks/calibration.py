@@ -13,6 +13,7 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 import mmatune
 from benchmarks import library_times, model
@@ -45,7 +46,7 @@ _SANE = (0.75, 1.33)  # for the median where no time was fitted
 _FAITHFUL = 0.03  # of the shortlist's winner from a search's
 _GUESSED, _SEARCHED = 10, 3  # shapes of a card on which the shortlist is checked
 _SEARCH_TRIALS = 12
-_FP8_SHAPES = 32
+_FP8_SHAPES = 31  # odd, so that it keeps step with no band of M
 _FP8_LEAST_K = 512  # a shorter sum is hardly promoted
 _QUANTISED_BYTES = 3  # that a pass over x reads and writes for each element
 _STREAMED_M, _MULTIPLIED_US = 16, 100  # up to this M, and from this time at the peak, one resource decides
@@ -63,8 +64,12 @@ def typical_error(ratios: Floats) -> float:
     return float(np.median(abs(ratios - 1)))
 
 
+def _inside(ratios: Floats) -> NDArray[np.bool_]:
+    return (ratios >= LOW) & (ratios <= HIGH)
+
+
 def in_band(what: str, ratios: Floats) -> Figure:
-    inside = (ratios >= LOW) & (ratios <= HIGH)
+    inside = _inside(ratios)
     value = f"{inside.mean():.1%} inside, from {ratios.min():.2f} to {ratios.max():.2f}"
     return Figure(what, value, f"always {LOW} to {HIGH}", bool(inside.all()))
 
@@ -106,10 +111,10 @@ def bf16_figures(card: str, shapes: Sequence[Shape]) -> Iterator[Figure]:
         yield Figure(f"  M from {low} to {high}", value)
     yield in_band("  over single rows", raw)
     yield in_band("  over the least time of any collection at this or a larger M", reference)
-    least = [min(reference_us(times, shape, name) for name in times[shape]) for shape in shapes]
-    slow = np.array([times[shape][CUBLAS] for shape in shapes]) / least > HIGH
+    pairs = library_times.pair_ratios(times)
     yield Figure(
-        f"  measured rows that are themselves over {HIGH} times that least time", f"{slow.mean():.1%}"
+        "  the rows' own noise: cuBLAS's measured time at M over that at M + 1, in the same tiles",
+        f"median error {typical_error(pairs):.1%}, {_inside(pairs).mean():.1%} inside",
     )
     yield Figure(
         "  predicted with a cold L2, which the rows did not have: median error", f"{typical_error(cold):.1%}"
@@ -148,16 +153,17 @@ def fp8_figures(card: str) -> Iterator[Figure]:
     for dtype, scales in (("fp8", "row"), ("fp8_block", "block")):
         times = read_times(card, dtype)
         shapes = [shape for shape in sample(times, held_out=True, draws=1) if shape.k >= _FP8_LEAST_K]
+        if not shapes:
+            continue
         ratios = []
-        for shape in shapes[:: max(len(shapes) // _FP8_SHAPES, 1)]:
+        for shape in _spread(shapes, _FP8_SHAPES):
             problem, ((library, measured_us),) = shape.problem("e4m3", scales=scales), times[shape].items()
             work = as_collected(_winner(problem, gpu, promote_k=128), problem, gpu, library)
             pass_us = (
                 1e6 * _QUANTISED_BYTES * shape.m * shape.k / (gpu.dram_bytes_per_s * constants.dram_share)
             )
             ratios.append((_time_us(work, gpu) + constants.launch_us + pass_us) / measured_us)
-        if ratios:
-            yield _sane(f"  e4m3 with {scales} scales, over {library}'s measured time", np.array(ratios))
+        yield _sane(f"  e4m3 with {scales} scales, over {library}'s measured time", np.array(ratios))
 
 
 def deepgemm_figure() -> Figure:

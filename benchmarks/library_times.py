@@ -14,7 +14,10 @@ from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from mmatune.isa.gpus import Gpu, parse_gpu
+from mmatune.isa.types import Floats
 from mmatune.problem import Problem, parse_problem
 from mmatune.search.model.work import Work
 
@@ -93,6 +96,20 @@ def reference_us(times: Times, shape: Shape, library: str) -> float:
         collected.get(library, inf)
         for other, collected in times.items()
         if other.n == shape.n and other.k == shape.k and other.m >= shape.m
+    )
+
+
+def pair_ratios(times: Times) -> Floats:
+    """cuBLAS's held-out times at each m over those at m + 1, where one more row needs no more tiles of 64."""
+    return np.array(
+        [
+            collected[CUBLAS] / times[pair][CUBLAS]
+            for shape, collected in times.items()
+            if shape.held_out
+            and shape.m > 32
+            and shape.m % 64
+            and (pair := shape._replace(m=shape.m + 1)) in times
+        ]
     )
 
 

@@ -170,6 +170,12 @@ def test_the_reference_is_the_least_time_at_this_or_a_larger_m():
     assert [reference_us(times, Shape(m, 64, 64), CUBLAS) for m in (128, 129, 192)] == [5, 7, 8]
 
 
+def test_noise_is_judged_on_pairs_that_take_the_same_tiles():
+    n = next(n for n in range(32, 999) if Shape(1, n, 64).held_out)
+    times = {Shape(m, n, 64): {CUBLAS: time_us} for m, time_us in {48: 4, 49: 5, 128: 6, 129: 12}.items()}
+    assert list(library_times.pair_ratios(times)) == [0.8]
+
+
 def test_one_ratio_outside_the_band_misses_the_goal():
     assert calibration.in_band("", np.array([0.85, 1.0, 1.2])).met
     missed = calibration.in_band("", np.array([0.9, 1.0, 1.1, 1.21]))

@@ -13,7 +13,7 @@ class Constants(NamedTuple):
     sync_share: Number = 0.6  # the same for mma.sync on Hopper
     native_share: Number = 0.95  # and where it is the card's best instruction
     clock_share: Number = 1.0  # of the quoted clock in a short product, or whatever slows all of an SM alike
-    throttle: Number = 0.02  # the share of time that the power limit adds to a long product
+    throttle: Number = 0.005  # the share of time that the power limit adds to a long product
     throttle_us: Number = 500.0  # a product that takes this long at the card's peak suffers half of that
     smem_read_rate: Number = 128.0
     smem_write_rate: Number = 256.0  # writes take the reads' idle banks, so they cost less than a read
@@ -24,7 +24,7 @@ class Constants(NamedTuple):
     l2_kept_share: Number = 0.5  # of L2's size that holds inputs from one wave to the next
     dram_share: Number = 0.88  # of the quoted bandwidth, that a long read reaches
     dram_write_share: Number = 1.0  # of that, for writes
-    dram_ramp_us: Number = 0.2  # that a long transfer loses to starting, and to channels that end unevenly
+    dram_ramp_us: Number = 0.02  # that a long transfer loses to starting, and to channels that end unevenly
     dram_ramp_bytes: Number = 16e6  # a transfer of this size loses half of that
     l2_latency: Number = 800.0  # of a load under traffic, from its issue to its barrier
     dram_latency: Number = 400.0  # more, if it misses L2
