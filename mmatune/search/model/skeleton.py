@@ -1,5 +1,6 @@
 """The work that our kernels share, whatever the family: tiles, splits, traffic to DRAM, and the epilogue."""
 
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -45,7 +46,8 @@ def share_of(plan: Plan, clusters: int) -> Share:
     return Share(waves + pieces, steps, pieces, ceil_div(passes, each) + straddles, left)
 
 
-def card(gpu: Gpu) -> dict[str, Number]:
+@lru_cache(maxsize=32)
+def card(gpu: Gpu) -> Mapping[str, Number]:
     """The fields of `Work` that describe the card."""
     return {
         "clock_mhz": gpu.clock_mhz,
@@ -55,45 +57,50 @@ def card(gpu: Gpu) -> dict[str, Number]:
     }
 
 
-@lru_cache(maxsize=256)
-def _peak_us(problem: Problem, gpu: Gpu) -> float:
-    return 1e6 * problem.flops / gpu.peak_for(problem.a, problem.acc)
+class _Totals(NamedTuple):
+    """For the whole batch. The padding of rows is neither read nor written."""
+
+    nbytes: dict[str, float]
+    input_bytes: float
+    peak_us: float
 
 
 @lru_cache(maxsize=256)
-def _unpadded_bytes(problem: Problem) -> dict[str, float]:
-    """Of each tensor, for the whole batch. The padding of rows is neither read nor written."""
-    return {name: tensor.unpadded_bytes for name, tensor in problem.tensors.items()}
+def _totals(problem: Problem, gpu: Gpu) -> _Totals:
+    nbytes: dict[str, float] = {name: tensor.unpadded_bytes for name, tensor in problem.tensors.items()}
+    peak_us = 1e6 * problem.flops / gpu.peak_for(problem.a, problem.acc)
+    return _Totals(nbytes, sum(nbytes.values()) - nbytes["c"], peak_us)
 
 
 def traffic(plan: Plan, clusters: int, rows: int, columns: int, streamed_units: int) -> dict[str, Number]:
     """The fields of `Work` for the whole problem. `rows` and `columns` count one product's blocks of tiles."""
-    config, batch, nbytes = plan.config, plan.problem.batch, _unpadded_bytes(plan.problem)
-    a, b = (nbytes[tensor] / batch for tensor in plan.tensors)
+    config, batch, (first, second), repacked = plan.config, plan.problem.batch, plan.tensors, plan.repacked
+    nbytes, input_bytes, peak_us = _totals(plan.problem, plan.gpu)
+    a, b = nbytes[first] / batch, nbytes[second] / batch
     at_once = max(clusters / plan.workspace_splits, 1)
     if config.raster == "m":
         a_readings, b_readings = readings(rows, columns, config.group, at_once)
     else:
         b_readings, a_readings = readings(columns, rows, config.group, at_once)
     again, evicted, footprint = [a * (a_readings - 1), b * (b_readings - 1)], 0.0, a + b
-    if config.l2_hint in plan.tensors:
+    if config.l2_hint in (first, second):
         hinted = "ab".index(config.l2_hint) ^ config.swap
         if (columns, rows)[hinted] == 1:  # each byte is read once, and then makes room for the other input
             footprint = (b, a)[hinted]
         else:
             evicted, again[hinted] = again[hinted], 0.0
     return {
-        "input_bytes": sum(nbytes.values()) - nbytes["c"],
+        "input_bytes": input_bytes,
         "written_bytes": nbytes["c"],
-        "peak_us": _peak_us(plan.problem, plan.gpu),
+        "peak_us": peak_us,
         "reread_bytes": batch * sum(again),
         "footprint_bytes": footprint,
         "evicted_bytes": batch * evicted,
         "scattered_bytes": streamed_units
         * ((a / rows if columns > 1 else 0) + (b / columns if rows > 1 else 0)),
         "scattered_footprint": a / b_readings + b / a_readings,
-        "repacks": bool(plan.repacked),
-        "repacked_bytes": sum(nbytes[source.tensor] for source in plan.repacked),
+        "repacks": bool(repacked),
+        "repacked_bytes": sum(nbytes[source.tensor] for source in repacked) if repacked else 0.0,
     }
 
 
