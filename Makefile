@@ -7,7 +7,7 @@ PYTEST := -m pytest -n auto --maxprocesses 4
 # The tests' workers already fill the cores, and BLAS threads that spin beside them slow all of them.
 test test-sweeps test-heavy: export OPENBLAS_NUM_THREADS = 1
 
-.PHONY: demo test test-sweeps test-heavy test-all lint golden mutants benchmarks wheels
+.PHONY: demo test test-sweeps test-heavy test-all lint golden mutants goals benchmarks wheels
 
 demo: $(VENV)/.run
 	$(BIN)/mmatune search 4096x4096x4096 --dtype bf16
@@ -38,8 +38,11 @@ golden: $(VENV)/.dev
 mutants: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.mutants
 
+goals: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.goals
+
 benchmarks: $(VENV)/.dev
-	for name in speed emulator sweep families winners samplers model calls data reports field_cases; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in goals emulator sweep families winners calls data reports field_cases; do $(BIN)/python -m benchmarks.$$name || missed=1; done; exit $${missed:-0}
 
 # For an offline GPU machine with Python 3.12, a CUDA toolkit, numpy, scipy and PyTorch. See docs/gpus.md.
 # For another machine: make wheels WHEELS="--python 3.11 --machine aarch64"

@@ -10,6 +10,9 @@ from benchmarks.anatomy import anatomy
 from benchmarks.figures import Figure, show
 from mmatune.isa.types import TYPES
 from mmatune.plan import Plan, TmaPlan
+from mmatune.search.guesses import best_guesses
+from mmatune.search.model import predicted_us
+from mmatune.search.space import Space
 from mmatune.toolchain.tools import disassemble
 from mmatune.tuning.compiler_pool import build
 from mmatune.verify.emulator_check import check_in_emulator
@@ -86,6 +89,9 @@ def cluster_reduction() -> Iterator[Figure]:
     yield _at_most(f"{_THIN} in 8 splits: device-wide fences", anatomy(sass_of(plan)).device_fences, 0)
     received = plan.pieces.nbytes / (plan.config.tile[0] * plan.config.tile[1] * TYPES[plan.sum_type].size)
     yield _at_most(f"{_THIN} in 8 splits: the largest share over the mean", received, 1)
+    space = Space(plan.problem, plan.gpu, {})
+    fastest = best_guesses(space, lambda config: predicted_us(space.plan(config)))[0]
+    yield Figure(f"predicted, {_THIN}", f"{predicted_us(space.plan(fastest)):.1f} us, for {fastest}")
 
 
 def addend() -> Iterator[Figure]:

@@ -147,7 +147,7 @@ class TmaPlan(Plan):
     @cached_property
     def addend_stages(self) -> int:
         """They follow the tile's last step of K, so they are loaded under its main loop."""
-        if not (self.problem.beta and self.stores_by_tma and self.addend_slabs):
+        if not (self.problem.beta and self.output_aligned and self.cluster_splits == 1 and self.addend_slabs):
             return 0
         needed = ceil_div(len(self.staging.slabs), self.addend_slabs)
         fits = needed + self.stages_at_end <= self.config.stages and self.stage_bytes % SWIZZLE_ALIGNMENT == 0
@@ -179,9 +179,8 @@ class TmaPlan(Plan):
                 held.buffer, (held.outer, held.inner), held.stride_bytes, operand.box, operand.swizzle
             )
             params[tensor] = Param(tensor_map=replace(spec, l2_promotion=self.config.l2_promotion))
-        if not self.stores_by_tma:
-            return params | {"c": Param(pointer="c")}
-        return params | self.slab_maps("c") | (self.slab_maps("addend") if self.addend_stages else {})
+        params |= self.slab_maps("c") if self.stores_by_tma else {"c": Param(pointer="c")}
+        return params | (self.slab_maps("addend") if self.addend_stages else {})
 
     def slab_maps(self, tensor: Literal["c", "addend"]) -> dict[str, Param]:
         layout = self.problem.tensor("c").stored_shape, self.problem.tensor("c").stride_bytes

@@ -1,6 +1,7 @@
 """A small problem on which a kernel's own PTX shows all of its behaviour."""
 
 from dataclasses import dataclass, replace
+from math import prod
 
 import msgspec
 import numpy as np
@@ -20,7 +21,8 @@ from mmatune.verify.operands import Operands, random_operands
 _BATCH = 2
 _LINE = 64  # elements, which are whole chunks in every type
 _MANY_SPLITS = 8
-_SAMPLE = 48  # rows and columns
+_SAMPLE_STEP = 7  # between rows or columns: under the least that a warp or an instruction covers, and odd
+_LARGE_BLOCK = 128 * 128
 _SPLIT_DEPTH = 1024  # of K in all splits together, beyond which each gets only one promotion and its tail
 
 
@@ -37,34 +39,36 @@ def check_in_emulator(plan: Plan, ptx: str, launches: int | None = None) -> Emul
     """
     launch = small_launch(plan)
     operands = random_operands(launch.problem, seed=0)
+    sums_show = _sums_show(plan)
     try:
-        run = emulate(ptx, launch, strict=True, seed=0, launches=launches)
+        run = emulate(
+            ptx, launch, strict=True, seed=0, launches=launches, probe=not sums_show or plan.problem.batch > 1
+        )
     except InputError as error:
         return EmulatorCheck(False, str(error))
     if run.faults or run.comparison is None or run.output is None:
         return EmulatorCheck(False, "; ".join(map(str, run.faults)))
     if not run.ok:
         return EmulatorCheck(False, f"on {launch.problem.shape}, {run.comparison.detail}")
-    if not _sums_as_promised(replace(plan, problem=launch.problem), operands, run.output):
+    if sums_show and not _sums_as_promised(replace(plan, problem=launch.problem), operands, run.output):
         return EmulatorCheck(
             False, f"on {launch.problem.shape}, the bits are not those of this promote_k and split_k"
         )
     return EmulatorCheck(True, f"on {launch.problem.shape}, {run.comparison.detail}, with no race")
 
 
-def _sums_as_promised(plan: Plan, operands: Operands, output: Array) -> bool:
-    """A promotion that never fires is within float64's tolerance at this K, but changes the bits of a sample.
+def _sums_show(plan: Plan) -> bool:
+    """Whether the error model knows the sums, and nothing but a cast lies between them and the output."""
+    problem = plan.problem
+    unscaled = msgspec.structs.replace(problem, scales="none") if problem.scales == "block" else problem
+    return unscaled.epilogue.is_identity and not plan.config.stream_k
 
-    The sums can be seen only where nothing but a cast lies between them and the output.
-    """
+
+def _sums_as_promised(plan: Plan, operands: Operands, output: Array) -> bool:
+    """A promotion that never fires, or a lost step, can be within float64's tolerance, but changes a sample's bits."""
     problem, block = plan.problem, plan.problem.scales == "block"
-    if (
-        plan.config.stream_k
-        or not (msgspec.structs.replace(problem, scales="none") if block else problem).epilogue.is_identity
-    ):
-        return True
     last = {name: values[-1].astype(np.float64) for name, values in operands.items()}
-    rows, columns = (np.linspace(0, extent - 1, _SAMPLE, dtype=int) for extent in (problem.m, problem.n))
+    rows, columns = (np.arange(extent - 1, -1, -_SAMPLE_STEP) for extent in (problem.m, problem.n))
     scales = (last["scale_a"].T[rows], last["scale_b"][columns // SCALE_BLOCK]) if block else ()
     sums = Summation.of(plan).product(last["a"][rows], last["b"].T[columns], *scales)
     expected = TYPES[problem.out].encode(TYPES[problem.epilogue.work_type].round(sums))
@@ -120,7 +124,7 @@ def _aligned_alike(problem: Problem, m: int, n: int, k: int) -> Problem:
 def _clusters_and_blocks(plan: Plan) -> tuple[int, int]:
     """The clusters to launch, and the blocks of tiles for them to share. Large blocks are kept few."""
     if plan.config.stream_k:
-        return 3, 8 if plan.cluster_size == 1 else 5
+        return 3, 8 if plan.cluster_size == 1 and prod(plan.config.tile[:2]) < _LARGE_BLOCK else 5
     clusters = 2 if plan.uses_workspace else 1
     if plan.workspace_splits >= _MANY_SPLITS:  # one block is then several units for each team
         return clusters, 1

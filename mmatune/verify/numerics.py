@@ -19,6 +19,7 @@ from mmatune.isa.types import BF16, E4M3, E5M2, F16, F32, F64, S8, S32, TF32, TY
 __all__ = ["dot", "fma"]
 
 _NO_EXPONENT = -10_000  # of a zero, which takes no part in the alignment
+_NARROW_SCALES = 2.0**-100, 2.0**60  # beyond these, every fp8 product is zero or is cut to it
 _ARCHS = {"sm_80": 80, "sm_86": 80, "sm_87": 80, "sm_89": 89, "sm_90": 90, "sm_90a": 90}
 _ACCUMULATORS = {
     F16: (F32, F16), BF16: (F32,), TF32: (F32,), E4M3: (F32, F16), E5M2: (F32, F16),
@@ -150,12 +151,15 @@ def _cut(values: Floats, dtype: DType, bits: int) -> Floats:
 def _chain(x: Floats, y: Floats, total: Floats, block: _Block) -> Floats:
     # Infinities and NaN need no case of their own: float64 spreads them as the hardware does.
     x_exponent, y_exponent = _exponent(x, block.a), _exponent(y, block.b)
+    narrow = block.a.size == 1  # float32 then holds every term and their sum, and is twice as quick
+    if narrow:
+        x, y = x.astype(np.float32), y.astype(np.float32)
     for start in range(0, len(x), block.length):
         ks = slice(start, start + block.length)
         # A product is not renormalised: its exponent is the sum of its factors'.
         largest = np.maximum((x_exponent[ks] + y_exponent[ks]).max(axis=0), _exponent(total, block.acc))
         scale = _power_of_two(block.aligned_bits - np.maximum(largest, block.lowest_exponent))
-        terms = x[ks] * scale
+        terms = x[ks] * (scale.clip(*_NARROW_SCALES).astype(np.float32) if narrow else scale)
         terms *= y[ks]
         exact = (np.trunc(terms, out=terms).sum(axis=0) + np.trunc(total * scale)) / scale
         rounded = F16.round(exact) if block.acc is F16 else _cut(exact, F32, block.result_bits)

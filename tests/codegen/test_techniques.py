@@ -88,6 +88,7 @@ TECHNIQUES = [
     (f"{TURNS} instr=64x64x32 tile=256x128x128 unroll=2 overlap=double", BLOCK),
     # The addend in the ring
     ("stages=2", {"beta": 2}),
+    ("store_from=registers instr=64x136x16 tile=128x136x64", {"beta": 2, "out_dtype": "f32"}),
     ("cluster=2x2 warps=8x1 tile=128x32x64", {"beta": 2}),
     ("schedule=pingpong instr=64x136x16 tile=64x136x64 cluster=1x2", {"beta": 2, "batch": 2}),
     ("swap=yes warps=4x2 instr=64x40x16 tile=64x80x64 stages=4", {"beta": 2, "out_dtype": "f32"}),

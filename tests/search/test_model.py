@@ -227,3 +227,15 @@ def test_the_bound_is_named_and_explained(settings, shape, bound, number):
     assert estimate.bound == bound
     assert re.search(number, estimate.explanation)
     assert estimate.explanation.endswith(f" {estimate.time_us:.1f} us.")
+
+
+def test_blocks_that_take_turns_across_a_band_each_read_their_fragments():
+    def read_bytes(settings):
+        plan = plan_for(f"instr=64x128x32 tile=128x256x128 warps=8x1 stages=3 {settings}", dtype="e4m3")
+        return describe(plan).read_bytes
+
+    assert (
+        read_bytes("a_from=registers")
+        < read_bytes("a_from=registers promote_k=128")
+        == read_bytes("a_from=shared")
+    )

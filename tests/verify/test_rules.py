@@ -55,6 +55,11 @@ WARP_CASES = {
     "opaque_fragments": (f"{WMMA} split_k=2", {"dtype": "f16", "acc": "f16"}, ["f16", "split_k"]),
     "swizzle_width": ("family=wmma instr=16x16x16", {}, ["padded", "none"]),
     "register_budget": ("promote_k=64", {}, ["256 accumulators", "255"]),
+    "tile_count": (
+        "instr=16x8x16 tile=16x8x32 warps=1x1 swizzle=32 copy_bytes=4",
+        {"shape": "1x17x4", "dtype": "s8", "batch": 2**29, "gpu": "h100", "out_dtype": "f16"},
+        ["1610612736 tiles"],
+    ),
     "body_size": ("tile=128x128x256 unroll=8 stages=2", {"gpu": "h100", "dtype": "s8"}, ["4096", "2048"]),
     "shared_memory": ("stages=6", {}, ["32768 B", "166912 B"]),
 }
@@ -180,4 +185,4 @@ def test_a_tile_that_straddles_many_scale_blocks_needs_their_registers():
 def test_stream_k_is_refused_where_its_steps_are_past_what_a_kernel_can_divide():
     settings = "instr=64x8x16 tile=64x8x16 warps=4x1 stages=2 swizzle=32 stream_k=yes"
     found = [check(plan_for(settings, f"1x1x{2**30}", batch=batch)) for batch in (15, 16)]
-    assert [[rejection.rule for rejection in each] for each in found] == [[], ["splitting"]]
+    assert [[rejection.rule for rejection in each] for each in found] == [[], ["tile_count"]]

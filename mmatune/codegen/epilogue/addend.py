@@ -58,17 +58,27 @@ class StagedAddend:
         self._slots = [self._cursor.acquire() for _ in range(self._ring.plan.addend_stages)]
 
     def read(self, slab: OutputSlab) -> list[Reg] | None:
+        """Slabs are read in order. A stage goes back after its last, since the next tile's loads queue behind it."""
         if not self._slots:
             return None
-        ring, plan = self._ring, self._ring.plan
-        stage, index = divmod(plan.staging.slabs.index(slab), plan.addend_slabs)
+        ring, plan, slabs = self._ring, self._ring.plan, self._ring.plan.staging.slabs
+        stage, index = divmod(slabs.index(slab), plan.addend_slabs)
         at = Address(
             _first_slab(ring, self._slots[stage], self._thread.member), index * plan.staging.slab_bytes
         )
-        return SharedSlab(ring.ptx, slab, plan.problem.out, self._thread, at).read()
+        values = SharedSlab(ring.ptx, slab, plan.problem.out, self._thread, at).read()
+        if not plan.uses_workspace and (index + 1 == plan.addend_slabs or slab == slabs[-1]):
+            self._release([self._slots[stage]])
+        return values
 
-    def release(self) -> None:
-        for slot in self._slots:
+    def release_rest(self) -> None:
+        """Of the splits that share a tile through the workspace, only the last reads the addend."""
+        if self._slots and self._ring.plan.uses_workspace:
+            self._release(self._slots)
+
+    def _release(self, slots: list[Slot]) -> None:
+        self._thread.sync_warp()
+        for slot in slots:
             self._releaser.release(slot.empty)
 
 

@@ -1,16 +1,17 @@
 """Epilogues in which the threads store the output themselves, whatever its alignment."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 from mmatune.codegen.accumulator import Accumulator, Cell, cells
+from mmatune.codegen.epilogue.addend import StagedAddend
 from mmatune.codegen.epilogue.fused import FusedEpilogue
 from mmatune.codegen.matrices import Window
 from mmatune.codegen.ptx.builder import Address, Builder, Reg
 from mmatune.codegen.ptx.numbers import load_into, pack, singly, store
 from mmatune.codegen.scheduler import Tile
 from mmatune.codegen.threads import Consumer
-from mmatune.plan import Plan
+from mmatune.plan import Plan, TmaPlan
 from mmatune.plan.sources import CHUNK
 from mmatune.plan.staging import STRIP_ROWS
 
@@ -28,20 +29,25 @@ class OutputWriter(Protocol):
 class Scatter(OutputWriter):
     """Straight from the registers: four lanes' pairs are neighbours, or if transposed eight lanes' elements."""
 
-    def __init__(self, ptx: Builder, plan: Plan, thread: Consumer) -> None:
-        self._ptx, self._plan, self._thread = ptx, plan, thread
+    def __init__(self, ptx: Builder, plan: TmaPlan, thread: Consumer, addend: StagedAddend) -> None:
+        self._ptx, self._plan, self._thread, self._addend = ptx, plan, thread, addend
 
     def store(self, tile: Tile, sums: Accumulator) -> None:
+        """A slab at a time. The addend may be the output itself, so ptxas moves no load of it above a store."""
         ptx, plan = self._ptx, self._plan
         output = Window(ptx, plan, "c", tile, *self._thread.first_element(tile))
-        fused = FusedEpilogue(ptx, plan, self._thread, tile)
-        for first in sums.columns[::8]:
-            for band in range(len(sums.bands)):
-                places = cells(plan, band, columns := range(first, first + 8))
-                values = fused(places, sums.values(band, columns))
-                for cell, registers in self._accesses(places, values):
-                    address, inside = output.at(cell)
-                    store(ptx, "global", address, registers, inside)
+        for band, columns, addends in self._batches(tile, sums):
+            places, fused = cells(plan, band, columns), FusedEpilogue(ptx, plan, self._thread, tile)
+            for cell, registers in self._accesses(places, fused(places, sums.values(band, columns), addends)):
+                address, inside = output.at(cell)
+                store(ptx, "global", address, registers, inside)
+
+    def _batches(self, tile: Tile, sums: Accumulator) -> Iterator[tuple[int, range, list[Reg] | None]]:
+        if tile.piece:
+            yield 0, sums.columns, None
+            return
+        for slab in self._plan.staging.slabs:
+            yield slab.row // self._plan.band_rows[0], slab.span, self._addend.read(slab)
 
     def _accesses(self, places: list[Cell], values: list[Reg]) -> list[tuple[Cell, list[Reg]]]:
         out = self._plan.problem.out

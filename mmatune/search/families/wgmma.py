@@ -46,7 +46,11 @@ class WgmmaSearch(FamilySearch):
             **common,
             "workspace_size": [("reduce", "cluster")],
             "shared_memory": [("a_rows", rows) for rows in self._short_tiles()[:1]],
-            "register_budget": [] if pins.get("a_from", "shared") == "shared" else [shallow],
+            # Blocks can take turns with one partial accumulator only where the body holds a whole interval.
+            "register_budget": [
+                *([shallow] if "a_from" in pins else []),
+                *(("unroll", steps) for steps in (2, 4, 8)),
+            ],
             "ring_depth": [shallow, ("in_flight", 0)],
             "overlap_depth": common["promotion"],
         }

@@ -113,14 +113,23 @@ def block_scales(plan: Plan) -> str | None:
 
 @rule(Plan, level=Level.MEMORY)
 def splitting(plan: Plan) -> str | None:
-    """At most 64 splits, and none beside stream-K, which shares out fewer than 2^30 steps."""
+    """At most 64 splits, and none beside stream-K."""
     splits = plan.config.split_k
     if plan.config.stream_k and splits > 1:
         return f"stream_k divides K itself, so split_k must be 1, not {splits}"
-    most = DIVIDEND_LIMIT // 2  # the last share may end past them
-    if plan.config.stream_k and (steps := plan.units % plan.clusters * plan.passes) >= most:
-        return f"the last wave has {steps} steps, and stream_k shares out fewer than {most}"
     return f"split_k = {splits} is over the limit of {MAX_SPLIT_K}" if splits > MAX_SPLIT_K else None
+
+
+@rule(Plan, "tile_mn", "tile_k", "swap", level=Level.MEMORY)
+def tile_count(plan: Plan) -> str | None:
+    """Fewer than 2^30 tiles or splits of tiles in all, and as few steps in the wave that stream-K shares out."""
+    most = DIVIDEND_LIMIT // 2  # the scheduler looks past the last
+    if plan.units >= most:
+        return f"there are {plan.units} tiles; the limit is {most - 1}"
+    if plan.config.stream_k and plan.cluster_size <= MAX_CLUSTER:
+        steps = plan.units % plan.clusters * plan.passes
+        return f"the last wave has {steps} steps; stream-K's limit is {most - 1}" if steps >= most else None
+    return None
 
 
 @rule(Plan, "warps", "tile_mn", "swap", level=Level.MEMORY)

@@ -12,7 +12,7 @@ from mmatune.codegen.families.wgmma.pingpong import PingPong
 from mmatune.codegen.loads.ring import Cursor, Releaser, Ring
 from mmatune.codegen.loads.staged_scales import ScaleLoader
 from mmatune.codegen.loads.tma import Loader
-from mmatune.codegen.ptx.builder import Reg
+from mmatune.codegen.ptx.builder import ALL_LANES, Reg
 from mmatune.codegen.ptx.hopper import Tma, elect, evict_first, set_registers
 from mmatune.codegen.reduction.cluster import ThroughCluster
 from mmatune.codegen.reduction.split_k import Reduction
@@ -53,9 +53,11 @@ class WgmmaKernel(Skeleton[WgmmaPlan]):
         ptx, plan = self._ptx, self._plan
         first = plan.consumers * WARPGROUP_WARPS
         loads = self._warp.equals(first)
-        self._initialise_barriers(loads)
+        self._initialise_barriers(self._thread.equals(first * WARP))
         # With no multicast the loads touch no peer, so they need not wait until the whole cluster has started.
         loads_first = plan.cluster_size > 1 and plan.multicast == 1
+        if loads_first:
+            ptx.emit("bar.warp.sync", ALL_LANES)
         if plan.cluster_size > 1:
             ptx.emit("barrier.cluster.arrive.relaxed.aligned")
             with ptx.when(~loads if loads_first else None):
@@ -66,10 +68,12 @@ class WgmmaKernel(Skeleton[WgmmaPlan]):
         with ptx.when(self._warp >= first, "consumer"):
             ptx.comment("producer")
             self._take_registers(plan.registers.producer)
-            with ptx.when(loads), ptx.when(elect(ptx)):
-                self._produce(Loader(ptx, plan, self._ring, self._cta, self._maps))
-                if loads_first:
-                    ptx.emit("barrier.cluster.wait")
+            with ptx.when(loads):
+                with ptx.when(elect(ptx)):
+                    self._produce(Loader(ptx, plan, self._ring, self._cta, self._maps))
+                    if loads_first:
+                        ptx.emit("barrier.cluster.wait")
+                    ptx.emit("ret")
                 ptx.emit("ret")
             if plan.scales:
                 with ptx.when(self._warp.equals(first + 1)):
@@ -77,19 +81,19 @@ class WgmmaKernel(Skeleton[WgmmaPlan]):
             ptx.emit("ret")
         self._take_registers(plan.registers.consumer)
 
-    def _initialise_barriers(self, loads: Reg) -> None:
-        """The thread that will load does it all: ptxas serialises lanes that each take one, with a fence apiece."""
+    def _initialise_barriers(self, chosen: Reg) -> None:
+        """One thread does it all: ptxas serialises lanes that each take one, with a fence apiece."""
         ptx, plan = self._ptx, self._plan
         if plan.config.prefetch:
-            with ptx.when(self._warp.equals(0)), ptx.when(elect(ptx)):
+            with ptx.when(self._warp.equals(0)):
                 for tma in self._maps.values():
                     tma.prefetch()
-        with ptx.when(loads), ptx.when(elect(ptx)):
+        with ptx.when(chosen):
             self._ring.initialise()
             PingPong.initialise(ptx, plan, self._ring.end)
             if self._ring.lent:
                 ThroughCluster.initialise(self._ring, self._reduction_barriers)
-            ptx.emit("fence.mbarrier_init.release.cluster")
+        ptx.emit("fence.mbarrier_init.release.cluster")
 
     def _take_registers(self, count: int) -> None:
         if self._plan.registers.moved:
@@ -111,7 +115,7 @@ class WgmmaKernel(Skeleton[WgmmaPlan]):
     def _tile_scope(self, tile: Tile) -> Iterator[None]:
         with self._pingpong.take(tile.passes * self._plan.config.unroll + self._plan.addend_stages):
             yield
-            self._addend.release()
+            self._addend.release_rest()
 
     def _main_loop(self, tile: Tile) -> Accumulator:
         return self._loop.compute(tile, self._all_issued)
@@ -130,5 +134,5 @@ class WgmmaKernel(Skeleton[WgmmaPlan]):
         if plan.stores_by_tma:
             return TmaStore(ptx, plan, self._shared, self._maps, thread, self._addend)
         if plan.stores_from_registers:
-            return Scatter(ptx, plan, thread)
+            return Scatter(ptx, plan, thread, self._addend)
         return Strips(ptx, plan, thread, self._shared + self._warp * plan.strip.nbytes)

@@ -23,10 +23,10 @@ def describe(plan: WgmmaPlan, sass: MainLoop | None = None) -> Work:
     share, counts = skeleton.share_of(plan, clusters), step_counts(plan, sass)
     beside = min(ceil_div(clusters, gpu.resident_clusters(cluster_size)), config.ctas_per_sm)
 
-    a_reads = team * bands * tile_k // config.instr[2]
-    wgmmas, width = a_reads * across, config.instr[1]
-    if config.a_from == "shared":  # fragments serve every instruction across a band
-        a_reads = wgmmas
+    wgmmas, width = team * bands * across * tile_k // config.instr[2], config.instr[1]
+    a_reads: float = wgmmas
+    if config.a_from != "shared":  # a fragment serves the instructions of its own group
+        a_reads = team * sum(len(group.ks) * len(group.bands) for group in plan.loop.groups) / config.unroll
     # TMA spends its time on rows that are out of range too, but they are not read from L2.
     a, b = plan.a, plan.b
     unit_rows, unit_columns = ceil_div(plan.tiles[0], b.senders), ceil_div(plan.tiles[1], a.senders)
@@ -75,8 +75,13 @@ def describe(plan: WgmmaPlan, sass: MainLoop | None = None) -> Work:
 
 
 def _epilogue(plan: WgmmaPlan) -> dict[str, Number]:
-    if plan.stores_from_registers:
-        return _from_registers(plan)
+    fields = _from_registers(plan) if plan.stores_from_registers else _through_shared(plan)
+    if plan.problem.beta and not plan.addend_stages and plan.cluster_splits == 1:
+        fields["epilogue_trips"] = len(plan.staging.slabs)  # each waits for its own loads of the addend
+    return fields
+
+
+def _through_shared(plan: WgmmaPlan) -> dict[str, Number]:
     rounds = len(plan.staging.rounds)
     # A transposed tile is stored one element at a time, unless stmatrix can turn it.
     fields = skeleton.epilogue(plan, 2 if plan.config.swap and plan.output_size == 4 else 1)

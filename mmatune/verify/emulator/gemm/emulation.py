@@ -41,6 +41,7 @@ def emulate(
     ctas: Sequence[Dim3] | None = None,
     count_bank_conflicts: bool = False,
     launches: int | None = None,
+    probe: bool = True,
 ) -> Emulation:
     """Run a GEMM and check what it does.
 
@@ -49,7 +50,8 @@ def emulate(
     wrote is compared. PTX or a launch that cannot be run raises InputError. Without `ctas`, the kernel is
     launched `launches` times in a row: by default once, or twice if it has a workspace, and again under
     each other schedule that could matter to it. Given inputs, and random ones on a long K, could hide a
-    lost step of K, so it must then pass on small integers as well.
+    lost step of K, so it must then pass on small integers as well, unless the caller will check its bits
+    and so turns `probe` off.
     """
     problem, module = launch.problem, parse(ptx)
     limits.check_size(launch, ctas)
@@ -67,9 +69,9 @@ def emulate(
         if emulation.ok:
             other = _Stream(module, launch, ctas, strict, False, schedule).launch_on({**made, **given})
             emulation = stream.exploration.join(emulation, schedule, other)
-    if emulation.ok and (given or not normal_shows_a_step(problem)):
-        for probe in _probes(problem, seed):
-            if not (again := _Stream(module, launch, ctas, strict, False).launch_on(probe)).ok:
+    if emulation.ok and probe and (given or not normal_shows_a_step(problem)):
+        for operands in _probes(problem, seed):
+            if not (again := _Stream(module, launch, ctas, strict, False).launch_on(operands)).ok:
                 if comparison := again.comparison:
                     comparison = replace(comparison, detail=ON_A_PROBE + comparison.detail)
                 return replace(emulation, ok=False, faults=again.faults, comparison=comparison)
