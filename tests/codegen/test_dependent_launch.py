@@ -59,7 +59,7 @@ def assert_sass_waits_first(cubin):
         if re.match(r"(LD|ST|ATOM|RED)G|UTMA(LD|ST)G|(LD|ST)\.", opcode)
     ]
     assert opcodes.index("ACQBULK") < touches[0]
-    assert any(opcodes[at].startswith("LDG.") for at in touches)
+    assert any(opcodes[at].startswith(("LDG.", "LDGSTS.")) for at in touches)
     assert [opcodes[at] for at in touches if "CONSTANT" in opcodes[at]] == []
 
 

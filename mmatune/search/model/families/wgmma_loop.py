@@ -14,6 +14,7 @@ _OPERATION = {"acquire": 11, "issue": 2, "retire": 1, "release": 3, "load": 2, "
 _WGMMA = 4  # with its descriptors
 _FRAGMENT = 1  # an ldmatrix and its address, less the descriptor that it replaces
 _BACK_EDGE = 7
+_CURSOR = 4  # those of an acquire that move on to the next slot, which ptxas puts behind the wgmmas
 _OUTER_PROMOTION = 20  # leaving the loop and entering it again, beside the adds
 _FRAGMENT_WAIT = 16  # shared memory's latency, as instructions of a warp
 
@@ -94,7 +95,7 @@ def _walk(loop: Loop) -> _Body:
             blocks += len(loop.groups[of].blocks)
             stalled_blocks += len(loop.groups[of].blocks) * idle
         instructions += cost
-        stalled += cost * idle
+        stalled += (cost - _CURSOR * (kind == "acquire")) * idle
         if kind == "issue":
             instructions += _WGMMA * len(loop.groups[of].ks) * len(loop.groups[of].blocks)
             issued, idle = of, False
