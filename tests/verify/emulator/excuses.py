@@ -99,6 +99,8 @@ def _why_the_warp_is_ordered(site):
         return "another barrier is beside it"
     if any(line.startswith(("wmma.", "shfl.")) for line in (before, after)):
         return "a wmma or shfl beside it orders the warp, in the emulator's model"
+    if before.startswith("ldmatrix") and "mbarrier.arrive" in site.lines[site.at + 1]:
+        return "the ldmatrix before it orders the warp, whose stage then goes back"
     spans = (site.until(r"^bar\.", step, "skip") for step in (-1, 1))
     places = [set(re.findall(r"\.shared.*(\[.*\])", "\n".join(span[0]))) for span in spans if span]
     if before.startswith("ld.shared") and len(places) == 2 and places[0] == places[1]:

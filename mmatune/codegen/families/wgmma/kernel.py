@@ -56,10 +56,10 @@ class WgmmaKernel(Skeleton[WgmmaPlan]):
         self._initialise_barriers(self._thread.equals(first * WARP))
         # With no multicast the loads touch no peer, so they need not wait until the whole cluster has started.
         loads_first = plan.cluster_size > 1 and plan.multicast == 1
-        if loads_first:
-            ptx.emit("bar.warp.sync", ALL_LANES)
         if plan.cluster_size > 1:
             ptx.emit("barrier.cluster.arrive.relaxed.aligned")
+            if loads_first:
+                ptx.emit("bar.warp.sync", ALL_LANES)  # another lane may be elected to load
             with ptx.when(~loads if loads_first else None):
                 ptx.emit("barrier.cluster.wait.aligned")
         else:
