@@ -4,6 +4,8 @@ from mmatune.codegen.accumulator import Cell
 from mmatune.codegen.ptx.builder import Address, Builder, Reg, Value
 from mmatune.codegen.scheduler import Tile
 from mmatune.plan import Plan
+from mmatune.plan.scales import SCALE_BYTES
+from mmatune.problem import SCALE_BLOCK
 
 
 def row_address(ptx: Builder, name: str, batch: Reg | None, rows: Reg, row: Reg, stride: Reg) -> Reg:
@@ -12,6 +14,17 @@ def row_address(ptx: Builder, name: str, batch: Reg | None, rows: Reg, row: Reg,
         return ptx.pointer(name).advanced(row, stride)
     number = ptx.compute("b64", "mad.wide.u32", batch, rows, row.widened())
     return ptx.compute("b64", "mad.lo.u64", number, stride.widened(), ptx.pointer(name))
+
+
+def scale_a_row(ptx: Builder, batch: Reg | None, block: Reg, blocks: Reg, m: Reg) -> Reg:
+    """Of A's scales for one of K's `blocks`. The size scales the row, since M times it could pass 32 bits."""
+    return row_address(ptx, "scale_a", batch and batch * SCALE_BYTES, blocks, block * SCALE_BYTES, m)
+
+
+def scale_b_address(ptx: Builder, batch: Reg | None, column: Reg, rows: Reg, block: Reg, blocks: Reg) -> Reg:
+    """Of B's scale for a column, among `rows` blocks of N. Past N it is the last one's."""
+    row = (column // SCALE_BLOCK).at_most(rows - 1)
+    return row_address(ptx, "scale_b", batch, rows, row, blocks * SCALE_BYTES).advanced(block, SCALE_BYTES)
 
 
 class Window:

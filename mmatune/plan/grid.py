@@ -100,6 +100,11 @@ class Grid:
     def uses_workspace(self) -> bool:
         return self.config.stream_k or self.workspace_splits > 1
 
+    def stream_share(self, clusters: int) -> int:
+        """The passes that stream-K gives each of `clusters`, of those that whole waves leave."""
+        even = ceil_div(self.units % clusters * self.passes, clusters)
+        return min(max(even, self.least_stream_passes), self.passes)
+
     def schedule(self, clusters: int) -> dict[str, int]:
         """The scheduler's parameters. They are worked out here, so that no kernel divides on its way to its first load.
 
@@ -119,12 +124,11 @@ class Grid:
         if not self.config.stream_k:
             return numbers
         left = self.units % clusters
-        share = min(max(ceil_div(left * self.passes, clusters), self.least_stream_passes), self.passes)
         return numbers | {
             "units": self.units - left + 2 * clusters,
             "whole_units": self.units - left,
             "shares": clusters,
             "leftover": left * self.passes,
             **divisor("passes", self.passes),
-            **divisor("share", share),
+            **divisor("share", self.stream_share(clusters)),
         }

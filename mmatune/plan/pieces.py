@@ -11,7 +11,6 @@ from mmatune.arithmetic import ceil_div
 
 PIECE_ROWS = 16
 VECTOR_COLUMNS = 8  # of which a thread holds four sums
-VECTOR_BYTES = 16
 _SUM_BYTES = 4
 
 

@@ -124,11 +124,11 @@ class Region:
         at.setdefault("stages", 2)
         height, width = (self.problem.n, self.problem.m) if at["swap"] else (self.problem.m, self.problem.n)
         one_line = height <= tile[0] * at["cluster"][0] or width <= tile[1] * at["cluster"][1]
+        in_cluster = at["split_k"] > 1 and at["reduce"] == "cluster"
         moot = {
             "reduce": at["split_k"] == 1,
-            "store_from": at["split_k"] > 1 and at["reduce"] == "cluster",
-            "epilogue_n": at["store_from"] == "registers"
-            or (at["split_k"] > 1 and at["reduce"] == "cluster"),
+            "store_from": in_cluster,
+            "epilogue_n": in_cluster or at["store_from"] == "registers",
             "commit_k": (at["commit_k"] or 0) >= tile[2],
             "raster": one_line,
             "group": one_line,

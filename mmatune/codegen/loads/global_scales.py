@@ -1,7 +1,7 @@
 """Block scales that each thread loads for itself, where there is no producer."""
 
 from mmatune.codegen.accumulator import Cell, cells
-from mmatune.codegen.matrices import row_address
+from mmatune.codegen.matrices import scale_a_row, scale_b_address
 from mmatune.codegen.ptx.builder import Address, Builder, Reg
 from mmatune.codegen.ptx.numbers import load_into, multiply_add, zero
 from mmatune.codegen.scheduler import Tile
@@ -38,8 +38,7 @@ class GlobalScales:
         ptx = self._ptx
         m, n, blocks = ptx.parameter("m"), ptx.parameter("n"), ptx.parameter("k").ceil_div(SCALE_BLOCK)
         block = (self._k // SCALE_BLOCK).at_most(blocks - 1)  # past K the sums are zero
-        batch = self._batch * SCALE_BYTES if self._batch else None  # M times the size could pass 32 bits
-        first = row_address(ptx, "scale_a", batch, blocks, block * SCALE_BYTES, m)
+        first = scale_a_row(ptx, self._batch, block, blocks, m)
         first, left = first.advanced(self._m, SCALE_BYTES), m - self._m
         for offset, register in self._a.items():
             load_into(
@@ -47,6 +46,5 @@ class GlobalScales:
             )
         rows = n.ceil_div(SCALE_BLOCK)
         for offset, register in self._b.items():
-            row = ((self._n + offset) // SCALE_BLOCK).at_most(rows - 1)
-            address = row_address(ptx, "scale_b", self._batch, rows, row, blocks * SCALE_BYTES)
-            load_into(ptx, ptx.read_only, Address(address.advanced(block, SCALE_BYTES)), [register])
+            address = scale_b_address(ptx, self._batch, self._n + offset, rows, block, blocks)
+            load_into(ptx, ptx.read_only, Address(address), [register])

@@ -9,17 +9,16 @@ from contextlib import nullcontext
 
 from mmatune.codegen.accumulator import Cell
 from mmatune.codegen.loads.ring import Cursor, Ring, Slot
-from mmatune.codegen.matrices import row_address
+from mmatune.codegen.matrices import scale_a_row, scale_b_address
 from mmatune.codegen.ptx.builder import Address, Builder, Reg, Value
 from mmatune.codegen.ptx.hopper import uniform
 from mmatune.codegen.ptx.numbers import load_into, multiply_add
 from mmatune.codegen.scheduler import Tile
 from mmatune.codegen.threads import Consumer
+from mmatune.isa.families.wgmma import WGMMA_M
 from mmatune.isa.instructions import WARP
 from mmatune.plan.scales import SCALE_BYTES, StagedScales
 from mmatune.problem import SCALE_BLOCK
-
-_BAND = 64
 
 
 class ScaleLoader:
@@ -60,8 +59,7 @@ class ScaleLoader:
 
     def _copy_a(self, to: Address, batch: Reg | None, row: Reg, block: Reg, blocks: Reg) -> None:
         ptx, m = self._ptx, self._ptx.parameter("m")
-        # M times the size could pass 32 bits.
-        first = row_address(ptx, "scale_a", batch and batch * SCALE_BYTES, blocks, block * SCALE_BYTES, m)
+        first = scale_a_row(ptx, batch, block, blocks, m)
         to, origin, left = to + self._a, Address(first.advanced(row, SCALE_BYTES)), m - row
         for done in range(0, self._scales.rows, WARP):
             ahead, active = done * SCALE_BYTES, self._among(self._scales.rows - done)
@@ -71,10 +69,7 @@ class ScaleLoader:
         ptx, scales, rows = self._ptx, self._scales, self._ptx.parameter("n").ceil_div(SCALE_BLOCK)
         for done in range(0, count := scales.members * scales.runs, WARP):
             run = self._lane + done
-            row = ((column + run * scales.run) // SCALE_BLOCK).at_most(rows - 1)
-            origin = row_address(ptx, "scale_b", batch, rows, row, blocks * SCALE_BYTES).advanced(
-                block, SCALE_BYTES
-            )
+            origin = scale_b_address(ptx, batch, column + run * scales.run, rows, block, blocks)
             padding = (
                 run // scales.runs * (scales.member_bytes - scales.runs * SCALE_BYTES)
                 if scales.members > 1
@@ -110,7 +105,7 @@ class ScaleReader:
         start = k // scales.depth * scales.set_bytes
         for cell in cells:
             m, n = cell[::-1] if self._swap else cell
-            place = m if self._swap else m - m % _BAND + m % _BAND // 8
+            place = m if self._swap else m - m % WGMMA_M + m % WGMMA_M // 8
             a = self._read(self._a, slot, start, place, 2)
             b = self._read(
                 self._b,

@@ -66,9 +66,8 @@ class Loader:
             stage = ring.data + slot.byte_offset
             self._a.copy(stage, tile.row, k, batch, slot.full)
             self._b.copy(stage + plan.a.nbytes, tile.column, k, batch, slot.full)
-            slot.full.arrive_expecting(
-                plan.loaded_bytes
-            )  # the phase cannot end without it, so the copies go first
+            # The phase cannot end without this arrival, so the copies go first.
+            slot.full.arrive_expecting(plan.loaded_bytes)
             k.set(k + plan.config.tile[2])
         if plan.addend_stages:
             load_addend(ring, self._cursor, self._cta, self._maps, tile)

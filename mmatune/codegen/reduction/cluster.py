@@ -17,7 +17,8 @@ from mmatune.codegen.reduction.split_k import Reduction, add_from, output_rows
 from mmatune.codegen.scheduler import Tile
 from mmatune.codegen.threads import Consumer, Cta
 from mmatune.isa.instructions import WARP
-from mmatune.plan.pieces import PIECE_ROWS, VECTOR_BYTES, VECTOR_COLUMNS
+from mmatune.plan.pieces import PIECE_ROWS, VECTOR_COLUMNS
+from mmatune.plan.sources import CHUNK
 from mmatune.plan.tma import BARRIER_BYTES
 
 _VECTOR = 4  # sums
@@ -38,7 +39,7 @@ class ThroughCluster(Reduction):
     def __init__(self, ring: Ring, releaser: Releaser, cta: Cta, thread: Consumer, barriers: Reg) -> None:
         self._ptx, self._plan, self._pieces = ring.ptx, ring.plan, ring.plan.pieces
         self._releaser, self._all_empty, self._cta, self._thread = releaser, ring.all_empty, cta, thread
-        self._inbox = ring.data + thread.lane * VECTOR_BYTES
+        self._inbox = ring.data + thread.lane * CHUNK
         self._drained = barriers + (thread.team * (2 * BARRIER_BYTES) if ring.plan.teams > 1 else 0)
         self._landed = self._drained + BARRIER_BYTES
         self._parity = ring.ptx.variable(0)
@@ -113,6 +114,6 @@ class ThroughCluster(Reduction):
 def _vectors(start: Address, registers: list[Reg]) -> list[tuple[Address, list[Reg]]]:
     """A warp's lanes lie side by side, so each access is 512 contiguous bytes."""
     return [
-        (start + i // _VECTOR * WARP * VECTOR_BYTES, registers[i : i + _VECTOR])
+        (start + i // _VECTOR * WARP * CHUNK, registers[i : i + _VECTOR])
         for i in range(0, len(registers), _VECTOR)
     ]

@@ -16,7 +16,7 @@ from mmatune.codegen.threads import Consumer, Cta
 from mmatune.isa.types import TYPES
 from mmatune.plan import Plan
 from mmatune.plan.base import SLOT_HEADER_BYTES
-from mmatune.plan.pieces import VECTOR_BYTES
+from mmatune.plan.sources import CHUNK
 
 
 class Reduction:
@@ -39,7 +39,7 @@ class ThroughWorkspace(Reduction):
         self._ptx, self._plan, self._cta, self._thread = ptx, plan, cta, thread
         self._size = TYPES[plan.sum_type].size
         self._per_band = plan.part[1] * plan.band_rows[0] // plan.member_threads
-        self._vector = gcd(self._per_band, VECTOR_BYTES // self._size)
+        self._vector = gcd(self._per_band, CHUNK // self._size)
 
     @contextmanager
     def completed(self, tile: Tile, sums: Accumulator) -> Iterator[tuple[Tile, Accumulator]]:

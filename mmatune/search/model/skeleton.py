@@ -37,7 +37,7 @@ def share_of(plan: Plan, clusters: int) -> Share:
         writes, reads = (waves, waves - 1 + splits) if splits > 1 else (0, 0)
         return Share(waves, plan.k_steps, writes, reads)
     passes, (waves, left) = plan.passes, divmod(plan.units, clusters)
-    each = min(max(ceil_div(left * passes, clusters), plan.least_stream_passes), passes)
+    each = plan.stream_share(clusters)
     if not left or each == passes:
         return Share(waves + bool(left), plan.k_steps, 0, 0)
     straddles = left > 1 and passes % each > 0

@@ -29,7 +29,7 @@ def describe(plan: WgmmaPlan, sass: MainLoop | None = None) -> Work:
         a_reads = team * sum(len(group.ks) * len(group.bands) for group in plan.loop.groups) / config.unroll
     # TMA spends its time on rows that are out of range too, but they are not read from L2.
     a, b = plan.a, plan.b
-    unit_rows, unit_columns = ceil_div(plan.tiles[0], b.senders), ceil_div(plan.tiles[1], a.senders)
+    unit_rows, unit_columns = plan.blocks
     l2_rows = (rows / unit_rows + columns / unit_columns) / plan.multicast
     load_bytes = a.nbytes + b.nbytes
 
