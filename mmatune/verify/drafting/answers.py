@@ -14,10 +14,12 @@ from mmatune.options import ProblemOptions
 from mmatune.verify.emulator.ptx.facts import Kind
 from mmatune.verify.emulator.ptx.syntax import Function, Variable
 
-Meaning = str | float | None  # the name of a size, a pitch or a buffer; a number; or a null pointer
+Meaning = str | float | None  # the name of a size, a pitch, a factor or a buffer; a number; or a null pointer
 
 SIZES = ("m", "n", "k")
 PITCHES = {"lda": "a", "ldb": "b", "ldd": "c"}
+# The values of those that a kernel takes. They differ from 1 and from each other, so that it must use each rightly.
+FACTORS = {"alpha": 3.0, "beta": -2.0}
 BUFFERS: tuple[str, ...] = tuple(name for name in get_args(Buffer) if not name.startswith("packed_"))
 
 _OPTIONS = [each.name for each in fields(ProblemOptions)]
@@ -48,8 +50,6 @@ class Answers:
             raise InputError("; ".join(mistakes))
         if "bias" in answers.params.values():
             answers.options.setdefault("bias", True)
-        if "addend" in answers.params.values():
-            answers.options.setdefault("beta", 1.0)
         return answers
 
     def by_name(self) -> dict[str, object]:
@@ -109,6 +109,8 @@ class Answers:
 def _suits(meaning: Meaning, declared: Variable) -> bool:
     if declared.size > 8:
         return meaning in ("a", "b", "c")
+    if meaning in FACTORS:
+        return declared.type in ("f32", "f64")
     if declared.type.startswith("f"):
         return isinstance(meaning, int | float)
     if isinstance(meaning, int):
@@ -128,11 +130,12 @@ def _numbers(text: str, most: int, least: int) -> tuple[int, ...]:
 
 
 def _meaning(text: str) -> Meaning:
-    if text in (*SIZES, *PITCHES, *BUFFERS, "null"):
+    names = *SIZES, *PITCHES, *FACTORS, *BUFFERS
+    if text in (*names, "null"):
         return None if text == "null" else text
     try:
         if math.isfinite(number := float(text)):
             return int(text) if re.fullmatch("-?[0-9]+", text) else number
     except ValueError:
         pass
-    raise InputError(f"a parameter is a number, null, or one of {', '.join((*SIZES, *PITCHES, *BUFFERS))}")
+    raise InputError(f"a parameter is a number, null, or one of {', '.join(names)}")

@@ -6,7 +6,7 @@ import msgspec
 
 from mmatune.launch import Param
 from mmatune.records import UNREAD
-from mmatune.verify.drafting.answers import BUFFERS, PITCHES, SIZES, Meaning
+from mmatune.verify.drafting.answers import BUFFERS, FACTORS, PITCHES, SIZES, Meaning
 from mmatune.verify.drafting.sheet import Sheet
 from mmatune.verify.drafting.survey import Survey
 
@@ -30,21 +30,34 @@ def has_structs(sheet: Sheet) -> bool:
 
 
 def untraced(sheet: Sheet) -> Meanings:
-    """Those that are given, those that are never read, and floats."""
-    meanings, problem = dict(sheet.answers.params), sheet.problem
-    floats = [index for index, kind in enumerate(sheet.kinds) if kind == "float" and index not in meanings]
-    factors = {"alpha": problem.alpha} | ({"beta": problem.beta} if problem.beta else {})
+    """Those that are given, floats, and those that are never read."""
+    meanings = sheet.answers.params | _floats(sheet)
+    for name, value in FACTORS.items():
+        if name in meanings.values():
+            sheet.option(name, value, "not 1, so that a misuse shows")
     for index, declared in enumerate(sheet.entry.params):
         if sheet.kinds[index] == "unused" and index not in meanings:
             meanings[index] = None if declared.size == 8 and declared.type != "f64" else 0
             sheet.found(f"param{index}", 0, UNREAD)
-    for position, index in enumerate(floats):
-        if len(floats) == len(factors) or {*factors.values()} == {1}:
-            name, meanings[index] = list(factors.items())[position if len(floats) == len(factors) else 0]
-            sheet.found(f"param{index}", meanings[index], f"a float, taken for {name}", assumed=True)
-        else:
-            sheet.ask(f"param{index}", "NUMBER", "it is a float, and nothing shows which")
     return meanings
+
+
+def _floats(sheet: Sheet) -> Meanings:
+    """Alpha, and then beta. One that is never read counts too, since to ignore a factor is a kernel's fault."""
+    answers = sheet.answers
+    declared = (index for index, each in enumerate(sheet.entry.params) if each.type in ("f32", "f64"))
+    floats = [index for index in declared if index not in answers.params]
+    unread = [index for index in floats if sheet.kinds[index] == "unused"]
+    has_beta = sheet.problem.beta or (len(floats) == 2 and (unread or "beta" in answers.options))
+    names = [name for name in FACTORS if name not in answers.params.values() and (has_beta or name != "beta")]
+    if len(floats) != len(names):
+        for index in floats:
+            sheet.ask(f"param{index}", "alpha|beta|NUMBER", "it is a float, and nothing shows which")
+        return {}
+    for index, name in zip(floats, names, strict=True):
+        basis = "a float that is never read" if index in unread else "a float"
+        sheet.found(f"param{index}", name, f"{basis}; by its place", assumed=True)
+    return dict(zip(floats, names, strict=True))
 
 
 def ask_for_the_rest(sheet: Sheet, meanings: Meanings) -> None:

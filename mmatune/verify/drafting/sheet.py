@@ -38,6 +38,8 @@ class Sheet:
         self._given = answers.by_name()
         self._fields = {name: _field(name, value, "given") for name, value in self._given.items()}
         self.found("entry", entry.name, "the only one")
+        if "addend" in answers.params.values():
+            self.option("beta", 1.0, "there is an addend")
         self.found("arch", self.arch, f".target {module.target}")
 
     @property

@@ -61,7 +61,7 @@ def test_blas_order_and_a_block_of_two_axes():
     found = values(result)
     assert [found[f"param{index}"] for index in range(10)] == [
         *"mnk",
-        "0.5",
+        "alpha",
         "a",
         "lda",
         "b",
@@ -84,6 +84,37 @@ def test_all_that_is_missing_is_asked_for_at_once_and_c_may_be_updated_in_place(
     assert emulate(ptx, launch).ok
     lacking = emulate(ptx, replace(launch, grid=(2, 3, 1)), diagnose=True)
     assert lacking.diagnosis.unwritten == "rows 16-19, all columns"
+
+
+NAIVE = "entry=naive block=8,8 param7=bias"
+
+
+@pytest.mark.parametrize(
+    ("combined", "settings", "is_right"),
+    swept(
+        [
+            ("beta * sum + alpha * old", "", False),
+            ("alpha * sum + beta * old", "", True),
+            ("sum + beta * old", "", False),
+            ("alpha * sum + old", "", False),
+            ("alpha * sum", "", False),
+            ("alpha * (sum + beta * old)", "", False),
+            ("beta * sum + alpha * old", "param3=beta", True),
+            ("alpha * sum", "param6=0", True),
+        ],
+        ("beta * sum + alpha * old", "", False),
+    ),
+)
+def test_a_kernel_that_exchanges_or_ignores_alpha_and_beta_fails(combined, settings, is_right):
+    ptx = nvcc("tiled.cu", "-arch=sm_80", f"-DCOMBINED={combined}")
+    result = drafted(ptx, "20x24x9", f"{NAIVE} {settings}")
+    assert result.trial.ok == emulate(ptx, result.launch).ok == is_right
+
+
+@pytest.mark.sweep
+def test_two_floats_with_no_addend_are_asked_for():
+    result = drafted(nvcc("tiled.cu", "-arch=sm_80", "-DCOMBINED=alpha * beta * sum"), "20x24x9", NAIVE)
+    assert [each.partition("=")[0] for each in result.missing] == ["--set param3", "--set param6"]
 
 
 @pytest.mark.heavy

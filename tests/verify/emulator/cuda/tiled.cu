@@ -22,6 +22,10 @@ extern "C" __global__ void tiled(int m, int n, int k, float alpha, const float *
   if (row < m && column < n) c[row * ldc + column] = alpha * sum;
 }
 
+#ifndef COMBINED
+#define COMBINED alpha * sum + beta * old
+#endif
+
 // Any block will do, and C is updated in place.
 extern "C" __global__ void naive(int m, int n, int k, float alpha, const float *a, const float *b, float beta,
                                  const float *bias, float *c) {
@@ -29,5 +33,6 @@ extern "C" __global__ void naive(int m, int n, int k, float alpha, const float *
   if (row >= m || column >= n) return;
   float sum = 0;
   for (int i = 0; i < k; ++i) sum += a[row * k + i] * b[i * n + column];
-  c[row * n + column] = alpha * sum + beta * c[row * n + column] + bias[column];
+  float old = c[row * n + column];
+  c[row * n + column] = COMBINED + bias[column];
 }
