@@ -12,6 +12,7 @@ from typing import Any
 
 from mmatune.errors import InputError
 from mmatune.isa.types import FP8
+from mmatune.problem import SCALE_FORMATS
 from mmatune.records import Use
 from mmatune.workload import cells
 from mmatune.workload.products import TF32_NOTE, Matrix, check_addend, in_our_terms
@@ -33,7 +34,7 @@ _ADDRESS = re.compile(rb"=0[xX]0*[1-9a-fA-F][0-9a-fA-F]*")
 
 _TYPES = {
     "R_16F": "f16", "R_16BF": "bf16", "R_32F": "f32", "R_64F": "f64", "R_8F_E4M3": "e4m3", "R_8F_E5M2": "e5m2",
-    "R_8I": "s8", "R_8U": "u8", "R_4I": "s4", "R_4U": "u4", "R_32I": "s32",
+    "R_8I": "s8", "R_8U": "u8", "R_4I": "s4", "R_4U": "u4", "R_32I": "s32", "R_4F_E2M1": "e2m1",
 }  # fmt: skip
 _TYPE_NUMBERS = {"0": "f32", "1": "f64", "2": "f16", "10": "s32", "14": "bf16"}  # of cudaDataType
 _ACCUMULATORS = {"16F": "f16", "32F": "f32", "64F": "f64", "32I": "s32"}
@@ -54,6 +55,8 @@ _SCALES = {  # by the modes of our A and our B
     ("PER_BATCH_SCALAR_32F", "PER_BATCH_SCALAR_32F"): "tensor",
     **dict.fromkeys(((_VECTOR, _VECTOR), (_VECTOR, _SCALAR), (_SCALAR, _VECTOR)), "row"),
     ("VEC128_32F", "BLK128x128_32F"): "block",
+    ("VEC32_UE8M0", "VEC32_UE8M0"): "mx",
+    ("VEC16_UE4M3", "VEC16_UE4M3"): "nv",
 }
 _OF_A_MATRIX = frozenset(("type", "order", "batchCount", "batchMode", "stridedBatchOffset"))
 # Those that are read, and those that only choose among kernels or go with an epilogue that is refused.
@@ -190,7 +193,7 @@ def _operation(
         "bias": has_bias,
         "relu": activation == "relu",
         "activation": activation,
-        "scales": _scales(fields, is_row_major),
+        **_scaling(fields, is_row_major),
         "out_scales": _out_scales(fields, out),
     }
     assumed = {
@@ -213,9 +216,18 @@ def _check_bias(fields: Fields, out: str, is_row_major: bool) -> None:
         raise InputError(f"the bias is {quoted(dtype)}, and kernels take one of the output's type, {out}")
 
 
+def _scaling(fields: Fields, is_row_major: bool) -> dict[str, Any]:
+    has_alphas = "VECTOR" in fields.get("pointerMode", "")  # one for each of D's rows
+    if (scales := _scales(fields, is_row_major)) not in SCALE_FORMATS:
+        return {"scales": "row" if has_alphas else scales}
+    if has_alphas and is_row_major:
+        raise InputError(
+            f"the alphas of a row-major D run along M, and beside {scales} scales ours run along N"
+        )
+    return {"scales": scales, "scale_layout": "tiled", **({"global_scale": True} if has_alphas else {})}
+
+
 def _scales(fields: Fields, is_row_major: bool) -> str:
-    if "VECTOR" in fields.get("pointerMode", ""):  # an alpha for each of D's rows
-        return "row"
     if not fields.keys() & {"aScalePointer", "bScalePointer", "aScaleMode", "bScaleMode"}:
         return "none"
     of_a, of_b = fields.get("aScaleMode", _SCALAR), fields.get("bScaleMode", _SCALAR)

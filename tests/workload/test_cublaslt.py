@@ -14,6 +14,8 @@ from tests.workload.logs import launch, logged, matrix, traced
 
 FP8 = {"dtype": "R_8F_E4M3"}
 SCALED = "aScalePointer=0x10 bScalePointer=0x20"
+MX, NV = (f"{SCALED} aScaleMode={mode} bScaleMode={mode}" for mode in ("VEC32_UE8M0", "VEC16_UE4M3"))
+ALPHAS = "pointerMode=ALPHA_DEVICE_VECTOR_BETA_ZERO"
 
 
 def counts(log):
@@ -115,6 +117,10 @@ def test_our_product_of_the_same_memory_is_the_logged_one(rows_a, rows_b, rows_d
             {**FP8, "operation": f"{SCALED} aScaleMode=BLK128x128_32F bScaleMode=VEC128_32F"},
             "e4m3 -> bf16 (block scales)",
         ),
+        ({**FP8, "operation": MX}, "e4m3 -> bf16 (mx scales)"),
+        ({"dtype": "R_4F_E2M1", "operation": MX}, "e2m1 -> bf16 (mx scales)"),
+        ({"dtype": "R_4F_E2M1", "operation": NV}, "e2m1 -> bf16 (nv scales)"),
+        ({"dtype": "R_4F_E2M1", "operation": f"{NV} {ALPHAS}"}, "e2m1 -> bf16 (nv scales, global scale)"),
         (
             {**FP8, "out": "R_8F_E4M3", "operation": f"{SCALED} dScalePointer=0x1"},
             "e4m3 -> e4m3 (tensor scales, tensor output scales)",
@@ -165,7 +171,10 @@ SQUARE = matrix(8, 8)
         (launch(operation="epilogue=EPILOGUE_BIAS biasDataType=0"), "bias is 'f32'"),
         (launch(operation="fillMode=MODE_LOWER"), "fillMode"),
         (launch(operation=f"{SCALED} aScaleMode=VEC128_32F bScaleMode=BLK128x128_32F", **FP8), "scale modes"),
-        (launch(operation=f"{SCALED} aScaleMode=VEC32_UE8M0 bScaleMode=VEC32_UE8M0", **FP8), "VEC32_UE8M0"),
+        (launch(operation=f"{SCALED} aScaleMode=VEC32_UE8M0 bScaleMode=VEC16_UE4M3", **FP8), "VEC32_UE8M0"),
+        (launch(operation=NV, **FP8), "nv scales are for inputs of e2m1"),
+        (launch(operation=f"{MX} dOutScaleMode=VEC32_UE8M0", **FP8, out="R_8F_E4M3"), "dOutScaleMode"),
+        (traced(SQUARE, SQUARE, matrix(8, 8, more="order=ORDER_ROW"), f"{MX} {ALPHAS}"), "alphas"),
         (launch(dtype="C_32F"), "C_32F"),
         (launch(beta=1, c=matrix(768, 24, "R_32F")), "C is f32"),
         (launch(beta="x"), "beta is 'x'"),
