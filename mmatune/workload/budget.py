@@ -4,12 +4,15 @@ Each shape gets a quarter of the mean, and the rest is shared in proportion to c
 """
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import accumulate
 from math import floor
 
 from msgspec.structs import replace
 
+from mmatune.isa.families import FAMILIES
 from mmatune.isa.gpus import Gpu
+from mmatune.isa.instructions import instructions
 from mmatune.problem import Problem
 from mmatune.records import Workload
 from mmatune.runtime.footprint import touched_bytes
@@ -21,10 +24,17 @@ FLOOR, CEILING = 0.25, 10  # of the mean budget
 def roofline_us(problem: Problem, gpu: Gpu) -> float:
     """A launch, and the longer of the arithmetic and the traffic, at the cost model's usual rates."""
     constants = constants_for(gpu)
-    share = constants.async_share if gpu.arch == "sm_90a" else constants.native_share
+    share = constants.async_share if _is_asynchronous(gpu.arch) else constants.native_share
     arithmetic = problem.flops / (problem.peak_on(gpu) * share * constants.clock_share)
     traffic = touched_bytes(problem) / (gpu.dram_bytes_per_s * constants.dram_share)
     return float(constants.launch_us + 1e6 * max(arithmetic, traffic))
+
+
+@cache
+def _is_asynchronous(arch: str) -> bool:
+    """Whether it has a family whose own instructions multiply what TMA brings, with no warp's loads between."""
+    families = (FAMILIES[name] for name in {each.family for each in instructions(arch)})
+    return any(each.pipeline == "TMA" and not each.issues for each in families)
 
 
 def weights(workload: Workload, gpu: Gpu) -> list[float]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
+from mmatune import errors
 from mmatune.errors import InputError, MmatuneError, NoAnswerError
 from mmatune.records import Use
 
@@ -108,8 +109,7 @@ def line_of(source: str, number: int) -> str:
 
 def printable(text: str) -> str:
     """A file's text as one line that cannot steer a terminal."""
-    line = " ".join(text.split())
-    return line if line.isprintable() else "".join(c if c.isprintable() else "?" for c in line)
+    return errors.printable(" ".join(text.split()))
 
 
 def quoted(text: object) -> str:
