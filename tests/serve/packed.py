@@ -20,6 +20,10 @@ def logical(problem, packed):
 def weights_of(kernel, packed):
     """The values that the kernel multiplies by, as copies x K x N."""
     problem = kernel.result.problem
+    if problem.scale_format:
+        arrays = logical(problem, packed | {"b": packed["b"].swapaxes(-1, -2)})
+        scales = arrays["scale_b"].astype(np.float64).repeat(problem.scale_format.size, 2).swapaxes(1, 2)
+        return arrays["b"].astype(np.float64) * scales * arrays.get("global_scale", 1)
     arrays, group = logical(problem, packed), problem.group_size or problem.k
     values = problem.weight_format.dequantised(
         problem.a, arrays["b"], arrays["scale_b"], arrays.get("zero_b"), group

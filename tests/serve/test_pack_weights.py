@@ -66,7 +66,7 @@ def assert_packs(kernel, tensors, checkpoint, *values):
     packed = pack_weights(kernel, tensors, checkpoint)
     np.testing.assert_array_equal(weights_of(kernel, packed), np.stack(values), strict=False)
     for name, array in packed.items():
-        form = Operand(kernel.result.problem.tensor(name)).forms[0]
+        form = Operand(spec := kernel.result.problem.tensor(name)).forms[-spec.is_byte_coded]
         assert (array.shape, tuple(step // array.itemsize for step in array.strides)) == form[1:]
     return packed
 
@@ -322,3 +322,59 @@ def test_arguments_of_the_wrong_kind_are_refused():
         assert refusal(kernel, given, "awq")
     biased = [tensors | {"bias": np.full(24, value)} for value in (1.0, 2.0)]
     assert "share one bias" in refusal(tuned(24, 128, group_size=64, batch=2, bias=True), biased, "awq")
+
+
+def microscaled(n, k, dtype, **options):
+    return tuned(n, k, None, dtype, **options)
+
+
+@pytest.mark.parametrize("layout", ["tiled", "row"])
+@pytest.mark.parametrize(
+    ("checkpoint", "names", "seconds"),
+    [
+        ("modelopt", ("weight", "weight_scale", "weight_scale_2", "input_scale"), (0.5, 8)),
+        ("quark", ("weight", "weight_scale", "weight_scale_2", "input_scale_2"), (0.5, 8)),
+        (
+            "compressed-tensors",
+            ("weight_packed", "weight_scale", "weight_global_scale", "input_global_scale"),
+            (2, 0.125),
+        ),
+    ],
+)
+def test_nvfp4_products_take_the_activations_scale_too(checkpoint, names, seconds, layout):
+    parts, kernel = (
+        [fp4(n, 96, 16, n) for n in (130, 20)],
+        microscaled(150, 96, "nvfp4", global_scale=True, scale_layout=layout),
+    )
+    tensors = [dict(zip(names, (*part[:2], *map(float, seconds)), strict=True)) for part in parts]
+    assert_packs(kernel, tensors, checkpoint, 4 * np.hstack([part[2] for part in parts]))
+
+
+def test_mx_products_and_logical_arrays():
+    pairs, scales, values = fp4(40, 96, 32)
+    for dtype, weight in (
+        ("mxfp4", pairs),
+        ("mxfp8", E2M1[np.stack([pairs & 15, pairs >> 4], -1)].reshape(40, 96).astype(E4M3)),
+    ):
+        kernel = microscaled(40, 96, dtype)
+        assert_packs(kernel, {"weight": weight, "weight_scale": scales}, "modelopt", values)
+        codes = values / 2.0 ** (scales.T - 127.0).repeat(32, 0)
+        assert_packs(kernel, {"b": codes, "scale_b": 2.0 ** (scales - 127.0)}, "logical", values)
+
+
+def test_weights_that_share_an_a_must_agree_on_its_scale():
+    pairs, scales, values = fp4(8, 64, 16)
+    one, two = (
+        {"weight": pairs, "weight_scale": scales, "weight_scale_2": 1.0, "input_scale": s} for s in (1.0, 2.0)
+    )
+    rows = {"global_scale": True, "scale_layout": "row", "groups": 2}
+    kernel = microscaled(8, 64, "nvfp4", **rows)
+    assert_packs(kernel, [one, two], "modelopt", values, 2 * values)
+    assert "from 1 to 2" in refusal(microscaled(8, 64, "nvfp4", **rows, gather=2), [one, two], "modelopt")
+    assert "from 1 to 2" in refusal(microscaled(16, 64, "nvfp4", global_scale=True), [one, two], "modelopt")
+    kernel = microscaled(8, 64, "nvfp4")
+    assert "--global-scale" in refusal(kernel, two, "modelopt")
+    assert "input_scale is missing" in refusal(kernel, one | {"input_scale": None}, "modelopt")
+    assert "positive" in refusal(kernel, one | {"input_scale": 0.0}, "modelopt")
+    assert "NaN" in refusal(kernel, one | {"weight_scale": np.full((8, 4), np.nan, E4M3)}, "modelopt")
+    assert "--dtype nvfp4" in refusal(microscaled(8, 64, "mxfp4"), one, "modelopt")

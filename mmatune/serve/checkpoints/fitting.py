@@ -8,7 +8,7 @@ from mmatune.errors import InputError
 from mmatune.isa.types import E4M3, F32, TYPES, DType
 from mmatune.problem import Problem
 from mmatune.problem.weights import INT4_ZERO, LEAST_GROUP, MOST_GROUP
-from mmatune.serve.checkpoints.formats import COLUMNS_AT_ONCE, Projection
+from mmatune.serve.checkpoints.formats import COLUMNS_AT_ONCE, Projection, format_of
 from mmatune.serve.checkpoints.tensors import Array
 from mmatune.verify.codes import require_finite_past_k, require_readable
 
@@ -20,25 +20,39 @@ _OTHER_GPTQ = {INT4_ZERO - 1: "gptq_v1", INT4_ZERO + 1: "gptq_v2"}
 
 def fitted(layer: Projection, problem: Problem) -> dict[str, Array]:
     """Its columns of the problem's tensors, in their types and with N first."""
-    weights, (n, k) = layer.format, layer.codes.shape
-    if weights.name != problem.weights:
+    weights, (n, k), taken = layer.format, layer.codes.shape, format_of(problem)
+    if taken and weights != taken:
+        option = "--dtype" if problem.scale_format and weights.scales else "--weights"
         raise InputError(
-            f"the weights are {weights.name}, and the kernel takes {problem.weights}; "
-            f"tune with --weights {weights.name}"
+            f"the weights are {weights.name}, and the kernel takes {taken.name}; tune with {option} {weights.name}"
         )
     if k != problem.k:
         raise InputError(f"the weights have N = {n} and K = {k}, and the kernel is for {problem}")
+    codes = layer.codes.view(problem.tensor("b").dtype.storage)
+    require_readable(weights, problem.tensor("b"), "the weight", codes)
+    require_readable(weights, problem.tensor("scale_b"), "the weights' scale", layer.scales)
+    arrays, global_scale = (_for_the_instruction if problem.scale_format else _for_unpacking)(layer, problem)
+    return {"b": codes, **arrays, **_of_the_epilogue(layer, global_scale, problem)}
+
+
+def _for_the_instruction(layer: Projection, problem: Problem) -> tuple[dict[str, Array], Array | None]:
+    """The scales, and a global scale that is A's times B's."""
+    arrays = {"scale_b": layer.scales.view(problem.tensor("scale_b").dtype.storage)}
+    if layer.global_scale is None or layer.input_scale is None:
+        return arrays, layer.global_scale
+    return arrays, layer.global_scale * layer.input_scale
+
+
+def _for_unpacking(layer: Projection, problem: Problem) -> tuple[dict[str, Array], Array | None]:
+    """The scales and zero points, and the global scale."""
+    weights, (n, k) = layer.format, layer.codes.shape
     groups, scales, global_scale = _groups(layer, problem), layer.scales, layer.global_scale
-    spec = problem.tensor("b")
-    codes = layer.codes.view(spec.dtype.storage)
-    require_readable(weights, spec, "the weight", codes)
-    require_readable(weights, problem.tensor("scale_b"), "the weights' scale", scales)
     if not weights.scales:
         if problem.global_scale and global_scale is None and layer.group >= k and problem.acc == "f32":
             scales, global_scale = np.ones((n, 1)), scales[:, 0]  # which is not rounded to A's type
         scales = _rounded("a scale", scales, TYPES[problem.a])
     _require_in_range(layer, scales, TYPES[problem.a])
-    arrays = {"b": codes, "scale_b": scales[:, groups]}
+    arrays = {"scale_b": scales[:, groups]}
 
     if problem.zero_points:
         zeros = np.full(scales.shape, INT4_ZERO, np.uint8) if layer.zeros is None else layer.zeros
@@ -51,7 +65,11 @@ def fitted(layer: Projection, problem: Problem) -> dict[str, Array]:
             f"the weights have zero points other than {INT4_ZERO}, and the kernel takes none; tune with --zero-points"
             + (f". All are {layer.zeros.min()}, so a GPTQ checkpoint may be {other}" if other else "")
         )
+    return arrays, global_scale
 
+
+def _of_the_epilogue(layer: Projection, global_scale: Array | None, problem: Problem) -> dict[str, Array]:
+    arrays, n = {}, len(layer.codes)
     if problem.global_scale:
         arrays["global_scale"] = _rounded(
             "the global scale", np.ones(n) if global_scale is None else global_scale, F32

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from mmatune.arithmetic import ceil_div
 from mmatune.errors import InputError
 from mmatune.isa.types import E4M3, U4, U8
-from mmatune.problem import Problem, TensorSpec
+from mmatune.problem import Problem, TensorSpec, parse_input_type
 from mmatune.problem.weights import WEIGHTS, WeightFormat
 from mmatune.serve.checkpoints.tensors import FLOATS, Array, Tensors, require_shape
 from mmatune.verify.codes import as_held
@@ -23,6 +23,8 @@ _LEAST_BLOCK, _MOST_BLOCK = 16, 256  # along N. Scales that imply another size w
 _WORDS = ("int32", "uint32")
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # those of a word's eight columns
 _INTEGERS = {4: WEIGHTS["int4"], 8: WEIGHTS["s8"]}
+_MXFP8 = WeightFormat("mxfp8", E4M3, U8, 32, scale_bits=WEIGHTS["mxfp4"].scale_bits)
+_MICROSCALED = {parse_input_type(each.name): each for each in (WEIGHTS["nvfp4"], WEIGHTS["mxfp4"], _MXFP8)}
 _GPT_OSS = {"gate_up_proj_": True, "mlp1_": True, "down_proj_": False, "mlp2_": False, "": False}
 
 
@@ -31,6 +33,7 @@ class Projection:
     """A linear layer, with N first in every array. `scales` and `zeros` have a column for each `group` of K.
 
     The types are the format's own, but for scales that the kernel has in A's type, which are any floats.
+    `input_scale` is A's global scale, for a kernel whose A is nvfp4.
     """
 
     format: WeightFormat
@@ -41,6 +44,7 @@ class Projection:
     global_scale: Array | None = None
     bias: Array | None = None
     is_interleaved: bool = False  # whether gate and up are known to alternate along N
+    input_scale: float | None = None
 
 
 class Checkpoint(NamedTuple):
@@ -49,6 +53,11 @@ class Checkpoint(NamedTuple):
     read: Callable[[Tensors, Problem], Projection]
     names: tuple[str, ...]
     axes: int = 2
+
+
+def format_of(problem: Problem) -> WeightFormat | None:
+    """Of the weights that its kernel takes, if checkpoints have such."""
+    return problem.weight_format or _MICROSCALED.get((problem.b, problem.scales))
 
 
 def _awq(tensors: Tensors, problem: Problem) -> Projection:
@@ -85,10 +94,12 @@ def _compressed_tensors(tensors: Tensors, problem: Problem) -> Projection:
     if "weight_g_idx" in tensors:
         raise _activation_order("weight_g_idx")
     if "weight_packed" not in tensors:
-        return _bytes(tensors, tensors.read("weight", _E4M3, "int8", axes=2), "weight_scale")
+        return _bytes(tensors, tensors.read("weight", _E4M3, "int8", axes=2), "weight_scale", problem)
     packed = tensors.read("weight_packed", *_WORDS, "uint8", axes=2)
     if packed.dtype == np.uint8:
-        return _fp4(tensors, packed, "weight_global_scale", is_divisor=True)
+        return _fp4(
+            tensors, packed, problem, ("weight_global_scale", "input_global_scale"), are_divisors=True
+        )
     n, k = len(packed), problem.k
     if "weight_shape" in tensors:
         stated = tensors.read("weight_shape", "int32", "int64", is_shared=True).reshape(-1).tolist()
@@ -108,17 +119,17 @@ def _compressed_tensors(tensors: Tensors, problem: Problem) -> Projection:
     return _integers(bits, _fields(packed, bits)[:, :k], scales, group, zeros, _bias(tensors, n))
 
 
-def _modelopt(tensors: Tensors, problem: Problem) -> Projection:
+def _modelopt(tensors: Tensors, problem: Problem, of_inputs: str = "input_scale") -> Projection:
     weight = tensors.read("weight", "uint8", _E4M3, "int8", axes=2)
     if weight.dtype == np.uint8:
-        return _fp4(tensors, weight, "weight_scale_2", is_divisor=False)
-    return _bytes(tensors, weight, "weight_scale")
+        return _fp4(tensors, weight, problem, ("weight_scale_2", of_inputs), are_divisors=False)
+    return _bytes(tensors, weight, "weight_scale", problem)
 
 
 def _block_fp8(tensors: Tensors, problem: Problem) -> Projection:
     """Despite its name, the scale multiplies."""
     name = tensors.first_of("weight_scale_inv", "weight_scale")
-    return _bytes(tensors, tensors.read("weight", _E4M3, axes=2), name)
+    return _bytes(tensors, tensors.read("weight", _E4M3, axes=2), name, problem)
 
 
 def _gpt_oss(tensors: Tensors, problem: Problem) -> Projection:
@@ -136,20 +147,23 @@ def _gpt_oss(tensors: Tensors, problem: Problem) -> Projection:
 
 
 def _logical(tensors: Tensors, problem: Problem) -> Projection:
-    """As `mmatune emulate` takes them, with K first."""
-    weights, spec = WEIGHTS[problem.weights or ""], problem.tensor("scale_b")
-    codes = _exactly(weights, problem.tensor("b"), tensors.read("b", axes=2).T)
+    """As `mmatune emulate` takes them: with K first, but for mx and nv scales."""
+    weights, spec = format_of(problem), problem.tensor("scale_b")
+    assert weights
+    codes = _exactly(weights, replace(problem.tensor("b"), dtype=weights.codes), tensors.read("b", axes=2).T)
     (n, k), scales = codes.shape, np.atleast_2d(tensors.read("scale_b"))
-    scales = require_shape("scale_b", scales, (len(scales), n)).T
-    group = weights.group_size or _block("scale_b", k, scales.shape[1], may_be_cut=True)
-    require_shape("scale_b", scales.T, (ceil_div(k, group), n))
+    group = weights.group_size or _block("scale_b", k, len(scales), may_be_cut=True)
+    if problem.scale_format:
+        require_shape("scale_b", scales, (n, ceil_div(k, group)))
+    else:
+        scales = require_shape("scale_b", scales, (ceil_div(k, group), n)).T
     zeros = global_scale = None
     if "zero_b" in tensors and weights.takes_zero_points:
         given = require_shape("zero_b", np.atleast_2d(tensors.read("zero_b")), scales.T.shape)
         zeros = _exactly(weights, replace(spec, name="zero_b", dtype=U4), given.T).view(np.uint8)
     if "global_scale" in tensors:
         global_scale = _of_columns(tensors, "global_scale", n)
-    scales = _exactly(weights, spec, scales) if weights.scales else scales
+    scales = _exactly(weights, replace(spec, dtype=weights.scales), scales) if weights.scales else scales
     return Projection(weights, codes, scales, group, zeros, global_scale, _bias(tensors, n))
 
 
@@ -160,6 +174,7 @@ CHECKPOINTS = {
     "compressed-tensors": Checkpoint(_compressed_tensors, ("weight_packed", "weight")),
     "gpt-oss": Checkpoint(_gpt_oss, tuple(f"{each}blocks" for each in _GPT_OSS), axes=3),
     "modelopt": Checkpoint(_modelopt, ("weight",)),
+    "quark": Checkpoint(partial(_modelopt, of_inputs="input_scale_2"), ("weight",)),
     "fp8": Checkpoint(_block_fp8, ("weight",)),
     "logical": Checkpoint(_logical, ("b",)),
 }
@@ -214,25 +229,44 @@ def _integers(
     return Projection(_INTEGERS[bits], codes, scales, group, zeros, bias=bias)
 
 
-def _bytes(tensors: Tensors, codes: Array, scale: str) -> Projection:
+def _bytes(tensors: Tensors, codes: Array, scale: str, problem: Problem) -> Projection:
     _require_symmetric(tensors)
+    (n, k), group = codes.shape, _MXFP8.group_size or 0
+    if problem.scale_format and codes.dtype == E4M3.storage:
+        scales = require_shape(scale, tensors.read(scale, "uint8"), (n, ceil_div(k, group)))
+        return Projection(_MXFP8, codes, scales, group, bias=_bias(tensors, n))
     weights = WEIGHTS["s8" if codes.dtype == np.int8 else "e4m3"]
-    return Projection(weights, codes, *_scales(tensors, scale, *codes.shape), bias=_bias(tensors, len(codes)))
+    return Projection(weights, codes, *_scales(tensors, scale, n, k), bias=_bias(tensors, n))
 
 
-def _fp4(tensors: Tensors, pairs: Array, second: str, *, is_divisor: bool) -> Projection:
-    """NVFP4 has a `second` scale, and MXFP4 has none."""
+def _fp4(
+    tensors: Tensors, pairs: Array, problem: Problem, seconds: tuple[str, str], *, are_divisors: bool
+) -> Projection:
+    """NVFP4's weights and activations each have a second scale, and MXFP4's have none."""
     _require_symmetric(tensors)
     codes, scales = _fields(pairs, 4), tensors.read("weight_scale", _E4M3, "uint8")
     (n, k), weights, global_scale = codes.shape, WEIGHTS["mxfp4"], None
+    (second, of_inputs), power, input_scale = seconds, -1 if are_divisors else 1, None
     if second in tensors or scales.dtype != U8.storage or scales.shape == (n, ceil_div(k, 16)):
-        weights, global_scale = WEIGHTS["nvfp4"], _of_columns(tensors, second, n)
-        scales = scales.view(E4M3.storage)
+        weights, scales = WEIGHTS["nvfp4"], scales.view(E4M3.storage)
         with np.errstate(divide="ignore"):
-            global_scale = 1 / global_scale if is_divisor else global_scale
+            global_scale = _of_columns(tensors, second, n) ** power
+            if problem.scales == "nv":
+                input_scale = float(_input_scale(tensors, of_inputs) ** power)
     group = weights.group_size or 0
     require_shape("weight_scale", scales, (n, ceil_div(k, group)))
-    return Projection(weights, codes, scales, group, None, global_scale, _bias(tensors, n))
+    return Projection(
+        weights, codes, scales, group, None, global_scale, _bias(tensors, n), input_scale=input_scale
+    )
+
+
+def _input_scale(tensors: Tensors, name: str) -> Array:
+    if name not in tensors:
+        raise InputError(f"{name} is missing; give the global scale that A is quantised with, or 1 for none")
+    values = tensors.read(name, *FLOATS).astype(np.float64)
+    if values.size != 1 or not 0 < values.item() < np.inf:
+        raise InputError(f"{name} must be one positive number")
+    return values.reshape(())
 
 
 def _require_symmetric(tensors: Tensors) -> None:

@@ -12,7 +12,7 @@ from mmatune.errors import InputError
 from mmatune.problem import Problem
 from mmatune.records import Result
 from mmatune.serve.checkpoints.fitting import fitted
-from mmatune.serve.checkpoints.formats import CHECKPOINTS, Checkpoint
+from mmatune.serve.checkpoints.formats import CHECKPOINTS, Checkpoint, format_of
 from mmatune.serve.checkpoints.tensors import Array, Tensors, beside
 from mmatune.serve.dispatch import read_export
 from mmatune.serve.dlpack import element_name
@@ -37,20 +37,25 @@ def pack_weights(
     """A quantised layer's tensors as a kernel's keyword arguments, for `kernel(x, **packed)`.
 
     `kernel` is a `Gemm`, a `Tuned` or an export's folder. `checkpoint` is "awq", "gptq_v1", "gptq_v2",
-    "compressed-tensors", "gpt-oss", "modelopt" or "fp8"; or "logical", for `b`, `scale_b` and `zero_b` with K first.
+    "compressed-tensors", "gpt-oss", "modelopt", "quark" or "fp8"; or "logical", for `b`, `scale_b` and `zero_b`
+    as `emulate` takes them.
 
     `tensors` maps the checkpoint's own names to PyTorch's tensors or numpy's arrays, and the results are of that
-    kind, contiguous and on that device. A list of mappings is fused along N, as q, k and v or gate and up are.
+    kind and on that device. A list of mappings is fused along N, as q, k and v or gate and up are.
     A grouped kernel takes a list with one such entry for each expert, or tensors with a first axis of experts.
+    For a kernel whose A is nvfp4, `global_scale` includes the checkpoint's scale of the activations.
     A `bias` is packed with the rest. Whatever the kernel would get wrong raises `InputError`.
     """
     problem, kind = _problem(kernel), _checkpoint(checkpoint)
     experts = _experts(tensors, kind, problem.tensor("b").copies)
     one = replace(problem.ungrouped, batch=1)
     memory: dict[str, Array] = {}
+    shared: set[float] = set()
     for index, projections in enumerate(experts):
         try:
-            arrays = _joined(projections, kind, one)
+            arrays, input_scales = _joined(projections, kind, one)
+            shared = shared | input_scales if problem.gather else input_scales
+            _require_one(shared)
         except InputError as error:
             raise InputError(f"expert {index}: {error}" if experts[1:] else str(error)) from None
         for name, array in arrays.items():
@@ -58,9 +63,19 @@ def pack_weights(
                 memory[name] = np.zeros((len(experts), one.tensor(name).nbytes), np.uint8)
             spec = one.tensor(name)
             rows = memory[name][index].reshape(-1, spec.stride_bytes)
-            rows[:, : spec.row_bytes] = stored_rows(one, name, array.T)[0]
+            rows[:, : spec.row_bytes] = stored_rows(
+                one, name, array if spec.role == "microscale" else array.T
+            )[0]
     like = _codes(experts[0][0], kind)
     return {name: beside(like, _in_form(problem, name, raw)) for name, raw in memory.items()}
+
+
+def _require_one(input_scales: set[float]) -> None:
+    if len(input_scales) > 1:
+        raise InputError(
+            f"weights that share an A have input scales from {min(input_scales):g} to {max(input_scales):g}; "
+            "give them all the one that A is quantised with, such as the largest"
+        )
 
 
 def _problem(kernel: object) -> Problem:
@@ -72,7 +87,7 @@ def _problem(kernel: object) -> Problem:
         raise InputError(
             f"the kernel is a {type(kernel).__name__}; it must be a Gemm, a Tuned or an export's folder"
         )
-    if not problem.weights:
+    if not format_of(problem):
         raise InputError(
             f"the kernel for {problem} takes B as it is, with no packing; for quantised weights, tune with --weights"
         )
@@ -134,8 +149,11 @@ def _miscounted(given: str, count: int) -> str:
     return f"the number of experts is {given} in the tensors, and {count} in the kernel, as --groups sets it"
 
 
-def _joined(projections: list[Tensors], kind: Checkpoint, problem: Problem) -> dict[str, Array]:
-    parts, gating = [], problem.epilogue.gating
+def _joined(
+    projections: list[Tensors], kind: Checkpoint, problem: Problem
+) -> tuple[dict[str, Array], set[float]]:
+    """With the input scales that went into it."""
+    parts, input_scales, gating = [], set[float](), problem.epilogue.gating
     for index, tensors in enumerate(projections):
         try:
             layer = kind.read(tensors, problem)
@@ -146,6 +164,7 @@ def _joined(projections: list[Tensors], kind: Checkpoint, problem: Problem) -> d
                     "tune with --activation swiglu_oai"
                 )
             parts.append(fitted(layer, problem))
+            input_scales.update(filter(None, [layer.input_scale]))
         except InputError as error:
             raise InputError(f"projection {index}: {error}" if projections[1:] else str(error)) from None
     sizes = [len(part["b"]) for part in parts]
@@ -153,14 +172,14 @@ def _joined(projections: list[Tensors], kind: Checkpoint, problem: Problem) -> d
     if sum(sizes) != problem.n:
         raise InputError(f"{stated}, and the kernel is for {problem}")
     if len(parts) == 1:
-        return parts[0]
+        return parts[0], input_scales
     if gating and sizes != [problem.out_n] * 2:
         raise InputError(f"{stated}, and {problem.activation} takes a gate and an up of one size")
     if any("bias" in part for part in parts):
         for part, size in zip(parts, sizes, strict=True):
             part.setdefault("bias", np.zeros(size, problem.tensor("bias").dtype.storage))
     join = _interleaved if gating == "interleaved" else np.concatenate
-    return {name: join([part[name] for part in parts]) for name in parts[0]}
+    return {name: join([part[name] for part in parts]) for name in parts[0]}, input_scales
 
 
 def _interleaved(arrays: list[Array]) -> Array:
@@ -171,5 +190,6 @@ def _in_form(problem: Problem, name: str, raw: Array) -> Array:
     spec = problem.tensor(name)
     if (raw[spec.copies :] != raw[0]).any():
         raise InputError(f"the products of a batch share one {name}, and these differ")
-    form = Operand(spec).forms[0]
-    return raw[: spec.copies].view(element_name(form.element)).reshape(form.shape)
+    form = Operand(spec).forms[-1 if spec.is_byte_coded else 0]
+    values = raw[: spec.copies].view(dtype := np.dtype(element_name(form.element)))
+    return np.ndarray(form.shape, dtype, values, strides=[step * dtype.itemsize for step in form.strides])

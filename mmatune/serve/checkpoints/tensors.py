@@ -14,8 +14,15 @@ from mmatune.isa.types import BF16, E4M3, F16, F32, F64
 Array = NDArray[Any]
 
 FLOATS = tuple(each.storage.name for each in (F16, BF16, F32, F64))
-# These quantise activations and the cache of keys and values, and a kernel's A is not quantised.
-_OF_ACTIVATIONS = ("input_scale", "input_global_scale", "input_zero_point", "k_scale", "v_scale")
+# These quantise activations and the cache of keys and values. Only a kernel whose A is nvfp4 needs one.
+_OF_ACTIVATIONS = (
+    "input_scale",
+    "input_scale_2",
+    "input_global_scale",
+    "input_zero_point",
+    "k_scale",
+    "v_scale",
+)
 _NARROW = (BF16.storage.name, E4M3.storage.name, "float8_e8m0fnu")  # which PyTorch does not give to numpy
 
 

@@ -55,6 +55,21 @@ def test_compressed_tensors(preset, format_, weights, options):
     assert_reads(tuned(N, K, weights, "bf16", **options), tensors, "compressed-tensors", expected, rtol)
 
 
+@pytest.mark.parametrize(
+    ("preset", "format_"),
+    [("NVFP4", "nvfp4-pack-quantized"), ("MXFP4", "mxfp4-pack-quantized"), ("MXFP8", "mxfp8-quantized")],
+)
+def test_compressed_tensors_under_activations_of_their_own_format(preset, format_):
+    tensors, expected = checkpoints.compressed_tensors(random_weight(N, K), preset, format_)
+    is_nv = preset == "NVFP4"
+    tensors |= {"input_global_scale": torch.ones(1)} if is_nv else {}
+    kernel = tuned(N, K, None, preset, global_scale=is_nv)
+    packed = pack_weights(kernel, tensors, "compressed-tensors")
+    raw = {name: each.view(torch.uint8).numpy() for name, each in packed.items()}
+    got = torch.from_numpy(weights_of(kernel, raw))[0].T
+    torch.testing.assert_close(got, expected.double(), rtol=2**-8 * is_nv, atol=0)
+
+
 def test_deepseeks_blocks():
     weight, scales = torch.randn(N, K).to(torch.float8_e4m3fn), torch.rand(2, 2).bfloat16().float()
     tensors = {"up.weight": weight, "up.weight_scale_inv": scales}
