@@ -79,12 +79,14 @@ def search(
 
         def declare() -> "tuple[tuple[Workload, Reading] | None, list[Problem], Pins, Machine]":
             """This comes ahead of the slow imports, so that even an early kill leaves its mark."""
+            machine = find_machine(gpu, predict=predict)
             listed = (
-                read(files, shapes or (), given, tokens, tp, ep, context, is_dense=bool(consumer))
+                read(
+                    files, shapes or (), given, tokens, tp, ep, context, machine.gpu, is_dense=bool(consumer)
+                )
                 if files
                 else None
             )
-            machine = find_machine(gpu, predict=predict)
             if listed and (top or fold or partial):
                 listed = narrowed(*listed, machine.gpu, top=top, fold=fold, partial=partial), listed[1]
             if listed:

@@ -41,8 +41,8 @@ def shapes(
     from mmatune.report.shapes import print_shapes
     from mmatune.runtime.machine import find_machine
 
-    workload, reading = read(files, (), given, tokens, tp, ep, context)
     card = find_machine(gpu, predict=True).gpu
+    workload, reading = read(files, (), given, tokens, tp, ep, context, card)
     workload = narrowed(workload, reading, card, top=top, fold=fold, partial=partial)
     del reading  # whose rows take as much memory as the JSON
     o.show(workload, print_shapes, as_json)
@@ -71,13 +71,14 @@ def read(
     tp: int | None,
     ep: int | None,
     context: Context,
+    gpu: "Gpu",
     *,
     is_dense: bool = False,
 ) -> tuple["Workload", "Reading"]:
-    from mmatune.workload.huggingface import Serving, parse_tokens
     from mmatune.workload.reading import read_workload
+    from mmatune.workload.serving import Serving, parse_tokens
 
     source = context.get_parameter_source("dtype")
     names_type = source is not None and source.name != "DEFAULT"
-    serving = Serving(() if tokens is None else parse_tokens(tokens), tp, names_type, ep, is_dense)
+    serving = Serving(() if tokens is None else parse_tokens(tokens), tp, names_type, ep, is_dense, gpu.arch)
     return read_workload(files, arguments, asdict(given), serving)

@@ -19,6 +19,7 @@ from mmatune.plan.base import bare_plan
 from mmatune.plan.sources import CHUNK
 from mmatune.problem import Problem
 from mmatune.problem.checks import MAX_STRIDE_BYTES
+from mmatune.problem.microscales import ATOM_SCALES
 from mmatune.records import Workload, WorkloadShape
 from mmatune.tuning.request import LOOSEST_DEFAULT, SearchRequest, no_kernel
 from mmatune.verify.accuracy import INPUTS, MAX_K, data_for
@@ -35,7 +36,7 @@ _OF_TYPES = named("architecture", "types")
 _OF_SIZES = named("stride_size", "device_memory", "tile_count")
 _STATED = attrgetter(
     "a", "b", "acc", "out", "a_layout", "b_layout", "bias", "relu", "activation", "scales", "out_scales",
-    "routing_weights", "weights", "group_size", "zero_points", "global_scale",
+    "routing_weights", "weights", "group_size", "zero_points", "global_scale", "scale_layout",
 )  # fmt: skip
 
 
@@ -106,6 +107,7 @@ def _kind(p: Problem) -> object:
         not p.beta,
         not p.gather,
         not p.m_min,
+        p.scale_format and p.scale_layout == "row" and p.k % (ATOM_SCALES * p.scale_format.size),
     )
 
 

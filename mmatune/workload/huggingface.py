@@ -1,9 +1,8 @@
 """A Hugging Face checkpoint as rows: its linear layers in their types, in a pass for each number of tokens."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
@@ -11,8 +10,8 @@ from typing import Any
 
 from mmatune.arithmetic import spanned
 from mmatune.errors import InputError
-from mmatune.isa.types import FP8, TYPES
-from mmatune.problem import MAX_EXTENT, MAX_RANGE, RELU, parse_input_type, parse_problem, parse_type
+from mmatune.isa.types import E2M1, FP8, TYPES
+from mmatune.problem import MAX_EXTENT, RELU, SCALE_FORMATS, parse_input_type, parse_problem, parse_type
 from mmatune.problem.routing import BALANCED
 from mmatune.records import Use
 from mmatune.workload.files import parse_json, read_text
@@ -32,42 +31,10 @@ from mmatune.workload.quantisation.checkpoint import integer_bits, read_quantisa
 from mmatune.workload.quantisation.layers import Assignment, assign
 from mmatune.workload.quantisation.schemes import Group, Quantisation, Scheme, both_narrow
 from mmatune.workload.quantisation.sources import SIDE_FILES, is_quantised
-from mmatune.workload.rows import Options, Reading, Row, printable, quoted
+from mmatune.workload.rows import Options, Reading, Row, printable
+from mmatune.workload.serving import Serving
 
 _OF_WEIGHTS = ("weights", "group_size", "zero_points", "global_scale")
-
-
-@dataclass(frozen=True)
-class Serving:
-    """What a config.json does not hold. With `own_type`, the user's --dtype replaces the checkpoint's.
-
-    Each of `tokens` is a pass, over one number of them or over any in a range. `is_dense` is for a compiler to
-    which no grouped product can be exported.
-    """
-
-    tokens: Sequence[range] = ()
-    tp: int | None = None
-    own_type: bool = False
-    ep: int | None = None
-    is_dense: bool = False
-
-
-def parse_tokens(text: str) -> list[range]:
-    words = [word.strip() for word in text.split(".." if ".." in text else ",")]
-    # A leading zero is a sign of 4,096.
-    if not all(re.fullmatch("[1-9][0-9]{0,9}", word) and int(word) <= MAX_EXTENT for word in words):
-        raise InputError(
-            f"--tokens is {quoted(text)}; give whole numbers from 1 to {MAX_EXTENT}, as in 1,16,4096, "
-            "or one range, as in 1..8192"
-        )
-    numbers = list(map(int, words))
-    if ".." not in text:
-        return [range(number, number + 1) for number in dict.fromkeys(numbers)]
-    if len(numbers) != 2 or not numbers[0] <= numbers[1] <= MAX_RANGE:
-        raise InputError(
-            f"--tokens is {quoted(text)}; a range has two ends, rises, and lies within 1..{MAX_RANGE}"
-        )
-    return [range(numbers[0], numbers[1] + 1)]
 
 
 def checkpoint_or_itself(path: Path) -> Path:
@@ -105,7 +72,9 @@ def read_config(
         require_whole_blocks(model, assignment)
         plain: Options = {"weights": None}
         if not serving.own_type:
-            has_weights = any(scheme and scheme.weights for each in assignment.values() for scheme in each)
+            has_weights = any(
+                scheme and scheme.widened().weights for each in assignment.values() for scheme in each
+            )
             is_scaled = assignment and not defaults.get("weights")
             plain = {
                 **plain,
@@ -127,6 +96,11 @@ def read_config(
                     **grouping,
                     **activation,
                 }
+                if grouping and _is_microscaled({**defaults, **options}):
+                    reading.note(
+                        "the experts' scales are in rows, as stored, since a group may start inside a tile"
+                    )
+                    options["scale_layout"] = "row"
                 with reading.at(where):
                     reading.rows.append(
                         Row(use, f"{spanned(least, most)}x{linear.n}x{linear.k}", options, stated)
@@ -166,7 +140,7 @@ def _assignment(
     # Only the format is wanted, so the shape is any whose K is not taken for a group.
     asked = parse_problem(f"1x1x{MAX_EXTENT}", **of_weights)
     if not (serving.own_type or defaults.get("weights")):
-        return read_quantisation(path, file, model, scales, reading)
+        return read_quantisation(path, file, model, scales, serving, reading)
     if is_quantised(path, file):
         reading.note(
             "--weights replaces the file's quantisation"
@@ -174,7 +148,8 @@ def _assignment(
             else "--dtype replaces the file's quantisation, and its scales too; --scales or --weights gives others"
         )
     if not asked.weights:
-        require_whole_blocks(model, _chosen(linears, parse_input_type(defaults["dtype"])[0], scales))
+        dtype, implied = parse_input_type(defaults["dtype"])
+        require_whole_blocks(model, _chosen(linears, dtype, implied or scales))
         return {}
     reading.note("--weights quantises every layer but a router and the head, as checkpoints usually do")
     scheme = Scheme(
@@ -212,7 +187,7 @@ def _chosen(linears: Sequence[Linear], dtype: str, scales: str) -> Assignment:
 
     Not the head's: block-scaled checkpoints keep it in 16 bits, so it has no blocks until it is sharded.
     """
-    if dtype not in FP8:
+    if dtype not in (*FP8, E2M1.name):
         return {}
     return {
         each.name: Counter({both_narrow(scales, dtype): len(each.layers)})
@@ -229,14 +204,20 @@ def _types(scheme: Scheme | None, plain: Options, defaults: Options) -> Options:
         return {**plain, **{name: getattr(scheme, name) for name in _OF_WEIGHTS}}
     is_chosen = defaults.get("out_dtype") or defaults.get("out_scales", "none").lower() != "none"
     out = {"out_dtype": "f16"} if plain.get("dtype") == "f16" and not is_chosen else {}
-    return {"dtype": scheme.dtype, "scales": scheme.scales, **out}
+    second = {"global_scale": True} if scheme.global_scale else {}
+    return {"dtype": scheme.dtype, "scales": scheme.scales, **second, **out}
+
+
+def _is_microscaled(options: Options) -> bool:
+    dtype, implied = parse_input_type(options["dtype"])
+    return bool(implied) or (dtype in (*FP8, E2M1.name) and options["scales"].lower() in SCALE_FORMATS)
 
 
 def _operands(linear: Linear, scheme: Scheme | None) -> Options:
     options: dict[str, Any] = {"bias": True} if linear.bias else {}
     if linear.batch > 1:
         options["batch"] = linear.batch
-    if linear.b_layout and not (scheme and scheme.weights):
+    if linear.b_layout and not (scheme and scheme.widened().weights):
         options["b_layout"] = linear.b_layout
     return options
 

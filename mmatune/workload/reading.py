@@ -18,9 +18,10 @@ from mmatune.workload.cutlass import read_cutlass
 from mmatune.workload.cutlass_profiler import is_cutlass_profiler, scan_cutlass_profiler
 from mmatune.workload.defaults import options_of, require_takers
 from mmatune.workload.files import opened, parse_json
-from mmatune.workload.huggingface import Serving, checkpoint_or_itself, read_config, read_weights
+from mmatune.workload.huggingface import checkpoint_or_itself, read_config, read_weights
 from mmatune.workload.models.headers import is_weights
 from mmatune.workload.rows import Options, Parser, Reading, Row, printable
+from mmatune.workload.serving import Serving
 from mmatune.workload.table import scan_table
 from mmatune.workload.tunableop import is_tunableop, scan_tunableop
 

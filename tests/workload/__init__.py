@@ -3,8 +3,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from mmatune.cli.problems import ProblemOptions
-from mmatune.workload.huggingface import Serving
 from mmatune.workload.reading import read_workload
+from mmatune.workload.serving import Serving
 
 
 def reading(content, tokens=(), tp=None, own_type=False, ep=None, **defaults):

@@ -9,8 +9,8 @@ import pytest
 
 from mmatune.cli.problems import ProblemOptions
 from mmatune.errors import InputError
-from mmatune.workload.huggingface import Serving
 from mmatune.workload.reading import read_workload
+from mmatune.workload.serving import Serving
 
 LLAMA = {
     "model_type": "llama", "torch_dtype": "bfloat16", "hidden_size": 512, "intermediate_size": 1536,
@@ -80,8 +80,8 @@ def save(quantisation=None, model=LLAMA, **beside):
         Path(f"model/{name}.json").write_text(content if isinstance(content, str) else json.dumps(content))
 
 
-def workload(path="model", tp=None, ep=None, **options):
-    serving = Serving([range(1, 2)], tp, "dtype" in options, ep)
+def workload(path="model", tp=None, ep=None, arch="sm_90a", is_dense=False, **options):
+    serving = Serving([range(1, 2)], tp, "dtype" in options, ep, is_dense, arch)
     found, reading = read_workload([Path(path)], (), asdict(ProblemOptions(**options)), serving)
     reading.require_sound()
     return found
@@ -98,7 +98,8 @@ def types(*arguments, **options):
 
 def _type(p):
     if not p.weights:
-        return f"{p.a} {p.scales}".removesuffix(" none")
+        marks = " global" * p.global_scale + " in rows" * (p.scale_layout == "row")
+        return f"{p.a} {p.scales}{marks}".removesuffix(" none")
     marks = p.group_size and f"g{p.group_size}", p.zero_points and "zeros", p.global_scale and "global"
     return " ".join(filter(None, (f"{p.a} x {p.weights}", *marks)))
 

@@ -66,7 +66,7 @@ def test_a_workload_is_tuned_summed_up_stored_and_resumed():
     again = search("16x16x32", "--trials", 2)
     assert query("select * from trials") == before
     assert query("select count(*) from workloads") == [(1,)]
-    assert re.search(r"\[red]heavy\\x1b, again 29 .* 16x32x32", words(again))
+    assert re.search(r"\[red]heavy\\x1b, 29 .* again .* 16x32x32", words(again))
     assert f"Total: {microseconds(total['time_us'])} µs predicted" in words(again)
     assert "Winner" not in again.stdout
     mmatune(*shlex.split(again.stdout.splitlines()[-1].removeprefix("Next: mmatune")))

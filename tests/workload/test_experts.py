@@ -9,8 +9,8 @@ import pytest
 from mmatune.errors import InputError
 from mmatune.options import ProblemOptions
 from mmatune.problem import parse_problem
-from mmatune.workload.huggingface import Serving
 from mmatune.workload.reading import read_workload
+from mmatune.workload.serving import Serving
 from tests.cli import mmatune
 from tests.workload import read
 from tests.workload.checkpoints import LLAMA, MOE, save

@@ -1,7 +1,7 @@
 import pytest
 
 from mmatune.errors import InputError
-from mmatune.workload.huggingface import parse_tokens
+from mmatune.workload.serving import parse_tokens
 from tests.workload import read
 
 DENSE = {

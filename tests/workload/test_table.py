@@ -5,8 +5,8 @@ import pytest
 
 from mmatune.errors import InputError
 from mmatune.problem import RELU
-from mmatune.workload.huggingface import Serving
 from mmatune.workload.reading import read_workload
+from mmatune.workload.serving import Serving
 from tests.workload import problems, read, reading
 
 QKV = "16x1280x4096 bf16 -> bf16"

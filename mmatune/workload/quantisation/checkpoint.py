@@ -10,19 +10,21 @@ from mmatune.errors import InputError
 from mmatune.workload.models.linears import Linear, Model
 from mmatune.workload.quantisation.layers import Assignment, assign
 from mmatune.workload.quantisation.methods import read_section
+from mmatune.workload.quantisation.microscaled import on_card, with_grouped_experts
 from mmatune.workload.quantisation.schemes import Quantisation, both_narrow
 from mmatune.workload.quantisation.sources import sections
 from mmatune.workload.rows import Reading
+from mmatune.workload.serving import Serving
 
 _CHOOSE = "to tune every layer in a type that you choose, give --dtype, with --scales for fp8, or --weights"
 
 
 def read_quantisation(
-    path: Path, file: Mapping[str, Any], model: Model, scales: str, reading: Reading
+    path: Path, file: Mapping[str, Any], model: Model, scales: str, serving: Serving, reading: Reading
 ) -> Assignment:
     """Empty if nothing is quantised. `scales`, unless it is "none", replaces the checkpoint's."""
     try:
-        found = dict(_assignments(path, file, model, scales, reading))
+        found = dict(_assignments(path, file, model, scales, serving.arch, reading))
         if not found and model.stored:
             assign(Quantisation(()), model)  # which refuses weights that are stored quantised
         first, assignment = next(iter(found.items()), ("", {}))
@@ -31,11 +33,14 @@ def read_quantisation(
                 raise InputError(f"{first} and {other} disagree on {', '.join(differing)}")
     except InputError as error:
         raise InputError(f"{error}; {_CHOOSE}") from None
+    if not serving.is_dense:
+        assignment = with_grouped_experts(assignment, model)
     schemes = [scheme for each in assignment.values() for scheme in each if scheme]
     if assignment and scales != "none":
-        if schemes and all(scheme.weights for scheme in schemes):
+        if schemes and all(scheme.widened().weights for scheme in schemes):
+            weights, kind = schemes[0].widened().weights, "fp4" if schemes[0].dtype else "16-bit"
             raise InputError(
-                f"--scales is for fp8 activations, and the file has {schemes[0].weights} weights under 16-bit ones; "
+                f"--scales is for fp8 activations, and the file has {weights} weights under {kind} ones; "
                 "give --dtype too, to replace its quantisation"
             )
         reading.note("--scales replaces the file's scales")
@@ -67,17 +72,19 @@ def integer_bits(path: Path, file: Mapping[str, Any]) -> int:
 
 def require_whole_blocks(model: Model, assignment: Assignment) -> None:
     if cuts := _cuts(model, assignment):
-        has_weights = any(scheme and scheme.weights for each in assignment.values() for scheme in each)
+        has_weights = any(
+            scheme and scheme.widened().weights for each in assignment.values() for scheme in each
+        )
         others = "--weights with a smaller --group-size" if has_weights else "other --scales"
         ep = f", --ep {model.tp} to keep each expert whole" if "expert_" in cuts else ""
         raise InputError(f"{cuts}; choose a --tp that leaves them whole{ep}, or {others}")
 
 
 def _assignments(
-    path: Path, file: Mapping[str, Any], model: Model, scales: str, reading: Reading
+    path: Path, file: Mapping[str, Any], model: Model, scales: str, arch: str, reading: Reading
 ) -> Iterator[tuple[str, Assignment]]:
     for section in sections(path, file):
-        quantisation = read_section(section)
+        quantisation = on_card(read_section(section), arch)
         is_for_experts = any(group.only_experts for group in quantisation.groups)
         if is_for_experts and all(linear.part != "experts" for linear in model.linears):
             raise InputError(f"{section} gives experts mxfp4 weights, and this model has none")
@@ -90,7 +97,7 @@ def _assignments(
 def _with_scales(quantisation: Quantisation, scales: str) -> Quantisation:
     groups = (
         replace(group, scheme=both_narrow(scales, group.scheme.dtype))
-        if group.scheme.dtype and scales != "none"
+        if group.scheme.dtype and group.scheme.dtype != "e2m1" and scales != "none"
         else group
         for group in quantisation.groups
     )

@@ -1,5 +1,6 @@
 """compressed-tensors' spelling: groups of targets, each with the formats of its weights and activations."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from mmatune.errors import InputError
@@ -11,6 +12,7 @@ from mmatune.workload.quantisation.schemes import (
     Scheme,
     both_narrow,
     fp8_blocks,
+    mxfp8,
     weight_only,
 )
 from mmatune.workload.quantisation.section import Section
@@ -26,10 +28,11 @@ _PRESETS = {
     "W8A16": weight_only("s8", 128),
     "NVFP4A16": weight_only("nvfp4"),
     "MXFP4A16": weight_only("mxfp4"),
-    "NVFP4": weight_only("nvfp4").widening(),
-    "MXFP4": weight_only("mxfp4").widening(),
+    "NVFP4": weight_only("nvfp4").in_both_operands(),
+    "MXFP4": weight_only("mxfp4").in_both_operands(),
+    "MXFP8": both_narrow("mx"),
 }
-_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "mixed-precision")
+_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "mxfp8-quantized", "mixed-precision")
 _WEIGHT_FORMATS = (
     *_FORMATS,
     "pack-quantized",
@@ -62,7 +65,7 @@ _SCALES = {
 
 def read_compressed_tensors(section: Section) -> Quantisation:
     groups = read_groups(section)
-    has_weights = any(group.scheme.weights for group in groups)
+    has_weights = any(group.scheme.widened().weights for group in groups)
     if has_weights or any(group.scheme.dtype for group in groups):
         section.require("format", *(_WEIGHT_FORMATS if has_weights else _FORMATS))
         section.require("quantization_status", "compressed", "frozen")
@@ -109,8 +112,12 @@ def _scheme(group: Section, implies_activations: bool) -> Scheme:
     block = weights.block("block_structure") or (1, max(1, weights.number("group_size") or 1))
     try:
         is_implied = implies_activations and weights.has("block_structure")
-        if weights.values and _is_weight_only(group) and not is_implied:
+        if weights.values and not group.has("input_activations") and not is_implied:
             return _weight_only(group, block)
+        if _kind(weights) == _kind(group.section("input_activations")) == ("float", 4):
+            return _both_fp4(group, block)
+        if _is_mxfp8(weights, implies_activations):
+            return _both_mxfp8(group)
         return _both_narrow(group, block, implies_activations)
     except InputError as error:
         return Scheme(block=block, refusal=str(error))
@@ -120,10 +127,32 @@ def _kind(args: Section) -> tuple[str, int | None]:
     return args.word("type") or "int", args.number("num_bits") if args.has("num_bits") else 8
 
 
-def _is_weight_only(group: Section) -> bool:
-    """Cards with no 4-bit products run fp4 checkpoints on 16-bit activations."""
-    inputs = group.section("input_activations")
-    return not inputs.values or _kind(group.section("weights")) == _kind(inputs) == ("float", 4)
+def _both_fp4(group: Section, block: tuple[int, int]) -> Scheme:
+    """No instruction takes activations that are scaled unlike the weights."""
+    scheme, inputs = _weight_only(group, block).in_both_operands(), group.section("input_activations")
+    is_alike = (
+        inputs.number("group_size") == scheme.group_size and inputs.values.get("symmetric") is not False
+    )
+    return scheme if is_alike else scheme.widened()
+
+
+def _is_mxfp8(weights: Section, is_modelopt: bool) -> bool:
+    """ModelOpt names no type for the scales."""
+    has_exponents = weights.word("scale_dtype") in _SCALE_TYPES["mxfp4"] or is_modelopt
+    return _kind(weights) == ("float", 8) and weights.word("strategy") == "group" and has_exponents
+
+
+def _both_mxfp8(group: Section) -> Scheme:
+    weights, inputs = group.section("weights"), group.section("input_activations")
+    scheme = mxfp8(weights.number("group_size"), weights.stated("group_size"))
+    for operand in "weights", "input_activations":
+        _strategy(group, operand, "e4m3", _SCALE_TYPES["mxfp4"])
+    weights.require("dynamic", False)
+    group.require("format", *_FORMATS)
+    group.require_only("targets", "weights", "input_activations", "format")
+    if inputs.number("group_size") != weights.number("group_size"):
+        raise InputError(f"{weights.stated('group_size')}, but {inputs.stated('group_size')}")
+    return scheme
 
 
 def _weight_only(group: Section, block: tuple[int, int]) -> Scheme:
@@ -156,7 +185,7 @@ def _weight_only(group: Section, block: tuple[int, int]) -> Scheme:
         and str(args.values["actorder"]).lower() not in ("false", "weight", "static")
     ):
         scheme = scheme.in_activation_order(args.stated("actorder"))
-    return replace(scheme, block=(block[0], scheme.block[1])).widening(group.has("input_activations"))
+    return replace(scheme, block=(block[0], scheme.block[1]))
 
 
 def _both_narrow(group: Section, block: tuple[int, int], implies_activations: bool) -> Scheme:
@@ -180,7 +209,7 @@ def _both_narrow(group: Section, block: tuple[int, int], implies_activations: bo
     return Scheme(dtype, None, block, f"{stated}, which is none of the kernels' kinds of scales")
 
 
-def _strategy(group: Section, operand: str, dtype: str) -> str:
+def _strategy(group: Section, operand: str, dtype: str, scale_types: Sequence[str] = _FLOATS) -> str:
     """Of an operand that must be of that type, with nothing but scales."""
     args = group.section(operand)
     if not args.values:
@@ -190,6 +219,6 @@ def _strategy(group: Section, operand: str, dtype: str) -> str:
     args.require("symmetric", True)
     args.require("dynamic", False, True)
     args.require("actorder", *_IN_ORDER)
-    args.require("scale_dtype", *_FLOATS)
+    args.require("scale_dtype", *scale_types)
     args.require_only(*_ARGS)
     return args.word("strategy") or {None: "tensor", -1: "channel"}.get(args.number("group_size"), "group")

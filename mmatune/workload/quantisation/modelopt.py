@@ -13,6 +13,7 @@ from mmatune.workload.quantisation.schemes import (
     Scheme,
     both_narrow,
     fp8_blocks,
+    mxfp8,
     weight_only,
     with_overrides,
 )
@@ -26,6 +27,7 @@ _SCALES = {
     "fp8_per_channel_per_token": "row",
     "fp8_pb_wo": "block",  # "weight only" is what is stored; vLLM quantises the activations as it runs
     "fp8_block_scales": "block",
+    "mxfp8": "mx",
 }
 _WEIGHTS = {
     "nvfp4": "nvfp4",
@@ -60,7 +62,8 @@ def read_modelopt(outer: Section) -> Quantisation:
     section.require_only(*known, "config_groups")
     scheme = _scheme(section, algorithm)
     for group in read_groups(section, implies_activations=True):
-        if group != Group(scheme) and not scheme.refusal:
+        is_alike = not group.targets and group.scheme.widened() == scheme.widened()
+        if not (is_alike or scheme.refusal):
             mismatch = f"{section.stated('quant_algo')}, but {section.stated('config_groups')}"
             raise InputError(group.scheme.refusal or mismatch)
     return Quantisation((Group(scheme),), exempt, covers_head)
@@ -92,7 +95,9 @@ def _scheme(section: Section, algorithm: str) -> Scheme:
         scheme = weight_only(
             _WEIGHTS[algorithm], section.number("group_size") or None, section.stated("group_size")
         )
-        return scheme.widening("a16" not in algorithm)
+        return scheme if "a16" in algorithm else scheme.in_both_operands()
+    if _SCALES[algorithm] == "mx":
+        return mxfp8(section.number("group_size") or None, section.stated("group_size"))
     if _SCALES[algorithm] != "block":
         return both_narrow(_SCALES[algorithm])
     side = section.number("group_size") or SCALE_BLOCK

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from mmatune.errors import InputError
-from mmatune.problem import SCALE_BLOCK
+from mmatune.problem import SCALE_BLOCK, SCALE_FORMATS
 from mmatune.workload.quantisation.schemes import (
     METHODS_READ,
     Quantisation,
@@ -47,16 +47,23 @@ def _scheme(config: Section, feeds_attention: bool) -> Scheme | None:
     config.require_only(
         "weight", "input_tensors", "target_device", *(["output_tensors"] if feeds_attention else [])
     )
+    if isinstance(config.values.get("weight"), list):
+        return _nvfp4(config)
     weight, inputs = config.section("weight"), config.section("input_tensors")
     if not weight.values and not inputs.values:
         return None
     dtype, strategy = weight.word("dtype") or "", weight.word("qscheme")
-    if not inputs.values or dtype == inputs.word("dtype") == "fp4":
-        return _weight_only(weight, dtype).widening(bool(inputs.values))
+    if not inputs.values:
+        return _weight_only(weight, dtype)
+    if dtype == inputs.word("dtype") == "fp4":
+        scheme = _weight_only(weight, dtype).in_both_operands()
+        return scheme if _is_mx(inputs) else scheme.widened()
     if dtype not in _NARROW or inputs.word("dtype") != dtype:
         return Scheme(refusal=f"{weight.stated('dtype')} and {inputs.stated('dtype')}, and {METHODS_READ}")
     for operand in (weight, inputs) if dtype == "int8" else ():
         operand.require("symmetric", True)
+    if dtype != "int8" and _is_mx(weight) and _is_mx(inputs):
+        return both_narrow("mx", _NARROW[dtype])
     if strategy == "per_block" and dtype != "int8" and inputs.number("group_size") == SCALE_BLOCK:
         return fp8_blocks(weight.block("block_size") or (1, 1), weight.stated("block_size"), _NARROW[dtype])
     for operand in weight, inputs:
@@ -64,6 +71,26 @@ def _scheme(config: Section, feeds_attention: bool) -> Scheme | None:
     return both_narrow(
         "row" if "per_channel" in (strategy, inputs.word("qscheme")) else "tensor", _NARROW[dtype]
     )
+
+
+def _is_mx(operand: Section) -> bool:
+    stated = operand.word("qscheme"), operand.word("scale_format"), operand.number("group_size")
+    return stated == ("per_group", "e8m0", SCALE_FORMATS["mx"].size)
+
+
+def _nvfp4(config: Section) -> Scheme:
+    """An operand has two stages, of which the second quantises the scales of the first."""
+    scheme, has_inputs = weight_only("nvfp4"), config.has("input_tensors")
+    for key in ("weight", "input_tensors")[: 1 + has_inputs]:
+        match config.values[key]:
+            case [
+                {"dtype": "fp4", "qscheme": "per_group", "group_size": scheme.group_size},
+                {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_scale_quant": True},
+            ]:
+                pass
+            case _:
+                return Scheme(refusal=f"{config.stated(key)}, and a list of stages is read only as NVFP4")
+    return scheme.in_both_operands() if has_inputs else scheme
 
 
 def _weight_only(weight: Section, dtype: str) -> Scheme:

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from mmatune.problem import SCALE_BLOCK
+from mmatune.problem import SCALE_BLOCK, SCALE_FORMATS, parse_input_type
 from mmatune.problem.weights import LEAST_GROUP, MOST_GROUP, WEIGHTS, is_group_size
 
 Syntax = Literal["transformers", "compressed-tensors", "modelopt"]
 
 SCALE_BLOCKS = (SCALE_BLOCK, SCALE_BLOCK)
 METHODS_READ = (
-    "only fp8 or int8 products, and int4, int8, fp8, MXFP4 or NVFP4 weights "
+    "only fp8, int8, MXFP8, MXFP4 or NVFP4 products, and int4, int8, fp8, MXFP4 or NVFP4 weights "
     "under 16-bit activations, are read"
 )
 
@@ -20,7 +20,7 @@ METHODS_READ = (
 class Scheme:
     """How some layers are quantised. `block` is the N by K weights that share a scale, with 1 for no grouping.
 
-    It has a `dtype` if both operands are fp8 or s8, and `weights` if only B is quantised.
+    It has a `dtype` if both operands are fp8, fp4 or s8, and `weights` if only B is quantised.
     `refusal` says why no problem expresses it. If it has a `dtype` too, only its scales are at fault.
     """
 
@@ -40,12 +40,23 @@ class Scheme:
     def refused(self, why: str) -> "Scheme":
         return replace(self, refusal=why)
 
-    def widening(self, has_narrow_activations: bool = True) -> "Scheme":
+    def in_both_operands(self) -> "Scheme":
+        """From that of fp4 weights, under activations of the same format."""
+        if self.refusal or not self.weights:
+            return self
+        dtype, scales = parse_input_type(self.weights)
+        return replace(self, dtype=dtype, scales=scales, weights=None)
+
+    def widened(self, why: str = "") -> "Scheme":
+        """With no block-scaled instruction, fp4 weights meet 16-bit activations."""
+        if self.dtype != "e2m1":
+            return self
+        weights = f"{self.scales}fp4"
         note = (
-            f"the checkpoint's activations are {self.weights} too; "
+            f"{why}the checkpoint's activations are {weights} too; "
             "here they stay 16-bit, and only the weights are quantised"
         )
-        return replace(self, note=note) if has_narrow_activations else self
+        return replace(self, dtype=None, scales=None, weights=weights, note=note)
 
     def in_activation_order(self, stated: str) -> "Scheme":
         return replace(
@@ -80,7 +91,16 @@ def weight_only(
 
 
 def both_narrow(scales: str, dtype: str = "e4m3") -> Scheme:
+    if scales in SCALE_FORMATS:
+        return Scheme(dtype, scales, (1, SCALE_FORMATS[scales].size))
     return Scheme(dtype, scales, SCALE_BLOCKS if scales == "block" else (1, 1))
+
+
+def mxfp8(group: int | None, stated: str, dtype: str = "e4m3") -> Scheme:
+    scheme = both_narrow("mx", dtype)
+    if group in (None, scheme.group_size):
+        return scheme
+    return Scheme(refusal=f"{stated}, and mxfp8 has a scale for each {scheme.group_size}")
 
 
 def fp8_blocks(block: tuple[int, int], stated: str, dtype: str = "e4m3") -> Scheme:

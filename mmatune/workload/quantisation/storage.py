@@ -12,9 +12,9 @@ _HELD = {
     "F8_E5M2": ("e5m2",),
     "I32": ("int4", "s8"),
     "U32": ("int4", "s8"),
-    "I8": ("s8", "mxfp4"),
-    "U8": ("mxfp4", "nvfp4"),
-    "F4": ("mxfp4", "nvfp4"),
+    "I8": ("s8", "mxfp4", "e2m1"),
+    "U8": ("mxfp4", "nvfp4", "e2m1"),
+    "F4": ("mxfp4", "nvfp4", "e2m1"),
 }
 
 
