@@ -19,6 +19,7 @@ from tests.workload.checkpoints import (
     types,
     workload,
 )
+from tests.workload.test_inference import tensors, write
 from tests.workload.test_producers import quark
 from tests.workload.test_weights import MXFP4, NVFP4, OF_MODELOPT, packed
 
@@ -124,6 +125,13 @@ def test_experts_whose_rows_of_scales_no_kernel_copies_keep_16_bit_activations()
         {WIDENED["mxfp4"]: 12},
     )
     assert any("K = 192" in note for note in workload(**B200).notes)
+
+
+def test_the_stored_types_fit_either_reading():
+    save(modelopt("NVFP4"), LLAMA | {"num_hidden_layers": 2})
+    write(tensors(packing="nvfp4") | {"model.layers.1.mlp.down_proj.weight": ("BF16", 512, 1536)})
+    assert types(**B200)["down"] == {NATIVE["nvfp4"]: 1, "bf16": 1}
+    assert types()["down"] == {WIDENED["nvfp4"]: 1, "bf16": 1}
 
 
 def test_a_rank_holds_whole_blocks():
