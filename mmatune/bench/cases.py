@@ -48,6 +48,12 @@ _UNQUANTISED: tuple[dict[str, Any], ...] = (
 )
 
 
+_MICROSCALED: tuple[dict[str, Any], ...] = (
+    {"dtype": "nvfp4", "scale_layout": "row", "global_scale": True},
+    *({"dtype": dtype, "scale_layout": "row"} for dtype in ("mxfp4", "mxfp8")),
+)
+
+
 def random_plans(gpu: Gpu, seed: int = 0) -> Iterator[Plan]:
     """Endless wgmma plans for plain products of 16-bit and fp8 types.
 
@@ -146,6 +152,7 @@ def routed_plans(gpu: Gpu, seed: int = 0) -> Iterator[Plan]:
     kinds = [
         *((each, is_grouped) for each in _QUANTISED for is_grouped in (False, True)),
         *((each, True) for each in _UNQUANTISED),
+        *((each, True) for each in _MICROSCALED if able_families(parse_problem("1x1x128", **each), gpu.arch)),
     ]
     rng.shuffle(kinds)
     for (inputs, is_grouped), family in cycle(product(kinds, families)):
@@ -165,7 +172,7 @@ def _routed_problem(rng: random.Random, inputs: dict[str, Any], *, is_grouped: b
     if weights := WEIGHTS.get(inputs.get("weights", "")):
         options["dtype"], options["global_scale"] = rng.choice(("f16", "bf16")), rng.random() < 0.25
         options["group_size"] = weights.group_size or rng.choice((None, 16, 32, 64, 128))
-    else:
+    elif inputs not in _MICROSCALED:
         options["b_layout"] = rng.choice(("col", "col", "row"))
     m = rng.randrange(100, 200)
     if is_grouped:  # with empty groups, one that may span tiles, and rows to spare
@@ -175,7 +182,7 @@ def _routed_problem(rng: random.Random, inputs: dict[str, Any], *, is_grouped: b
         options |= {"groups": len(counts), "routing": ",".join(map(str, counts))}
         options |= {"gather": rng.choice((None, 1, 2, 8)), "routing_weights": rng.random() < 0.4}
     n_unit = 32 if options["activation"] == "swiglu" else rng.choice((2, 32))
-    k_unit = rng.choice((4, 32, 32))
+    k_unit = 128 if inputs in _MICROSCALED else rng.choice((4, 32, 32))
     n, k = rng.randrange(160, 320) // n_unit * n_unit, rng.randrange(260, 500) // k_unit * k_unit
     return parse_problem(f"{m}x{n}x{k}", **options)
 

@@ -16,7 +16,7 @@ from mmatune.errors import MmatuneError, NoAnswerError
 from mmatune.launch import Kernel
 from mmatune.problem import RELU, Problem
 from mmatune.records import Result
-from mmatune.runtime.baselines.peers import DEQUANTISED, counterparts, refusal
+from mmatune.runtime.baselines.peers import DEQUANTISED, counterparts, refusal_on
 from mmatune.runtime.machine import Machine
 from mmatune.runtime.roofline import roofline_us
 from mmatune.runtime.values import Failure
@@ -210,8 +210,8 @@ def score(shapes: int, results: Sequence[BenchResult], failures: Sequence[Failed
     missing = shapes - len(results)
 
     def untimed(peer: str, among: Sequence[BenchResult]) -> int:
-        """No goal waits for a shape that the peer cannot do on any machine."""
-        return sum(peer not in result.ratios and not refusal(peer, result.problem) for result in among)
+        """No goal waits for a shape that the peer cannot do on any such card."""
+        return sum(peer not in r.ratios and not refusal_on(r.target.arch, peer, r.problem) for r in among)
 
     def on_average(peer: str, least: float, kind: str = "plain") -> Goal:
         name = f"a mean of {least:.2f}x {peer}{'' if kind == 'plain' else f', {kind}'}"

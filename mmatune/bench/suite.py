@@ -144,8 +144,14 @@ def variety() -> list[Problem]:
     ]
 
 
+def microscaled() -> list[Problem]:
+    """The block-scaled types that cuBLAS has, in a square and in decoding. They end the whole suite."""
+    shapes = "4096x4096x4096", "16x8192x28672"
+    return [parse_problem(shape, dtype) for shape in shapes for dtype in ("nvfp4", "mxfp8")]
+
+
 def within_reach(problems: Iterable[Problem], gpu: Gpu) -> list[Problem]:
-    """Those whose types the card has. Ampere has no fp8."""
+    """Those whose types the card has. Ampere has no fp8, and only Blackwell has mx and nv scales."""
     return [problem for problem in problems if able_families(problem, gpu.arch)]
 
 

@@ -88,7 +88,7 @@ def bench(
         for shape, input_type in cases or suite.cases(quick=quick, dtype=dtype)
     ]
     if not (shapes or quick) and dtype is None and given == USUAL:
-        problems += suite.variety()
+        problems += suite.variety() + suite.microscaled()
     chosen = (
         [case for cases_of in suites.values() for case in cases_of()]
         if suites

@@ -90,6 +90,9 @@ def print_bench(out: Console, card: Scorecard) -> None:
     for (name, detail), problems in untimed.items():
         where = problems[0] if len(problems) == 1 else f"{len(problems)} shapes"
         out.print(f"{name} was not timed on {where}: {detail}")
+    alone = [result.problem for result in card.results if not result.ratios]
+    for problem in alone if len(alone) < len(card.results) else ():
+        out.print(f"No library was timed on {problem}.")
     for failure in card.failures:
         out.print(f"{failure.problem} failed: {failure.detail}", style="red")
 

@@ -45,7 +45,7 @@ def final(
     inputs: dict[Who, ProblemData] = dict.fromkeys((*kernels, *baselines), data)
     for entry in theirs:
         with entry.blamed():
-            inputs[entry.who] = data_of(str(entry.who), data)
+            inputs[entry.who] = data_of(str(entry.who), data, harness.device.arch)
     with harness.timing():
         for index, entry in ours.items():
             with entry.blamed():

@@ -15,10 +15,10 @@ from mmatune.bench import scorecard
 from mmatune.bench.published import deepgemm_times_us
 from mmatune.bench.suite import Case, grouped, quantised, quick_suite, variety, within_reach
 from mmatune.isa.gpus import GPUS
-from mmatune.problem import parse_problem
+from mmatune.problem import Problem, parse_problem
 from mmatune.records import Baseline, Counts, Invariance, Result, SummationOrder, Target
 from mmatune.report.bench import print_bench, print_suite
-from mmatune.runtime.baselines.peers import peers, refusal
+from mmatune.runtime.baselines.peers import peers, refusal, refusal_on
 from tests.cli import mmatune, spawn, words
 from tests.stub_driver import ROOT
 
@@ -102,6 +102,24 @@ def test_no_goal_waits_for_a_shape_that_the_peer_cannot_do():
     ]
     assert [goal.met for goal in scorecard.score(2, results).goals] == [True] * 4
     assert [goal.met for goal in scorecard.score(1, results[1:]).goals] == [None, None, None, True]
+
+
+@pytest.mark.parametrize(("arch", "met"), [("sm_90a", None), ("sm_100a", True)])
+def test_nor_for_one_that_it_cannot_do_on_this_card(arch, met):
+    blocks = benched("512x512x512", "e4m3", options={"scales": "block"}, cublas=None, cublaslt=None)
+    blocks = msgspec.structs.replace(blocks, target=msgspec.structs.replace(blocks.target, arch=arch))
+    card = scorecard.score(2, [benched("8x8x8", cublas=1.25, cublaslt=1.1), blocks])
+    assert card.goals[0].met is met
+    print_bench(out := Console(file=io.StringIO(), width=200), card)
+    assert re.findall(r"No library was timed on (\S+)", out.file.getvalue()) == ["512x512x512"]
+
+
+@pytest.mark.parametrize("gpu", ["b200", "rtx5090"])
+def test_on_blackwell_the_suite_has_block_scaled_types_and_two_cases_with_no_cublas(gpu):
+    suite = msgspec.json.decode(mmatune("bench", "--list", "--json").stdout, type=list[Problem])
+    assert within_reach(suite, GPUS[gpu]) == suite and {"mx", "nv"} < {p.scales for p in suite}
+    alone = [p for p in suite if all(refusal_on(GPUS[gpu].arch, name, p) for name in ("cublas", "cublaslt"))]
+    assert [(p.b_layout, p.scales) for p in alone] == [("row", "none"), ("col", "block")]
 
 
 def test_fused_and_invariant_shapes_have_their_own_goals():

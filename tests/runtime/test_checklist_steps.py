@@ -33,6 +33,14 @@ def test_the_scaled_kernels_have_each_format(gpu):
     }
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("gpu", ["b200", "rtx5090"])
+def test_blackwells_combinations_have_each_block_scaled_format_in_groups(gpu):
+    plans = [plan for plan in islice(routed_plans(GPUS[gpu]), 36) if plan.problem.scale_format]
+    assert not any(map(check, plans))
+    assert len({(p.problem.a, p.problem.scales) for p in plans if p.problem.groups}) == 3
+
+
 def test_the_combinations_have_every_format_alone_and_in_groups():
     plans = list(islice(routed_plans(GPUS["h100"]), 72))
     assert not any(map(check, plans))

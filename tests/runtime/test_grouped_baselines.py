@@ -203,7 +203,7 @@ cublas.import_torch, cublas.borrowed = TorchOnTheCpu, borrowed
 TorchOnTheCpu.cuda.stream = lambda _: contextlib.nullcontext(harness.stream.wait())
 for problem in pickle.load(open(sys.argv[1], "rb")):
     entry = Entry(harness, *peers(problem))
-    data = data_of(entry.who, harness.data_for(problem))
+    data = data_of(entry.who, harness.data_for(problem), harness.device.arch)
     print(load_baseline(entry, data)["baseline"])
     check_single_launches(entry, data)
 """

@@ -25,14 +25,14 @@ from mmatune.bench.checklist.rows import UNCOMPARED, Row
 from mmatune.bench.landscapes import sub_grid
 from mmatune.bench.published import CREDIT
 from mmatune.bench.scorecard import PEERS, RANGE_TRIALS_S, TRIALS_S, BenchResult, bench
-from mmatune.bench.suite import Case, grouped, quantised, quick_suite, serving, within_reach
+from mmatune.bench.suite import Case, grouped, microscaled, quantised, quick_suite, serving, within_reach
 from mmatune.errors import NoAnswerError
 from mmatune.launch import Kernel
 from mmatune.plan import Plan
 from mmatune.problem import MAX_RANGE, Problem, parse_problem
 from mmatune.problem.routing import BALANCED, SKEWED
 from mmatune.records import to_json
-from mmatune.runtime.baselines.peers import DEQUANTISED, GROUPED, peers, refusal
+from mmatune.runtime.baselines.peers import DEQUANTISED, GROUPED, peers, refusal_on
 from mmatune.runtime.values import Failure
 from mmatune.tuning.job import Budget
 from mmatune.tuning.request import SearchRequest
@@ -78,7 +78,7 @@ class Steps:
         first = problems[:1] or [parse_problem(*case) for case in _FIRST]
         self._serving = _serving_like(problems[0]) if problems else [serving()[i] for i in (-2, 3, 1)]
         self._quantised, self._grouped = _routed_like(problems[0]) if problems else _routed_sample()
-        problems = problems or quick_suite()
+        problems = problems or [*quick_suite(), *microscaled()]
         # If the card can do none of them, a step says why.
         self._first, self._problems = (within_reach(each, self._gpu) or each for each in (first, problems))
         self._folder, self._tests = folder, tests
@@ -124,7 +124,8 @@ class Steps:
         else:
             best = able_families(parse_problem("1x1x1"), self._gpu.arch)[0]
             drawn = (plan for plan in varied_plans(self._gpu, seed=1) if plan.config.family == best)
-        plans = list(islice(drawn, _RIGHT_CASES))
+        scaled = (plan for seed in (1, 2) for plan in scaled_plans(self._gpu, seed))
+        plans = list(islice(chain(scaled, drawn), _RIGHT_CASES))
         for index, plan in enumerate(plans):
             if not plan.takes_over_work:  # launch control has a cluster for each tile
                 yield self._of_kernel(plan, "one cluster", partial(self._compared, plan, 1))
@@ -186,7 +187,7 @@ class Steps:
         """DeepGEMM is built from source, and PyTorch lacks a grouped kernel for many cards."""
         is_grouped = peer.removesuffix(DEQUANTISED) in GROUPED
         is_rare = peer == "deepgemm" or (is_grouped and self._gpu.arch != "sm_90a")
-        return not (is_rare or refusal(peer, problem))
+        return not (is_rare or refusal_on(self._gpu.arch, peer, problem))
 
     def _benched(self, request: SearchRequest, budget: Budget, against: Sequence[str]) -> list[BenchResult]:
         """If no kernel works under programmatic launch, one without it is still worth having."""

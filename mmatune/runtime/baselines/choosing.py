@@ -13,7 +13,7 @@ from mmatune.runtime import driver
 from mmatune.runtime.baselines.cublas import Cublas
 from mmatune.runtime.baselines.cublaslt import CublasLt
 from mmatune.runtime.baselines.grouped import Grouped
-from mmatune.runtime.baselines.peers import DEQUANTISED, GROUPED, product_of, refusal
+from mmatune.runtime.baselines.peers import DEQUANTISED, GROUPED, product_of, refusal_on
 from mmatune.runtime.baselines.then_activation import ThenActivation
 from mmatune.runtime.baselines.triton_gemm import TritonGemm
 from mmatune.runtime.card_lock import locked
@@ -31,9 +31,9 @@ _ROUNDS = 5
 _ROUNDS_FOR_ALL = 2  # the first finds the card at idle clocks
 
 
-def data_of(name: str, ours: ProblemData) -> ProblemData:
+def data_of(name: str, ours: ProblemData, arch: str) -> ProblemData:
     """What a baseline runs on, if it takes our problem. Call it without the card's lock."""
-    if reason := refusal(name, ours.problem):
+    if reason := refusal_on(arch, name, ours.problem):
         raise UnavailableError(reason)
     try:
         return ours.dequantised() if name.endswith(DEQUANTISED) else ours
@@ -61,7 +61,7 @@ def overlaps(harness: Harness, problem: Problem, baselines: tuple[str, ...]) -> 
     for name in baselines:
         entry = Entry(harness, name)
         with entry.blamed():
-            data = data_of(name, ours)
+            data = data_of(name, ours, harness.device.arch)
         if entry.failure:
             continue
         with locked(harness.device), entry.cleanup, entry.blamed():

@@ -91,6 +91,13 @@ def refusal(name: str, problem: Problem) -> str | None:
     return _types(product) or _fusion(product) or (None if name == "cublaslt" else _pytorch(product))
 
 
+def refusal_on(arch: str, name: str, problem: Problem) -> str | None:
+    """The same, on one card."""
+    if name in ("cublas", "cublaslt") and problem.scales == "block" and arch != "sm_90a":
+        return refusal(name, problem) or "cuBLAS has 128x128 block scales only on Hopper"
+    return refusal(name, problem)
+
+
 def product_of(name: str, problem: Problem) -> Problem:
     """What a cuBLAS baseline asks of its library. If that is not the whole problem, the activation follows."""
     activation, fused = (
