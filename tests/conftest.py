@@ -43,11 +43,9 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    """`gpu` needs any card that mmatune can use, and `gpu("sm_90a")` one of that architecture."""
-    if marker := item.get_closest_marker("gpu"):
-        arch = marker.args[0] if marker.args else "sm_"
-        if not _card().startswith(arch):
-            pytest.skip(f"needs {f'an {arch} card' if marker.args else 'a GPU'}: {_card()}")
+    """`gpu` needs any card that mmatune can use, and `gpu("sm_90a")` one whose architecture starts so."""
+    if (marker := item.get_closest_marker("gpu")) and not _card().startswith(marker.args or "sm_"):
+        pytest.skip(f"needs {' or '.join(marker.args) or 'a GPU'}: {_card()}")
 
 
 @pytest.hookimpl(wrapper=True)

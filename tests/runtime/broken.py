@@ -16,8 +16,8 @@ wait:
 """
 
 _TEMPLATE = """
-.version 8.0
-.target sm_90a
+.version 8.8
+.target {arch}
 .address_size 64
 .visible .entry broken(.param .u64 c) {{
     .reg .b64 %address;
@@ -32,8 +32,8 @@ _TEMPLATE = """
 
 def with_body(kernel, body):
     """A kernel of one thread that runs `body`, for the same problem as `kernel`."""
-    ptx = _TEMPLATE.format(body=body)
-    assembly = assemble(ptx, "sm_90a")
+    ptx = _TEMPLATE.format(body=body, arch=kernel.launch.arch)
+    assembly = assemble(ptx, kernel.launch.arch)
     assert assembly.cubin, assembly.log
     one = 1, 1, 1
     launch = msgspec.structs.replace(

@@ -17,8 +17,8 @@ WAIT_FOR_THE_LAST_LAUNCH = "griddepcontrol.wait; griddepcontrol.launch_dependent
 
 # A thread is an element of C and a CTA is a step of K. The workspace has 8 counters, then 8x8 products.
 _TEMPLATE = """
-.version 8.0
-.target sm_90a
+.version 8.8
+.target {arch}
 .address_size 64
 .visible .entry split_k(.param .u64 a, .param .u64 b, .param .u64 c, .param .u64 workspace) {{
     .reg .b64 %from, %counter, %to;
@@ -66,13 +66,13 @@ sum:
 _ADDS = "".join(f"ld.global.f32 %y, [%counter+{32 * (k + 1)}]; add.f32 %x, %x, %y;\n" for k in range(K))
 
 
-def split_k(start="", end=RESET, **changes):
-    ptx = _TEMPLATE.format(start=start, adds=_ADDS, end=end)
-    assembly = assemble(ptx, "sm_90a")
+def split_k(start="", end=RESET, arch="sm_90a", **changes):
+    ptx = _TEMPLATE.format(start=start, adds=_ADDS, end=end, arch=arch)
+    assembly = assemble(ptx, arch)
     assert assembly.cubin, assembly.log
     launch = {
         "entry": "split_k",
-        "arch": "sm_90a",
+        "arch": arch,
         "grid": (K, 1, 1),
         "block": (M * N, 1, 1),
         "cluster": (1, 1, 1),

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.gpu
 MMA = "family=mma instr=16x8x16 tile=64x64x64 warps=2x2 swizzle=128 stages=3 promote_k=never"
 WGMMA = "family=wgmma instr=64x64x16 tile=64x64x64 warps=4x1 swizzle=128 stages=3 promote_k=never"
 TCGEN05 = WGMMA.replace("wgmma", "tcgen05")
+TMA_MMA = MMA.replace("=mma", "=tma_mma")
 # A K of 1001 is repacked, and split_k takes a workspace.
 KERNELS = [
     pytest.param((MMA, 1024), id="mma"),
@@ -26,6 +27,8 @@ KERNELS = [
     pytest.param((f"{WGMMA} split_k=4", 1001), id="wgmma with scratch", marks=pytest.mark.gpu("sm_90a")),
     pytest.param((TCGEN05, 1024), id="tcgen05", marks=pytest.mark.gpu("sm_10")),
     pytest.param((f"{TCGEN05} split_k=4", 1001), id="tcgen05 with scratch", marks=pytest.mark.gpu("sm_10")),
+    pytest.param((TMA_MMA, 1024), id="tma_mma", marks=pytest.mark.gpu("sm_120a")),
+    pytest.param((f"{TMA_MMA} split_k=4", 1001), id="tma_mma with scratch", marks=pytest.mark.gpu("sm_120a")),
 ]
 M, N = 130, 200
 
