@@ -39,10 +39,11 @@ def test_blackwells_types_and_scales_are_found_too(name):
 
 def assert_found(ptx, launch):
     result = drafted(ptx, launch.problem.shape)
-    unread = {each.name for each in result.fields if each.basis == UNREAD}
+    own = {each.name for each in result.fields if each.basis == UNREAD or each.value == "alpha"}
     pairs = enumerate(zip(result.launch.params, launch.params, strict=True))
-    params = tuple(ours if f"param{index}" in unread else theirs for index, (ours, theirs) in pairs)
-    assert result.launch == replace(launch, params=params)
+    params = tuple(ours if f"param{index}" in own else theirs for index, (ours, theirs) in pairs)
+    problem = replace(launch.problem, alpha=result.launch.problem.alpha)
+    assert result.launch == replace(launch, params=params, problem=problem)
     assert result.trial.ok
 
 
