@@ -40,7 +40,7 @@ from mmatune.isa.types import (
 __all__ = ["BlockScales", "dot", "fma", "is_known", "is_recorded"]
 
 _NO_EXPONENT = -10_000  # of a zero, which takes no part in the alignment
-_NARROW_SCALES = 2.0**-100, 2.0**60  # beyond these, every fp8 product is zero or is cut to it
+_MODERATE = 30  # an exponent
 _ARCHS = {"sm_80": 80, "sm_86": 80, "sm_87": 80, "sm_89": 89, "sm_90": 90, "sm_90a": 90} | {
     f"sm_{version}{suffix}": version for version in (100, 103, 120, 121) for suffix in ("", "a", "f")
 }
@@ -232,20 +232,33 @@ def _cut(values: Floats, dtype: DType, bits: int) -> Floats:
     return np.asarray(np.trunc(values * scale) / scale)
 
 
+def _is_moderate(values: Floats, exponents: NDArray[np.int16]) -> bool:
+    """Whether float32, which is twice as quick, holds the products of such values exactly."""
+    is_tiny = (exponents < -_MODERATE) & (exponents != _NO_EXPONENT)
+    return bool(np.abs(values).max(initial=0) < 2.0**_MODERATE and not is_tiny.any())
+
+
+def _sum_of_cut_products(x: Floats, y: Floats, scale: Floats) -> Floats:
+    if x.dtype == np.float64:
+        return np.asarray(np.trunc(x * scale * y).sum(axis=0))
+    # A larger scale only meets products that are zero. A term is under 2^27, so int32 holds a sum of 16.
+    terms = x * np.minimum(scale, 2.0 ** (3 * _MODERATE)).astype(np.float32)
+    terms *= y
+    runs = (terms[k : k + 16].astype(np.int32) for k in range(0, len(terms), 16))
+    return np.asarray(sum(run.sum(axis=0, dtype=np.int32).astype(np.float64) for run in runs))
+
+
 def _chain(x: Floats, y: Floats, total: Floats, block: _Block) -> Floats:
     # Infinities and NaN need no case of their own: float64 spreads them as the hardware does.
     x_exponent, y_exponent = _exponent(x, block.a), _exponent(y, block.b)
-    narrow = block.aligned_bits == 13  # float32 then holds every term and their sum, and is twice as quick
-    if narrow:
+    if _is_moderate(x, x_exponent) and _is_moderate(y, y_exponent):
         x, y = x.astype(np.float32), y.astype(np.float32)
     for start in range(0, len(x), block.length):
         ks = slice(start, start + block.length)
         # A product is not renormalised: its exponent is the sum of its factors'.
         largest = np.maximum((x_exponent[ks] + y_exponent[ks]).max(axis=0), _exponent(total, block.acc))
         scale = _power_of_two(block.aligned_bits - np.maximum(largest, block.lowest_exponent))
-        terms = x[ks] * (scale.clip(*_NARROW_SCALES).astype(np.float32) if narrow else scale)
-        terms *= y[ks]
-        exact = (np.trunc(terms, out=terms).sum(axis=0) + np.trunc(total * scale)) / scale
+        exact = (_sum_of_cut_products(x[ks], y[ks], scale) + np.trunc(total * scale)) / scale
         rounded = F16.round(exact) if block.acc is F16 else _cut(exact, F32, block.result_bits)
         total = rounded.astype(block.acc.storage).astype(np.float64) + 0.0  # overflows, and turns -0 into +0
     return total

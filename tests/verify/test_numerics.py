@@ -51,6 +51,23 @@ def test_a_long_chain_equals_its_instructions_one_by_one():
     np.testing.assert_array_equal(dot(a, b, 0.0, **FP8), c)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "spread"), [("bf16", 28), ("tf32", 28), ("f16", 12), ("e5m2", 12), ("e4m3", 0)]
+)
+def test_a_sum_is_the_same_beside_one_that_float32_cannot_take(dtype, spread):
+    rng, kind = np.random.default_rng(0), TYPES[dtype]
+    values = rng.uniform(-2, 2, (2, 400, 64)) * 2.0 ** rng.integers(-spread, spread + 1, (2, 400, 64))
+    a, b = kind.round(values * (rng.random(values.shape) < 0.9))
+    a[1] = b[1] = 2 - 2.0**-kind.fraction_bits  # the largest terms that there are
+    c = TYPES["f32"].round(rng.standard_normal(400) * 2.0 ** rng.integers(-140, 120, 400)) * (
+        np.arange(400) > 200
+    )
+    where = {"arch": "sm_100a", "family": "tcgen05", "dtype": dtype, "acc": "f32"}
+    alone = dot(a[1:], b[1:], c[1:], **where)
+    a[0, 0] = np.nan
+    np.testing.assert_array_equal(dot(a, b, c, **where), [np.nan, *alone])
+
+
 def test_broadcasting_makes_a_matrix_product():
     rng = np.random.default_rng(1)
     a, b = rng.integers(-3, 4, (5, 40)), rng.integers(-3, 4, (7, 40))

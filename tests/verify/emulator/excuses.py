@@ -42,6 +42,12 @@ def why_harmless(change, site):
         return "it only lets ptxas reuse the registers of A, which are distinct in the PTX"
     if site.opcode == "cp.async.wait_group" and _repeats_a_wait(site):
         return "the loop has just waited for every group"
+    if site.opcode.startswith("mbarrier.try_wait") and change != "other parity" and (why := _why_moot(site)):
+        return why
+    if site.opcode.startswith("mapa") and (why := _why_any_rank_serves(change, site)):
+        return why
+    if change == "every CTA receives" and "cta_group::2" in site.opcode and site.launch.cluster == (2, 1, 1):
+        return "the pair is the whole cluster"
     if change == "deleted":
         return _why_unneeded(site)
     if change == "only in thread 0" and _meets_before_any_access(site):
@@ -53,13 +59,51 @@ def why_harmless(change, site):
     return None
 
 
+def _why_moot(site):
+    """Of the waits that keep a CTA until its peers' last arrivals are in."""
+    before = site.until(r"^mbarrier|^clusterlaunchcontrol|^\$linger", -1, r"\w+")
+    if "tcgen05" in site.ptx and before and before[1].startswith("$linger"):
+        return "it waits for commits, and later ones are waited for before the cluster's last barrier"
+    after = site.until(r"^mbarrier|^bar|^tcgen05|^ld|^cp|^ret;", 1, r"\w+")
+    rest = replace(site, at=site.at + len(after[0]) + 1)
+    if after[1].startswith("mbarrier.try_wait") and "try_cancel" in site.ptx and _is_the_warps_last(rest):
+        return "the same threads' next arrivals are waited for"
+    return None
+
+
+def _why_any_rank_serves(change, site):
+    offset = re.search(rf"sub\.u32 (\S+), {site.operands[0]},", site.lines[site.at + 1])
+    if offset and len(re.findall(rf"{offset[1]}\b", site.ptx)) == 1:
+        return "nothing uses the address"
+    if change == "the CTA's own rank" and site.operands[2] == "0" and _is_the_first_ctas(site):
+        return "only the CTA of rank 0 runs it"
+    return None
+
+
+def _is_the_first_ctas(site):
+    """Whether it is in the loop over tiles of launch control's asker, or of the issuer of a cluster's one pair."""
+    before, after = (
+        site.until(pattern, step, r"\w+") for pattern, step in ((r"^\$unit_", -1), (r"bra \$unit_", 1))
+    )
+    loop = " ".join(before[0] + after[0]) if before and after else ""
+    return "try_cancel" in loop or ("mma.cta_group::2" in loop and site.launch.cluster == (2, 1, 1))
+
+
 def _why_unneeded(site):
-    if site.opcode in ("barrier.cluster.wait", "cp.async.wait_all") and _is_the_warps_last(site):
+    if site.opcode.startswith(("barrier.cluster.wait", "cp.async.wait_all")) and _is_the_warps_last(site):
         return "only the warp's exit follows"
-    if site.opcode.startswith("fence.proxy") and "st.async" in site.ptx:
-        return "the emulator takes st.async to be in the async proxy already"
-    if site.opcode.startswith("fence.proxy") and "bar.warp.sync" in site.lines[site.at + 1]:
-        return "it keeps loads ahead of a stage's next copy, for which the emulator takes the release to be enough"
+    if (
+        site.opcode.startswith("fence.proxy")
+        and "st.async" in site.ptx
+        and site.launch.problem.out_scales == "block"
+    ):
+        return "the team has met over its maxima since it read the sums from the ring"
+    if (
+        site.opcode.startswith("fence.proxy")
+        and "query_cancel" in site.lines[site.at - 1]
+        and _is_the_first_ctas(site)
+    ):
+        return "the thread that loads learns of this read, and fences, before it permits the next request"
     if site.opcode.startswith("fence.mbarrier_init") and "arrive.relaxed" not in site.ptx:
         return "the barrier that follows is itself a release"
     if site.opcode.startswith("setmaxnreg.inc"):
@@ -83,7 +127,7 @@ def _why_unneeded(site):
 
 def _is_the_warps_last(site):
     rest = site.until(r"^ret;", 1, "skip")
-    return rest and all(line.endswith(":") for line in rest[0])
+    return rest and all(re.search(r":$|bra \$wait_|^tcgen05\.fence", line) for line in rest[0])
 
 
 def _meets_before_any_access(site):
@@ -101,9 +145,17 @@ def _repeats_a_wait(site):
 
 def _why_the_warp_is_ordered(site):
     """By the nearest instruction, one way or the other, that orders the warp or passes data within it."""
-    telling = r"\b(bar\.|wmma\.|shfl\.|atom\.|st\.|ld\.shared|ldmatrix|stmatrix|cp\.async\.c[ag])"
+    if "fence::after" in site.lines[site.at + 1]:
+        return "it keeps a lane from missing a phase, and the emulator takes a warp through a wait as one"
+    if "fence.proxy" in site.lines[site.at - 1] and "stmatrix" in site.lines[site.at - 2]:
+        return "the stmatrix before it orders the warp, in the emulator's model"
+    if "fence::before" in site.lines[site.at - 1] and not any(
+        "tcgen05.ld" in line for line in site.lines[: site.at]
+    ):
+        return "the warp has loaded nothing from the accumulator that it hands over"
+    telling = r"\b(bar\.|barrier\.|wmma\.|shfl\.|atom\.|st\.|ld\.shared|ldmatrix|stmatrix|cp\.async\.c[ag])"
     before, after = ((site.until(telling, step, "skip|split") or ("", ""))[1] for step in (-1, 1))
-    if any(line.startswith("bar.") for line in (before, after)):
+    if any(line.startswith("bar") for line in (before, after)):
         return "another barrier is beside it"
     if any(line.startswith(("wmma.", "shfl.")) for line in (before, after)):
         return "a wmma or shfl beside it orders the warp, in the emulator's model"

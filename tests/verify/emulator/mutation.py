@@ -23,6 +23,8 @@ from tests.verify.emulator.excuses import Site, why_harmless, why_map_is_harmles
 _TINY = "instr=64x16x16 warps=4x1 stages=2 swizzle=32"
 _SWAPPED = "instr=64x8x16 warps=8x1 stages=2 swizzle=32 swap=yes"
 _BLOCKS = {"out_scales": "block"}
+_TCGEN05 = "family=tcgen05 warps=4x1 stages=2 swizzle=32"
+_B200 = {"gpu": "b200"}
 _WARPS = "tile=32x32x32 warps=2x1"
 
 # Between them: one to three consumers, every swizzle, both majors, reused store buffers, and each technique
@@ -73,6 +75,23 @@ KERNELS = {
     "mma": (f"family=mma instr=16x8x16 {_WARPS} stages=3 swizzle=64", "f16", {}),
     "mma, split-K": (f"family=mma instr=16x8x16 {_WARPS} stages=2 swizzle=32 split_k=2", "s8", {}),
     "wmma": (f"family=wmma instr=16x16x16 {_WARPS} stages=3 swizzle=0", "f16", {"bias": True}),
+    "tcgen05": (f"{_TCGEN05} instr=64x16x16 tile=64x16x16 promote_k=32", "f16", _B200),
+    "tcgen05, a pair under launch control": (
+        f"{_TCGEN05} instr=256x32x16 tile=128x32x16 cluster=2x1 scheduler=launch_control",
+        "f16",
+        _B200,
+    ),
+    "tcgen05, multicast": (
+        f"{_TCGEN05} instr=64x16x16 tile=64x16x16 cluster=2x2 accumulators=1",
+        "f16",
+        _B200,
+    ),
+    "tcgen05, mx scales": (f"{_TCGEN05} instr=128x16x32 tile=128x16x128", "mxfp8", _B200),
+    "tma_mma, mx scales": (
+        "family=tma_mma instr=16x8x32 tile=32x32x128 warps=2x1 stages=2",
+        "mxfp8",
+        {"gpu": "rtx5090"},
+    ),
 }
 # These are launched programmatically.
 _DEPENDENT = ("split-K in a workspace", "wmma")
@@ -160,7 +179,7 @@ def kernel(name):
     plan = dataclasses.replace(plan_for(settings, dtype=dtype, **options), pdl=name in _DEPENDENT)
     assert check(plan) == []
     launch = small_launch(plan)
-    if plan.config.family != "wgmma" and plan.config.stages > 2:
+    if plan.ring_holds_output and plan.config.stages > 2:
         # The copies that run ahead of K's end must land in the first stage, which the epilogue takes over.
         problem = launch.problem
         steps = (2 - ceil_div(problem.k, plan.config.tile[2])) % plan.config.stages

@@ -39,6 +39,11 @@ def wait(parity, order=""):
 CASES = {
     "a stage read before its copy is complete": (
         "race", f"{INIT} {EXPECT} {LOAD} <<{wait(0)}>> bar.sync 0;\n ld.shared.u32 r0, [slot]; // here", {}),
+    "a stage refilled after an arrival, with no fence after its loads": (
+        "weak-ordering",
+        "@first mbarrier.init.shared.b64 [bar], 1; @first mbarrier.init.shared.b64 [bar+8], 128; bar.sync 0;"
+        "ld.shared.u32 r0, [slot]; <<fence.proxy.async;>> mbarrier.arrive.shared.b64 _, [bar+8];"
+        f"{wait(0).replace('[bar]', '[bar+8]')} {EXPECT}\n {LOAD} // here\n {wait(0)}", {}),
     "a wait on the wrong parity": (
         "deadlock", f"{INIT} {EXPECT} {LOAD} bar.sync 0;\n {wait('<<0|||1>>')} // here", {}),
     "too many bytes expected": (

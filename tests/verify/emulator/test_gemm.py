@@ -16,11 +16,10 @@ from mmatune.verify.emulator import emulate
 from mmatune.verify.emulator.gemm.limits import MAX_PRODUCTS
 from mmatune.verify.numerics import dot
 from tests.kernels import SMALL, plan_for, random_inputs
-from tests.verify.emulator.mutation import KERNELS, kernel, mutants
-from tests.verify.sweeps import swept
+from tests.verify.emulator.mutation import kernel, mutants
 
 
-@pytest.mark.parametrize("name", swept(KERNELS, next(iter(KERNELS))))
+@pytest.mark.parametrize("name", ["two consumers", "tcgen05"])  # `make mutants` takes every one
 def test_a_sample_of_mutants_is_caught_or_harmless(name):
     ptx, launch = kernel(name)
     assert emulate(ptx, launch, strict=True).ok

@@ -120,12 +120,20 @@ def test_any_lane_may_be_elected_to_do_a_job():
 
 
 @pytest.mark.parametrize(
-    ("settings", "expected"),
-    [("cluster=2x1", [Schedule.FORWARD]), ("split_k=2", [Schedule.FORWARD, Schedule.REVERSE])],
+    ("settings", "gpu", "expected"),
+    [
+        ("cluster=2x1", "h100", [Schedule.FORWARD]),
+        ("split_k=2", "h100", [Schedule.FORWARD, Schedule.REVERSE]),
+        ("family=tcgen05 instr=64x16x16 tile=64x16x64 warps=4x1 stages=2", "b200", [Schedule.FORWARD]),
+    ],
 )
 @pytest.mark.sweep
-def test_our_kernels_need_no_further_launch(settings, expected, monkeypatch):
-    plan, schedules, run = plan_for(f"{SMALL} {settings}"), [], emulation.run
+def test_our_kernels_need_no_further_launch(settings, gpu, expected, monkeypatch):
+    plan, schedules, run = (
+        plan_for(settings if gpu == "b200" else f"{SMALL} {settings}", gpu=gpu),
+        [],
+        emulation.run,
+    )
     monkeypatch.setattr(
         emulation, "run", lambda *args, **kw: schedules.append(kw["schedule"]) or run(*args, **kw)
     )

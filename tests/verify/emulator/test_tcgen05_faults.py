@@ -145,8 +145,8 @@ WHOLE = {
         "race",
         f"{SETUP} {CLUSTER} {ASK} {WAIT} <<|||bar.sync 0;>> {READ} <<bar.sync 0;>> {ASK}{HERE}{WAIT_AGAIN}", {}),
     "an answer replaced with no proxy fence": (
-        "weak-ordering", f"{SETUP} {CLUSTER} {ASK} {WAIT} <<{READ}|||{READ.split('fence')[0]}>> bar.sync 0;"
-        f"{ASK}{HERE}{WAIT_AGAIN}", {}),
+        "weak-ordering", f"{SETUP} {CLUSTER} {ASK} {WAIT} bar.sync 0; @!first ret;"
+        f"<<{READ}|||{READ.split('fence')[0]}>> {ASK}{HERE}{WAIT_AGAIN}", {}),
     "a request after a refusal": (
         "launch-control", f"{SETUP} {CLUSTER} {ASK} {WAIT} {READ} {QUERY} bar.sync 0; <<@!p1 ret;>> {ASK}{HERE}", {}),
     "the index of a refusal": (

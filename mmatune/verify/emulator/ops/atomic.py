@@ -169,6 +169,7 @@ def proxy_fence(d: Decoder) -> Step:
     def step(warpgroup: Warpgroup, lanes: Lanes) -> None:
         if covers_shared:
             warpgroup.clocks.advance(lanes, Plane.STORED, Plane.STORED_FENCED)
+            warpgroup.clocks.advance(lanes, Plane.STORED, Plane.LOADED)
             warpgroup.clocks.advance(lanes, Plane.COPIED, Plane.COPIED_FENCED)
 
     return step

@@ -141,6 +141,7 @@ def named_barrier(d: Decoder) -> Step:
     def step(warpgroup: Warpgroup, everyone: Lanes) -> Flow:
         cta, waits = warpgroup.cta, []
         warpgroup.device.effort += 20
+        warpgroup.clocks.end_loads(everyone)
         for number, lanes in everyone.by_value(numbers.of(warpgroup, everyone, "barrier number")):
             expected = int(counts.of(warpgroup, lanes, "thread count")[0]) if counts else None
             barrier, this = _arrive(warpgroup, lanes, number, expected)
@@ -197,6 +198,7 @@ def cluster_barrier(d: Decoder) -> Step:
         warpgroup.cluster_arrivals[lanes.index] = barrier.completed + 1
         if not relaxed:
             warpgroup.clocks.widen(lanes)
+            warpgroup.clocks.end_loads(lanes)
         barrier.arrive(warpgroup.clocks, lanes, relaxed=relaxed)
         _settle_cluster(warpgroup.cluster)
 

@@ -1,20 +1,16 @@
 """Cluster launch control. Every request is granted while a cluster has yet to start, or under one schedule none."""
 
-from functools import partial
-
 import numpy as np
 
 from mmatune.verify.emulator.findings import KernelFaultError, Schedule
 from mmatune.verify.emulator.lanes import Lanes
-from mmatune.verify.emulator.machine import Cta, Device, Warpgroup
+from mmatune.verify.emulator.machine import Device, Warpgroup
 from mmatune.verify.emulator.ops.bulk import deliver, each_thread
 from mmatune.verify.emulator.ptx.decoder import Decoder, computes, handles
 from mmatune.verify.emulator.ptx.operands import all_junk, read_bytes, spread, unsigned, write_bytes
 from mmatune.verify.emulator.ptx.program import Step
 from mmatune.verify.emulator.storage.memory import Array
-from mmatune.verify.emulator.storage.regions import Loaded
 from mmatune.verify.emulator.storage.spaces import find_shared
-from mmatune.verify.emulator.sync.shadow import Access
 from mmatune.verify.emulator.targets import BLACKWELL
 
 # An answer is opaque, so its four words, x, y, z and whether it is a grant, are disguised.
@@ -29,12 +25,6 @@ def _answer(device: Device) -> Array:
         _, position = device.unstarted.pop() if device.way < 0 else device.unstarted.popleft()
         words = [*np.multiply(position, device.cluster), 1]
     return np.asarray(np.array([words], np.uint32) ^ _DISGUISE).view(np.uint8)
-
-
-def _fetch(receiver: Cta, slot: Array, answer: Array, access: Access) -> Loaded:
-    receiver.shared.check_range(access.verb, slot, answer.size)
-    receiver.shared.shadow.check_reads_are_fenced(access, slot, answer.size)
-    return answer, None
 
 
 @handles("clusterlaunchcontrol.try_cancel")
@@ -62,9 +52,7 @@ def try_cancel(d: Decoder) -> Step:
             )
         answer, slot = _answer(warpgroup.device), np.array([start])
         for receiver in warpgroup.cluster.ctas if to_all else [own]:
-            deliver(
-                warpgroup, lane, receiver, receiver, offset, slot, partial(_fetch, receiver, slot, answer)
-            )
+            deliver(warpgroup, lane, receiver, receiver, offset, slot, lambda _: (answer, None))
 
     return each_thread(run)
 

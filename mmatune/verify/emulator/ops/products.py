@@ -23,7 +23,7 @@ ELEMENT_BITS = {
 }  # fmt: skip
 # The types that leave bits of their byte unused: each one's format, its lowest bit and its mask.
 _IN_A_BYTE = {"e2m1 in a byte": ("e2m1", 2, 0xF), "e2m3": ("e2m3", 0, 0x3F), "e3m2": ("e3m2", 0, 0x3F)}
-_SUMS_TO_A_CALL = 2**12  # few enough for their terms to stay in cache
+_SUMS_TO_A_CALL = 2**13  # few enough for their terms to stay in cache
 
 
 @dataclass(frozen=True)

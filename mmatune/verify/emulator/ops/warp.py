@@ -16,7 +16,7 @@ from mmatune.verify.emulator.machine import Warpgroup
 from mmatune.verify.emulator.ptx.control_flow import reachable
 from mmatune.verify.emulator.ptx.decoder import Decoder, computes, handles
 from mmatune.verify.emulator.ptx.operands import Destination, Source, all_junk, unsigned
-from mmatune.verify.emulator.ptx.program import Program, Step
+from mmatune.verify.emulator.ptx.program import Operation, Program, Step
 from mmatune.verify.emulator.storage.memory import Array
 
 _VOTES: dict[str, Callable[[int, int], int]] = {
@@ -29,6 +29,7 @@ _REDUCTIONS: dict[str, np.ufunc] = {
     "add": np.add, "min": np.minimum, "max": np.maximum,
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
 }  # fmt: skip
+_FOR_ALL_LANES_ALIKE = ("bar.", "barrier.", "tcgen05.dealloc", "tcgen05.relinquish_alloc_permit")
 
 
 def _in_warp(bits: int) -> int:
@@ -161,16 +162,22 @@ def match(d: Decoder) -> Step:
     return step
 
 
+def _tells_lanes_apart(program: Program, operation: Operation) -> bool:
+    """By their places in the warp, or by the groups of copies that each has of its own."""
+    opcode = operation.opcode
+    if opcode.startswith(("bar.warp", "elect")):
+        mask = operation.reads[0]
+        return program.junk[mask] is not None or bool((program.values[mask] != 2**WARP - 1).any())
+    if opcode.startswith(_FOR_ALL_LANES_ALIKE):
+        return False
+    return bool(operation.quorum) or opcode.startswith("activemask") or "wait_" in opcode
+
+
 def _telling_registers(program: Program, pc: int, leader: int) -> set[int] | None:
     """All that may be read after the election at `pc`, or None if lanes can be told apart in another way."""
     later = list(reachable(program.operations, pc + 1))
     read = {slot for operation in later for slot in operation.reads}
-    by_lane = any(
-        operation.quorum
-        or operation.opcode.startswith(("activemask", "bar.warp"))
-        or "wait_" in operation.opcode
-        for operation in later
-    )
+    by_lane = any(_tells_lanes_apart(program, operation) for operation in later)
     return None if by_lane or leader in read or program.local_bytes else read
 
 

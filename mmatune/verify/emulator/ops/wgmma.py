@@ -185,6 +185,7 @@ def wait_group(d: Decoder) -> Step:
         if finished:
             clock = clocks.agents.blank()
             clock[clocks.agent(Plane.WGMMA, LANE[:1])] = clock[clocks.thread] = finished[-1]
+            clock[clocks.agent(Plane.LOADED, LANE)] = finished[-1]
             clocks.acquire(lanes, clock)
 
     return step

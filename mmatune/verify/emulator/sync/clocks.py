@@ -40,7 +40,8 @@ class Plane(IntEnum):
     WGMMA = 8  # the warpgroup that it leads has finished its wgmmas
     CLUSTER = 9  # its loads and stores were released and acquired at the cluster's scope
     TENSOR = 10  # its tcgen05.mma and tcgen05.cp are complete
-    MBARRIER = 11  # not a thread's: one entry for each mbarrier
+    LOADED = 11  # its loads are over even for the async proxy
+    MBARRIER = 12  # not a thread's: one entry for each mbarrier
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,9 @@ class Clocks:
             covered = self.agents.plane(row, target)
             np.maximum(covered, self.agents.plane(row, source), out=covered)
         self.own[lanes.index, target] = np.minimum(self.own[lanes.index, source], self.agents.timeline.now)
+
+    def end_loads(self, lanes: Lanes) -> None:
+        self.own[lanes.index, Plane.LOADED] = self.agents.timeline.now
 
     def widen(self, lanes: Lanes) -> None:
         """A fence or a release at the cluster's scope, or wider."""

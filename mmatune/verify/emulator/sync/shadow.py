@@ -112,20 +112,20 @@ class Shadow:
             for reads in by_warp.reshape(len(by_warp), -1, cells):
                 if (events := reads[rows]).any():
                     self._check(access, events, offsets[:, None])
+                    if access.async_proxy and self._is_shared:
+                        self._check_loads_are_over(access, events, offsets[:, None])
                     reads[rows] = 0
         table[rows] = access.events[:, None]
 
-    def check_reads_are_fenced(self, access: Access, offsets: Array, width: int) -> None:
-        """Libraries fence a read before a try_cancel replaces its answer, though not before a copy."""
-        cells, agents = self._fit(width), access.clocks.agents
-        for by_warp in self._reads.values():
-            events = by_warp.reshape(len(by_warp), -1, cells)[:, offsets // width].reshape(1, -1)
-            is_plain = (events != 0) & (events & AGENT_MASK < agents.threads)
-            is_plain &= access.clocks.knows(access.lanes, events)  # the rest are races
-            fenced = np.where(is_plain, events + Plane.STORED_FENCED * agents.threads, 0)
-            if not (known := access.clocks.knows(access.lanes, fenced)).all():
-                pair = self._pair(access, "follows", *_first(~known, events, offsets[:1]))
-                self._warn("weak-ordering", f"{pair} with no fence.proxy.async between")
+    def _check_loads_are_over(self, access: Access, events: Array, offsets: Array) -> None:
+        """A copy can overtake a load that only an mbarrier orders."""
+        threads = access.clocks.agents.threads
+        if not (loads := (events != 0) & (events & AGENT_MASK < threads)).any():
+            return
+        is_over = access.clocks.knows(access.lanes, np.where(loads, events + Plane.LOADED * threads, 0))
+        if not is_over.all():
+            pair = self._pair(access, "follows", *_first(~is_over, events, offsets))
+            self._warn("weak-ordering", f"{pair} with no fence.proxy.async between")
 
     def _keep_rivals(self, access: Access, offsets: Array, rows: Array, writes: Array) -> None:
         """Atomics need no order among themselves, but a plain access must come after more than the last."""
