@@ -5,10 +5,11 @@ from contextlib import contextmanager
 
 from mmatune.codegen.ptx.blackwell import read_answer, try_cancel
 from mmatune.codegen.ptx.builder import Address, Builder, Reg
-from mmatune.codegen.ptx.hopper import Mbarrier, fence_async_proxy, in_peer
+from mmatune.codegen.ptx.hopper import Mbarrier, elect, fence_async_proxy, in_peer
 from mmatune.codegen.scheduler import Scheduler, Tile
 from mmatune.codegen.threads import Cta
-from mmatune.plan import Plan
+from mmatune.isa.instructions import WARP
+from mmatune.plan import Tcgen05Plan
 from mmatune.plan.families.tcgen05 import ANSWER_BYTES, ANSWERS
 from mmatune.plan.tma import BARRIER_BYTES
 
@@ -22,18 +23,18 @@ class LaunchControl(Scheduler):
     is that of the CTA that asks.
     """
 
-    def __init__(self, ptx: Builder, plan: Plan, cta: Cta, slots: Reg) -> None:
+    def __init__(self, ptx: Builder, plan: Tcgen05Plan, cta: Cta, slots: Reg) -> None:
         super().__init__(ptx, plan, cta)
+        self._readers = plan.tile_followers
         self._slots, self._is_shared = slots, plan.cluster_size > 1
         self._permits, self._asks = Mbarrier(ptx, Address(slots, ANSWERS * _SLOT_BYTES)), cta.tile.equals(0)
 
-    def initialise(self, readers: int) -> None:
-        """`readers` counts the threads of the whole cluster that go through the tiles."""
+    def initialise(self) -> None:
         self._permits.init(1)
         for index in range(ANSWERS):
             slot = self._slots + index * _SLOT_BYTES
             self._full(slot).init(1)
-            self._empty(slot).init(readers + 1)
+            self._empty(slot).init(self._readers + 1)
 
     @contextmanager
     def tiles(self) -> Iterator[Tile]:
@@ -41,11 +42,16 @@ class LaunchControl(Scheduler):
         with self._answers(first_cta, self._ptx.variable(0)):
             yield self._whole(first_cta // self._plan.cluster_size)
 
-    def permit(self) -> None:
+    def loads_begin(self) -> None:
         """Allow one request, as a tile's loads begin. Unchecked, early clusters would take more than their share."""
         self._permits.arrive(self._asks)
 
-    def ask(self) -> None:
+    def serve(self, warp: Reg) -> None:
+        ptx = self._ptx
+        with ptx.when(warp.equals(self._plan.threads // WARP - 1) & self._asks), ptx.when(elect(ptx)):
+            self._ask()
+
+    def _ask(self) -> None:
         """For one thread of the cluster's first CTA. It stops at the first refusal, as the ISA demands."""
         ptx = self._ptx
         count = ptx.variable(0)

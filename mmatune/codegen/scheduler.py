@@ -63,6 +63,15 @@ class Scheduler:
         ):
             yield tile
 
+    def initialise(self) -> None:
+        """Any barriers of its own, by the one thread that sets up the CTA's."""
+
+    def loads_begin(self) -> None:
+        """What the thread that starts TMA does first in each tile."""
+
+    def serve(self, warp: Reg) -> None:
+        """The work of any warp of its own, which is the CTA's last."""
+
     def _number(self, name: str) -> Reg:
         return self._ptx.parameter(name)
 

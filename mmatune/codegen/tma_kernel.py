@@ -68,6 +68,7 @@ class TmaKernel(Skeleton[_Plan]):
                     ptx.emit("ret")
                 ptx.emit("ret")
             self._beside_loads(first + 1)
+            self._scheduler.serve(self._warp)
             ptx.emit("ret")
         self._take_registers(plan.registers.consumer)
 
@@ -98,6 +99,7 @@ class TmaKernel(Skeleton[_Plan]):
         with ptx.when(chosen):
             self._ring.initialise()
             self._initialise_own_barriers()
+            self._scheduler.initialise()
         ptx.emit("fence.mbarrier_init.release.cluster")
 
     def _initialise_own_barriers(self) -> None:
@@ -110,12 +112,9 @@ class TmaKernel(Skeleton[_Plan]):
     def _produce(self, loader: Loader | ScaleLoader | AtomLoader | WeightScaleLoader | GatherLoader) -> None:
         with self._scheduler.tiles() as tile:
             if isinstance(loader, Loader):
-                self._loads_begin()
+                self._scheduler.loads_begin()
             loader.load(tile)
         loader.finish()
-
-    def _loads_begin(self) -> None:
-        """What the thread that starts TMA does first in each tile."""
 
     def _prepare(self, thread: Consumer) -> None:
         self._cursor, self._releaser = (

@@ -2,27 +2,30 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
+from mmatune.arithmetic import ceil_div
 from mmatune.launch import Mapped, TensorMap
 from mmatune.problem import TensorSpec
-from mmatune.problem.microscales import ATOM_BYTES, ATOM_ROWS, place_in_band
+from mmatune.problem.microscales import ATOM_BYTES, ATOM_ROWS, word_in_atom
 
 _ROW_BYTES = 256  # the widest box
 
 
 @dataclass(frozen=True)
 class StagedAtoms:
-    """One operand's: `bands` of 128 rows, each of `atoms` along K, from `offset` in a stage.
+    """One operand's: those of `rows`, in bands of 128, each of `atoms` along K, from `offset` in a stage.
 
     They come `by_tma` if they are the very atoms of global memory.
     """
 
     name: Mapped
-    bands: int
+    rows: int
     atoms: int
     offset: int
     by_tma: bool
+
+    @property
+    def bands(self) -> int:
+        return ceil_div(self.rows, ATOM_ROWS)
 
     @property
     def nbytes(self) -> int:
@@ -32,7 +35,7 @@ class StagedAtoms:
         return self.offset + (band * self.atoms + atom) * ATOM_BYTES
 
     def word_offset(self, row: int, atom: int) -> int:
-        return self.atom_offset(row // ATOM_ROWS, atom) + int(place_in_band(np.array(row), np.array(0)))
+        return self.atom_offset(row // ATOM_ROWS, atom) + word_in_atom(row)
 
     def map(self, spec: TensorSpec) -> TensorMap:
         """Past the last atom or band TMA gives zeros, and the values that they scale are zeros too."""

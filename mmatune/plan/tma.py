@@ -83,7 +83,7 @@ class TmaPlan(Plan):
             self.a.nbytes + self.b.nbytes,
         )
         names: tuple[Mapped, Mapped] = ("scale_b", "scale_a") if self.config.swap else ("scale_a", "scale_b")
-        down, across = (ceil_div(side, ATOM_ROWS) for side in self.config.tile[:2])
+        down, across = self.config.tile[:2]
         is_tiled = self.problem.scale_layout == "tiled"
         by_tma = [
             is_tiled and side % ATOM_ROWS == 0 and not (name == "scale_b" and self.interleaves_halves)

@@ -5,7 +5,7 @@ byte 16 * (r % 32) + 4 * (r // 32) + s of its atom. The atoms along K make a ban
 """
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from mmatune.isa.types import E2M1, FP8, UE4M3, UE8M0, DType
 
 ScaleLayout = Literal["tiled", "row"]
+_Rows = TypeVar("_Rows", bound=Any)
 
 ATOM_ROWS, ATOM_SCALES = 128, 4
 ATOM_BYTES = ATOM_ROWS * ATOM_SCALES
@@ -34,10 +35,15 @@ SCALE_FORMATS = {
 }
 
 
+def word_in_atom(row: _Rows) -> _Rows:
+    """The byte at which a row's four scales start. `row` is a number, an array or a register."""
+    start: _Rows = row % 32 * 16 + row % ATOM_ROWS // 32 * 4
+    return start
+
+
 def place_in_band(rows: NDArray[Any], scales: NDArray[Any]) -> NDArray[Any]:
     """The byte that holds each of these scales, from the start of its row's band."""
-    within = 16 * (rows % 32) + 4 * (rows % ATOM_ROWS // 32) + scales % ATOM_SCALES
-    return np.asarray(scales // ATOM_SCALES * ATOM_BYTES + within)
+    return np.asarray(scales // ATOM_SCALES * ATOM_BYTES + word_in_atom(rows) + scales % ATOM_SCALES)
 
 
 def held_in_band(places: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:

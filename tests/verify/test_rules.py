@@ -90,6 +90,7 @@ BLACKWELL_CASES = {
     "types": (_NVFP4, {"dtype": "nvfp4", "scale_layout": "row", "shape": "256x256x288"}, ["18 nv", "pad K"]),
     "lane_quarters": ("warps=2x2", {}, ["4", "2"]),
     "one_instruction": ("tile=128x256x64", {}, ["128x128", "128x256x64"]),
+    "pair_loads": ("instr=256x128x16 cluster=2x1", {"groups": 4, "gather": 2}, ["gathered rows"]),
     "cta_pair": ("instr=256x128x16", {}, ["256x128x16", "1x1"]),
     "register_budget": ("instr=128x256x16 tile=128x256x64 warps=4x1", {}, ["256 of them", "255"]),
     "launch_control": ("scheduler=launch_control stream_k=yes", {}, ["stream_k"]),

@@ -12,11 +12,7 @@ from mmatune.codegen.ptx.builder import Address, Builder, Reg
 from mmatune.codegen.scheduler import Tile
 from mmatune.isa.instructions import WARP
 from mmatune.plan.microscales import StagedAtoms
-from mmatune.problem.microscales import ATOM_BYTES, ATOM_ROWS, ATOM_SCALES
-
-
-def word_in_atom(row: Reg) -> Reg:
-    return (row % WARP * (ATOM_ROWS // WARP) + row % ATOM_ROWS // WARP) * ATOM_SCALES
+from mmatune.problem.microscales import ATOM_BYTES, ATOM_ROWS, ATOM_SCALES, word_in_atom
 
 
 class AtomLoader:
@@ -48,7 +44,7 @@ class AtomLoader:
         across = 1 if self._is_tiled else gcd(staged.atoms, ATOM_SCALES)
         row, along = self._lane // across, self._lane % across
         to, atom = stage + word_in_atom(row) + along * ATOM_BYTES, atom + along
-        for done in range(0, staged.bands * ATOM_ROWS, WARP // across):
+        for done in range(0, staged.rows, WARP // across):
             origin, is_inside = self._first_word(staged.name, tile, first + row + done)
             for index in range(0, staged.atoms, across):
                 own = origin.advanced(atom + index, ATOM_BYTES if self._is_tiled else ATOM_SCALES)

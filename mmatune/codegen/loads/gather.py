@@ -34,7 +34,7 @@ class GatherLoader:
         indices = {
             rows: gathered(top + rows, tile.rows_end) for rows in range(0, operand.rows, GATHER_WARPS * WARP)
         }
-        byte = ptx.variable(self._byte + (self._bytes(tile.k) if isinstance(tile.k, Reg) else tile.k))
+        byte = ptx.variable(self._byte + self._bytes(ptx.variable(tile.k)))
         with ptx.repeat("gather", tile.passes * plan.config.unroll):
             ptx.emit(".pragma", '"nounroll"')
             slot = self._cursor.acquire()

@@ -52,6 +52,12 @@ class Tcgen05Plan(TmaPlan):
     def threads(self) -> int:
         return (self.issuing_warp + 1 + self.copying_warps + self.takes_over_work) * WARP
 
+    @property
+    def tile_followers(self) -> int:
+        """The threads of a cluster that go through the tiles: whole warps, but for the one lane that starts TMA."""
+        issuers = self.cluster_size // self.instruction_ctas
+        return self.cluster_size * ((self.consumers + self.copying_warps) * WARP + 1) + issuers * WARP
+
     @cached_property
     def registers(self) -> Registers:
         return Registers.of_warps(self.threads // WARP * self.config.ctas_per_sm)

@@ -3,7 +3,6 @@
 from mmatune.arithmetic import ceil_div
 from mmatune.isa.types import TYPES
 from mmatune.plan import TmaPlan
-from mmatune.problem.microscales import ATOM_ROWS
 from mmatune.search.model import skeleton
 from mmatune.search.model.work import LINE_BYTES, Number
 
@@ -35,7 +34,7 @@ def fields(plan: TmaPlan, loop_instructions: float) -> dict[str, Number]:
 
     for each in plan.microscales:  # a request for each row's words, or for every eight that are tiled
         if not each.by_tma:
-            lines += each.bands * ATOM_ROWS * (each.atoms / 8 if plan.problem.scale_layout == "tiled" else 1)
+            lines += each.rows * (each.atoms / 8 if plan.problem.scale_layout == "tiled" else 1)
 
     # The addend's stages are spread over the steps of K.
     more_bytes = tile_m * tile_n * plan.output_size / share.steps if plan.addend_stages else 0.0

@@ -7,7 +7,6 @@ from mmatune.codegen.families.tcgen05.issuer import Issuer
 from mmatune.codegen.launch_control import LaunchControl
 from mmatune.codegen.ptx.blackwell import CtaGroup, fence_after_sync, fence_before_sync
 from mmatune.codegen.ptx.builder import ALL_LANES
-from mmatune.codegen.ptx.hopper import elect
 from mmatune.codegen.scheduler import Tile
 from mmatune.codegen.threads import Consumer
 from mmatune.codegen.tma_kernel import TmaKernel
@@ -28,28 +27,12 @@ class Tcgen05Kernel(TmaKernel[Tcgen05Plan]):
             self._scheduler = LaunchControl(self._ptx, plan, self._cta, self._accumulators.end)
 
     def _initialise_own_barriers(self) -> None:
-        plan = self._plan
         self._accumulators.initialise()
-        if isinstance(self._scheduler, LaunchControl):
-            ctas = plan.cluster_size
-            self._scheduler.initialise(
-                ctas * ((plan.consumers + plan.copying_warps) * WARP + 1)
-                + ctas // plan.instruction_ctas * WARP
-            )
 
     def _beside_loads(self, first: int) -> None:
-        ptx = self._ptx
-        with ptx.when(self._warp.equals(first)):
+        with self._ptx.when(self._warp.equals(first)):
             self._issue()
         super()._beside_loads(first + 1)
-        if isinstance(self._scheduler, LaunchControl):
-            asks = self._warp.equals(self._plan.threads // WARP - 1) & self._cta.tile.equals(0)
-            with ptx.when(asks), ptx.when(elect(ptx)):
-                self._scheduler.ask()
-
-    def _loads_begin(self) -> None:
-        if isinstance(self._scheduler, LaunchControl):
-            self._scheduler.permit()
 
     def _issue(self) -> None:
         """This warp also owns the tensor memory."""
@@ -58,8 +41,7 @@ class Tcgen05Kernel(TmaKernel[Tcgen05Plan]):
         self._meet(_ALLOCATED)
         if plan.pdl:
             ptx.emit("griddepcontrol.launch_dependents")
-        is_first = (self._cta.tile % 2).equals(0) if plan.instruction_ctas > 1 else None
-        with ptx.when(is_first):
+        with ptx.when((self._cta.tile % 2).equals(0) if plan.instruction_ctas > 1 else None):
             issuer = Issuer(self._ring, ring, self._cta)
             with self._scheduler.tiles() as tile:
                 issuer.multiply(tile)

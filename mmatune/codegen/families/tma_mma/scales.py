@@ -5,13 +5,12 @@ The instruction takes row r of A from lane 4 * (r % 8) + 2 * thread + r // 8, an
 """
 
 from mmatune.arithmetic import ceil_div
-from mmatune.codegen.loads.atoms import word_in_atom
 from mmatune.codegen.ptx.builder import Address, Operand, Reg
 from mmatune.codegen.ptx.numbers import load_into
 from mmatune.codegen.threads import Consumer
 from mmatune.isa.instructions import WARP
 from mmatune.plan import TmaMmaPlan
-from mmatune.problem.microscales import ATOM_ROWS, ATOM_SCALES
+from mmatune.problem.microscales import ATOM_ROWS, ATOM_SCALES, word_in_atom
 
 _ONES = 0x7F7F7F7F  # in ue8m0
 

@@ -29,17 +29,22 @@ def one_instruction(plan: Tcgen05Plan) -> str | None:
     return None
 
 
-@rule(Tcgen05Plan, "instr", "swap", "cluster")
-def cta_pair(plan: Tcgen05Plan) -> str | None:
-    """For an instruction of M = 256, a cluster of whole pairs along M, and all loads by TMA."""
-    if plan.instruction_ctas == 1:
+@rule(Tcgen05Plan, "instr", "tile_mn", "swap")
+def pair_loads(plan: Tcgen05Plan) -> str | None:
+    """For an instruction of M = 256, all loads by TMA."""
+    if plan.instruction_ctas == 1 or not plan.copying_warps:
         return None
-    if plan.copying_warps:
-        what = "gathered rows" if plan.problem.gather else "these scales"
-        return f"{what} arrive on their own CTA's barrier, and only the first CTA of a pair waits for a stage"
-    if plan.config.cluster[0] % 2:
-        return f"two CTAs along M issue a {joined(plan.config.instr)}, and the cluster is {joined(plan.config.cluster)}"
-    return None
+    what = "gathered rows" if plan.problem.gather else "these scales"
+    return f"{what} arrive on their own CTA's barrier, and only the first CTA of a pair waits for a stage"
+
+
+@rule(Tcgen05Plan, "instr", "cluster")
+def cta_pair(plan: Tcgen05Plan) -> str | None:
+    """For an instruction of M = 256, a cluster of whole pairs along M."""
+    config = plan.config
+    if config.cluster[0] % plan.instruction_ctas == 0:
+        return None
+    return f"two CTAs along M issue a {joined(config.instr)}, and the cluster is {joined(config.cluster)}"
 
 
 @rule(Tcgen05Plan, "instr", "warps", "tile_mn")
