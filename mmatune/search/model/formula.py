@@ -59,8 +59,11 @@ def evaluate(w: Work, c: Constants) -> Timeline:
     fetch = w.epilogue_trips * step.latency + w.addend_bytes / c.load_rate
     epilogue = c.tile_clocks + w.store_rounds * c.store_round_clocks + write + waited + fetch
     exposed = larger(epilogue - (w.turns - 1 + w.hides_epilogue) * main, 0) / w.turns
+    # Where it has warps of its own, the last tile's epilogue holds up no main loop, and ends the kernel whole.
+    trailing = exposed * (w.hides_epilogue > 0)
+    held_up = exposed + w.handover_clocks - (trailing + w.handover_clocks) / w.rounds
     used = w.steps * step.used
-    idle = main - used + exposed + (w.turns - 1) * c.mma_latency + w.refills * fill + w.handover_clocks
+    idle = main - used + held_up + (w.turns - 1) * c.mma_latency + w.refills * fill
     # A hidden epilogue is not free: its writes compete with the reads of the main loop that hides it.
     beside = w.tiles / w.rounds
     hidden = smaller(w.turns * beside - 1 + (w.hides_epilogue > 0), 1)
@@ -68,7 +71,7 @@ def evaluate(w: Work, c: Constants) -> Timeline:
     # CTAs that share an SM queue for its resources, and fill each other's idle time.
     round_ = used + stolen + _blend(c.overlap_sharpness, (beside - 1) * used, idle)
     # They start together, so they also end together: the last of their epilogues have nothing to hide under.
-    last = (1 - 1 / beside) * exposed
+    last = (1 - 1 / beside) * (exposed - trailing)
     # The clock falls as a product goes on, to what the power limit sustains.
     sustained_mhz = w.clock_mhz * c.clock_share / (1 + c.throttle * w.peak_us / (w.peak_us + c.throttle_us))
     busy_us = (w.rounds * _blend(c.sharpness, round_, beside * send) + last) / sustained_mhz
@@ -87,7 +90,7 @@ def evaluate(w: Work, c: Constants) -> Timeline:
     ) / w.clock_mhz
     # Nothing hides the first loads, or the last tile's epilogue and stores.
     cold = w.cold_descriptors * c.dram_latency + w.cold_instructions * c.fetch_clocks
-    ends = cold + (1 - w.refills) * fill + epilogue - exposed + send - waited
+    ends = cold + (1 - w.refills) * fill + epilogue - exposed + trailing + send - waited
     start_us = c.launch_us + w.clustered * c.cluster_launch_us + ends / w.clock_mhz
     time_us = repack_us + start_us + _blend(c.dram_sharpness, busy_us, dram_us) + reduction_us
     return Timeline(

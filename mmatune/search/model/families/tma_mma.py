@@ -9,6 +9,7 @@ from mmatune.verify.sass import MainLoop
 
 _STEP, _SLICE = 18, 2  # instructions, beside the loads and the products
 _FIRST_LOADS = 8  # instructions that a step's first product waits for, or as long
+_STREAMS = 2  # warps that keep a scheduler's tensor core busy; more only read shared memory more
 
 
 def step_instructions(plan: TmaMmaPlan) -> float:
@@ -35,7 +36,7 @@ def describe(plan: TmaMmaPlan, sass: MainLoop | None = None) -> Work:
         native_clocks=per_scheduler * 2 * plan.part[0] * plan.part[1] * tile_k / rate,
         read_bytes=plan.team * sum(plan.part) * tile_k * plan.input_bits / 8,
         lookahead=config.stages - 1,
-        streams=ceil_div(plan.team, SCHEDULERS),
+        streams=min(ceil_div(plan.team, SCHEDULERS), _STREAMS),
         warps_per_scheduler=per_scheduler,
         instructions=instructions,
         stalled_instructions=_STEP + _FIRST_LOADS + promoting,
