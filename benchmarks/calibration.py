@@ -8,7 +8,7 @@ and nothing about how fast mmatune's kernels are.
 
 import argparse
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ from benchmarks.library_times import (
     read_times,
     reference_us,
     sample,
+    sgl_work,
 )
 from benchmarks.shortlist import shortlist
 from mmatune.isa.gpus import GPUS, Gpu
@@ -148,28 +149,39 @@ def _sane(what: str, ratios: Floats) -> Figure:
     return Figure(f"{what}, {len(ratios)} shapes", value, f"median {low} to {high}", low <= median <= high)
 
 
-def quantised_figures(card: str) -> Iterator[Figure]:
-    """No fp8 or fp4 time is fitted. These rows also quantise x, so a launch and a pass over it are added to ours."""
-    gpu, constants = GPUS[card], constants_for(GPUS[card])
+def _quantised_ratio(work: Work, problem: Problem, gpu: Gpu, collected: Mapping[str, float]) -> float:
+    """These rows also quantise x, so a launch and a pass over it are added to ours."""
+    ((library, measured_us),), constants = collected.items(), constants_for(gpu)
+    work = as_collected(work, problem, gpu, library)
+    pass_us = 1e6 * _QUANTISED_BYTES * problem.m * problem.k / (gpu.dram_bytes_per_s * constants.dram_share)
+    return (_time_us(work, gpu) + constants.launch_us + pass_us) / measured_us
+
+
+def quantised_figures(card: str, *, held_out: bool) -> Iterator[Figure]:
+    """No fp8 or fp4 time is fitted."""
+    gpu = GPUS[card]
+    pins = {} if card == _WITH_TCGEN05 else {"promote_k": 128}  # tcgen05's sums need no promotion
     for name, dtype, scales in (
         ("fp8", "e4m3", "row"),
         ("fp8_block", "e4m3", "block"),
         ("nvfp4", "e2m1", "nv"),
     ):
         times = read_times(card, name)
-        pins = {} if card == _WITH_TCGEN05 else {"promote_k": 128}  # tcgen05's sums need no promotion
-        shapes = [shape for shape in sample(times, held_out=True, draws=1) if shape.k >= _FP8_LEAST_K]
+        shapes = [shape for shape in sample(times, held_out=held_out, draws=1) if shape.k >= _FP8_LEAST_K]
         if not shapes:
             continue
-        ratios = []
-        for shape in _spread(shapes, _FP8_SHAPES):
-            problem, ((library, measured_us),) = shape.problem(dtype, scales=scales), times[shape].items()
-            work = as_collected(_winner(problem, gpu, **pins), problem, gpu, library)
-            pass_us = (
-                1e6 * _QUANTISED_BYTES * shape.m * shape.k / (gpu.dram_bytes_per_s * constants.dram_share)
-            )
-            ratios.append((_time_us(work, gpu) + constants.launch_us + pass_us) / measured_us)
-        yield _sane(f"  {dtype} with {scales} scales, over {library}'s measured time", np.array(ratios))
+        rows = [(shape.problem(dtype, scales=scales), times[shape]) for shape in _spread(shapes, _FP8_SHAPES)]
+        (library,) = times[shapes[0]]
+        what = f"  {dtype} with {scales} scales, over {library}'s measured time"
+        ours = [_quantised_ratio(_winner(each, gpu, **pins), each, gpu, row) for each, row in rows]
+        winners = _sane(what, np.array(ours))
+        if (card, library) != (_WITH_TCGEN05, "sgl_kernel"):
+            yield winners
+            continue
+        # Its kernels are known, and are not tuned to the shape, so the scale is judged on those.
+        yield Figure(winners.what, winners.value)
+        theirs = [_quantised_ratio(sgl_work(each, gpu), each, gpu, row) for each, row in rows]
+        yield _sane("  the same in that library's own tiles", np.array(theirs))
 
 
 def deepgemm_figure() -> Figure:
@@ -224,7 +236,7 @@ def figures(cards: Sequence[str] = CARDS, *, held_out: bool = True) -> Iterator[
         for card in cards:
             shapes = sample(read_times(card), held_out=held_out, draws=len(BANDS))
             yield from bf16_figures(card, shapes)
-            yield from quantised_figures(card)
+            yield from quantised_figures(card, held_out=held_out)
             if card == _WITH_TCGEN05:
                 yield from older_instruction_figures(card, shapes)
             if card in (*model.CARDS, _WITH_TCGEN05):  # one for each family that wins

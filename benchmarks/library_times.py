@@ -16,10 +16,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mmatune.config import parse_pins
 from mmatune.isa.gpus import Gpu, parse_gpu
 from mmatune.isa.types import Floats
 from mmatune.problem import Problem, parse_problem
+from mmatune.search.model import describe
 from mmatune.search.model.work import Work
+from mmatune.search.space import Space
 
 FOLDER = Path(__file__).resolve().parents[2] / "shared" / "library-times"
 CARDS = ("h100", "h200", "a100", "l40s", "b200")
@@ -30,6 +33,14 @@ CUBLAS = "torch_linear"
 _OPERAND_SETS = {"trtllm_linear": (1, 5)}
 _OUTPUTS = 2  # PyTorch's allocator uses an output's memory again at once
 _EDGE_SHARPNESS = 6
+# What sgl_kernel's fp8_scaled_mm runs on sm_100, up to each M. Its third is a pair of 128 rows, which we lack, so
+# two CTAs with its tile stand for it.
+_SGL_KERNELS = {
+    16: "instr=64x64x32 tile=64x64x128 cluster=1x4",
+    64: "instr=64x64x32 tile=64x64x128 cluster=1x1",
+    256: "instr=64x128x32 tile=64x128x128 cluster=2x1",
+    inf: "instr=256x128x32 tile=128x128x64 cluster=2x2",
+}
 
 
 class Shape(NamedTuple):
@@ -143,6 +154,13 @@ def pair_ratios(times: Times) -> Floats:
     )
 
 
+def sgl_work(problem: Problem, gpu: Gpu) -> Work:
+    """On a B200 that library chooses among four kernels by M alone, and none of them splits K."""
+    kernel = next(each for most, each in _SGL_KERNELS.items() if problem.m <= most)
+    space = Space(problem, gpu, parse_pins([kernel, "family=tcgen05 swap=no split_k=1"]))
+    return describe(space.plan(next(space.walk())))
+
+
 def as_collected(work: Work, problem: Problem, gpu: Gpu, library: str) -> Work:
     """With what the library's collector leaves in L2 from one launch to the next."""
     a, b, c = (problem.tensor(name).nbytes for name in "abc")
@@ -154,6 +172,6 @@ def as_collected(work: Work, problem: Problem, gpu: Gpu, library: str) -> Work:
 
     warm_a = kept(inputs * (a + b) + _OUTPUTS * c)
     warm_b = kept(inputs * a + weights * b + _OUTPUTS * c)
-    return work._replace(
-        warm_inputs=(warm_a * a + warm_b * b) / (a + b), warm_output=kept(_OUTPUTS * (a + b + c))
-    )
+    # A B200 writes an output at DRAM's speed whether or not L2 could hold it: its times have no step at L2's size.
+    warm_c = 0.0 if gpu.arch == "sm_100a" else kept(_OUTPUTS * (a + b + c))
+    return work._replace(warm_inputs=(warm_a * a + warm_b * b) / (a + b), warm_output=warm_c)

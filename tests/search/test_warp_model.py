@@ -17,6 +17,7 @@ from mmatune.search.model.formula import evaluate
 from mmatune.search.model.work import stack
 from mmatune.search.space import Space
 from mmatune.verify.rules import check
+from tests.kernels import plan_for
 
 CUBE = "4096x4096x4096"
 USUAL = parse_pins(
@@ -156,3 +157,11 @@ def test_a_refit_learns_how_fast_mma_is():
 def test_first_choices_on_the_a100_are_the_well_known_ones(shape, expected):
     space = Space(parse_problem(shape, "f16"), GPUS["a100"], {"family": "mma"})
     assert expected(best_guesses(space, lambda config: predicted_us(space.plan(config)))[0])
+
+
+def test_on_sm_120_a_third_warp_on_a_scheduler_gains_nothing():
+    def time_us(warps):
+        settings = f"family=tma_mma instr=16x8x16 tile=64x128x64 stages=3 warps={warps}"
+        return predict(plan_for(settings, "4096x4096x4096", gpu="rtx5090")).time_us
+
+    assert time_us("2x4") < min(time_us("4x4"), time_us("2x2"))
