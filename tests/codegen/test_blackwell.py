@@ -2,12 +2,14 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from mmatune.codegen import generate
 from mmatune.config import format_pins, parse_pins
 from mmatune.toolchain.tools import disassemble
 from mmatune.tuning.compiler_pool import build
+from mmatune.verify.emulator import emulate
 from mmatune.verify.emulator_check import check_in_emulator
 from mmatune.verify.rules import check
 from tests.kernels import assert_assembles_and_is_right, plan_for
@@ -121,3 +123,19 @@ def test_the_emulator_check_sees_a_lost_instruction(lost):
 def test_an_sm_has_no_room_for_a_cta_whose_tensor_memory_would_not_fit(width, ctas):
     plan = blackwell("b200", f"instr=128x{width}x16 tile=128x{width}x16 swizzle=32 store_from=registers")
     assert 228 * 1024 // (plan.launch().shared_bytes + 1024) == ctas
+
+
+@pytest.mark.parametrize(
+    ("settings", "shape", "dtype", "options"),
+    [
+        ("instr=128x16x64 tile=128x16x256", "80000001x16x1024", "nvfp4", {"scale_layout": "row"}),
+        ("instr=128x16x64 tile=128x16x256 swap=yes", "16x80000008x1024", "nvfp4", {}),
+        ("instr=128x16x64 tile=128x16x256 swap=yes", "80000001x128x1024", "nvfp4", {}),
+        ("instr=128x16x32 tile=128x16x128 promote_k=128", "200000001x16x384", "e4m3", {"scales": "block"}),
+    ],
+)
+def test_the_last_tile_of_inputs_and_scales_of_gigabytes(settings, shape, dtype, options):
+    plan = plan_for(f"family=tcgen05 warps=4x1 stages=2 {settings}", shape, dtype, "b200", **options)
+    result = emulate(generate(plan), plan.launch(plan.units), strict=True, ctas=[(plan.units - 1, 0, 0)])
+    assert result.ok, (result.faults, result.comparison)
+    assert np.isfinite(float(result.output[-1, -1])) and result.output[-1, -1] != 0
