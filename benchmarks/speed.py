@@ -35,6 +35,8 @@ SEARCHES = (
     ("4096x4096x4096", "bf16", "h100"),
     ("4096x4096x7168", "e4m3", "h100"),
     ("4096x4096x4096", "f16", "a100"),
+    *(("4096x4096x4096", dtype, "b200") for dtype in ("bf16", "e4m3", "nvfp4")),
+    *(("4096x4096x4096", dtype, "rtx5090") for dtype in ("bf16", "mxfp4")),
 )
 SEARCH_GOAL_S, SEARCH_GOAL_MB, HOST_GOAL_S = 8, 500, 10
 RUNS = 3  # of a search. Other work on the machine only ever adds to its time, so the least counts

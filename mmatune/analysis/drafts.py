@@ -6,9 +6,10 @@ from pathlib import Path
 from mmatune.analysis.emulation_report import report_of, with_source
 from mmatune.analysis.kernel_files import read_text
 from mmatune.bundle.plans import config_of
+from mmatune.emulation_records import Draft
 from mmatune.errors import InputError
 from mmatune.files import Kind, Output
-from mmatune.records import Draft, to_json
+from mmatune.records import to_json
 from mmatune.verify.drafting import Answers, draft
 
 _NONE = Kind("empty", lambda path: False)  # a launch.json that is there may have been written by hand

@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmatune.config import KNOBS
-from mmatune.store.queries import History
+from mmatune.store.queries import TimedTrials
 
 # These cannot change alone, so a pair may differ in their followers too.
 FOLLOWERS = {"family": ("instr",), "tile": ("instr", "warps"), "warps": ("instr",)}
@@ -53,7 +53,7 @@ class Effects:
     noise: float | None = None
 
 
-def knob_effects(history: History) -> Effects:
+def knob_effects(history: TimedTrials) -> Effects:
     if len(history.configs) < 2:
         return Effects()
     by_time = np.argsort(history.times_us, kind="stable")

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 
+from mmatune.emulation_records import EmulationReport, PtxLine, Remark, SourceLine
 from mmatune.errors import InputError, printable
 from mmatune.problem import Problem
-from mmatune.records import EmulationReport, PtxLine, Remark, SourceLine
 from mmatune.verify.diagnosis import Diagnosis
 from mmatune.verify.emulator import Emulation, Finding
 from mmatune.verify.emulator.ptx.sources import SourceMap

@@ -13,7 +13,7 @@ from mmatune.config import Config
 from mmatune.records import Result
 from mmatune.store import Store
 from mmatune.store.database import StoredSearch
-from mmatune.store.queries import History, Run, history
+from mmatune.store.queries import Run, TimedTrials, history
 
 CLOSE = 0.01  # of the best time
 _STEPS, _SAMPLE, _RUNNERS_UP = 100, 300, 5
@@ -61,13 +61,13 @@ def insights(db: Path, searches: Sequence[tuple[StoredSearch, Run]]) -> Iterator
         for search, run in searches:
             # A range's trials lie at many M, so one's time says nothing against another's.
             trials = (
-                History(run.trials, (), (), (), ()) if search.problem.m_min else history(store, search.id)
+                TimedTrials(run.trials, (), (), (), ()) if search.problem.m_min else history(store, search.id)
             )
             others = [] if search.result else _next_best(trials, run)
             yield Insight(run, search.result, convergence_of(trials), knob_effects(trials), others)
 
 
-def convergence_of(trials: History) -> Convergence | None:
+def convergence_of(trials: TimedTrials) -> Convergence | None:
     if not trials.configs:
         return None
     best = np.minimum.accumulate(trials.times_us)
@@ -100,7 +100,7 @@ def overlap(
     return abs(time_us - other_us) <= (spread_us + other_spread_us) / 2
 
 
-def _next_best(trials: History, run: Run) -> list[RunnerUp]:
+def _next_best(trials: TimedTrials, run: Run) -> list[RunnerUp]:
     if run.time_us is None:
         return []
     fastest = heapq.nsmallest(_RUNNERS_UP + 1, range(len(trials.configs)), trials.times_us.__getitem__)

@@ -10,12 +10,12 @@ import numpy as np
 from mmatune.analysis.emulation_report import report_of, with_source
 from mmatune.bundle.digests import is_unchanged
 from mmatune.bundle.plans import config_of, contradiction
+from mmatune.emulation_records import EmulationReport
 from mmatune.errors import InputError, notice
 from mmatune.files import Kind, Output, held_still
 from mmatune.isa.types import U4, U8
 from mmatune.launch import Kernel, Launch, parse_launch
 from mmatune.problem import Problem
-from mmatune.records import EmulationReport
 from mmatune.runtime.card import Card
 from mmatune.runtime.machine import find_machine
 from mmatune.runtime.values import Failure, Timing

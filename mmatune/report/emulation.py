@@ -5,7 +5,7 @@ from pathlib import Path
 from rich.console import Console
 
 from mmatune.analysis.emulation_report import lines_of
-from mmatune.records import UNREAD, Draft, EmulationReport
+from mmatune.emulation_records import UNREAD, Draft, EmulationReport
 from mmatune.report.console import command, table
 
 _STYLES = {"warning": "yellow", "fault": "red", "ok": "green"}

@@ -42,7 +42,7 @@ class Run(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class History:
+class TimedTrials:
     """The trials of one search that have a time, as columns. `numbers` count the `total` that used budget."""
 
     total: int
@@ -142,7 +142,7 @@ def later_trials(store: Store) -> dict[int, Later]:
         return {search_id: Later(count, bool(failed)) for search_id, count, failed in db.execute(_LATER)}
 
 
-def history(store: Store, search_id: int) -> History:
+def history(store: Store, search_id: int) -> TimedTrials:
     with _uncollected():
         with store.reading() as db:
             table = "trials not indexed" if db.execute(_LARGE, [search_id]).fetchone() else "trials"
@@ -152,7 +152,7 @@ def history(store: Store, search_id: int) -> History:
             timed = [row for row in rows if row[0]]
             configs = [_CONFIG.decode(row[2]) for row in timed]
         numbers = [number for number, row in enumerate(rows, 1) if row[0]]
-        return History(len(rows), numbers, [row[0] for row in timed], [row[1] for row in timed], configs)
+        return TimedTrials(len(rows), numbers, [row[0] for row in timed], [row[1] for row in timed], configs)
 
 
 @contextmanager

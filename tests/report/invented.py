@@ -24,7 +24,7 @@ from mmatune.records import (
     WorkloadShape,
 )
 from mmatune.store import Store
-from mmatune.store.queries import History
+from mmatune.store.queries import TimedTrials
 from mmatune.store.workloads import save_workload
 
 START = Config("wgmma", (64, 64, 16), (128, 64, 64), (8, 1), 64, None, 2)
@@ -68,7 +68,7 @@ def with_knob(config, knob, value):
 
 def history_of(trials):
     columns = ([getattr(trial, name) for trial in trials] for name in ("time_us", "spread_us", "config"))
-    return History(len(trials), range(1, len(trials) + 1), *columns)
+    return TimedTrials(len(trials), range(1, len(trials) + 1), *columns)
 
 
 def result_of(problem, target, trials):

@@ -11,9 +11,9 @@ from mmatune.analysis.emulation_report import lines_of, report_of, with_source
 from mmatune.analysis.triton_calls.arguments import Arguments
 from mmatune.analysis.triton_calls.compiling import bound
 from mmatune.analysis.triton_calls.tensors import as_numpy, is_array, like
+from mmatune.emulation_records import EmulationReport
 from mmatune.errors import InputError
 from mmatune.isa.gpus import parse_gpu
-from mmatune.records import EmulationReport
 from mmatune.verify.emulator import parse
 from mmatune.verify.emulator.gemm.arrays import run_on_arrays
 from mmatune.verify.emulator.gemm.judging import ArrayJudge

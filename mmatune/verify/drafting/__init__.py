@@ -7,9 +7,9 @@ parameter varies. What neither shows is marked as assumed, or asked for.
 import math
 from dataclasses import dataclass
 
+from mmatune.emulation_records import DraftedField
 from mmatune.launch import Dim3, Launch, Param
 from mmatune.problem import parse_shape
-from mmatune.records import DraftedField
 from mmatune.verify.drafting import operands, params, threads, trials
 from mmatune.verify.drafting.answers import Answers
 from mmatune.verify.drafting.sheet import Sheet

@@ -4,8 +4,8 @@ from typing import Any, cast
 
 import msgspec
 
+from mmatune.emulation_records import UNREAD
 from mmatune.launch import Param
-from mmatune.records import UNREAD
 from mmatune.verify.drafting.answers import BUFFERS, FACTORS, PITCHES, SIZES, Meaning
 from mmatune.verify.drafting.sheet import Sheet
 from mmatune.verify.drafting.survey import Survey

@@ -3,10 +3,10 @@
 from string import ascii_lowercase
 from typing import Any, cast
 
+from mmatune.emulation_records import DraftedField
 from mmatune.errors import InputError
 from mmatune.launch import Dim3
 from mmatune.problem import Problem, parse_problem
-from mmatune.records import DraftedField
 from mmatune.verify.drafting.answers import BUFFERS, Answers
 from mmatune.verify.emulator.gemm.mistakes import in_one_message, mismatches
 from mmatune.verify.emulator.launcher import choose_arch

@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
+from mmatune.emulation_records import UNREAD
 from mmatune.launch import parse_launch
-from mmatune.records import UNREAD
 from mmatune.verify.drafting import Answers, draft
 from mmatune.verify.emulator import emulate
 from tests.shared_data import SHARED, needs_shared
