@@ -19,7 +19,8 @@ Meaning = str | float | None  # the name of a size, a pitch, a factor or a buffe
 SIZES = ("m", "n", "k")
 PITCHES = {"lda": "a", "ldb": "b", "ldd": "c"}
 # The values of those that a kernel takes. They differ from 1 and from each other, so that it must use each rightly.
-FACTORS = {"alpha": 3.0, "beta": -2.0}
+# As powers of two they are exact wherever it applies them, even to an f16 A.
+FACTORS = {"alpha": 2.0, "beta": -4.0}
 BUFFERS: tuple[str, ...] = tuple(name for name in get_args(Buffer) if not name.startswith("packed_"))
 
 _OPTIONS = [each.name for each in fields(ProblemOptions)]

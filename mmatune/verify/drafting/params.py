@@ -43,11 +43,18 @@ def untraced(sheet: Sheet) -> Meanings:
 
 
 def _floats(sheet: Sheet) -> Meanings:
-    """Alpha, and then beta. One that is never read counts too, since to ignore a factor is a kernel's fault."""
+    """Alpha, and then beta. One that is never read counts too, since to ignore a factor is a kernel's fault.
+
+    Not so if it is the only one, as is common where a flag compiles its use out.
+    """
     answers = sheet.answers
-    declared = (index for index, each in enumerate(sheet.entry.params) if each.type in ("f32", "f64"))
+    declared = [index for index, each in enumerate(sheet.entry.params) if each.type in ("f32", "f64")]
     floats = [index for index in declared if index not in answers.params]
     unread = [index for index in floats if sheet.kinds[index] == "unused"]
+    if len(declared) == len(unread) == 1 and not sheet.problem.beta and "alpha" not in answers.options:
+        basis = "a float that is never read, and so no alpha; if it is meant as one, the kernel is wrong"
+        sheet.found(f"param{unread[0]}", 0, basis, assumed=True)
+        return {unread[0]: 0}
     has_beta = sheet.problem.beta or (len(floats) == 2 and (unread or "beta" in answers.options))
     names = [name for name in FACTORS if name not in answers.params.values() and (has_beta or name != "beta")]
     if len(floats) != len(names):

@@ -39,7 +39,7 @@ def test_blackwells_types_and_scales_are_found_too(name):
 
 def assert_found(ptx, launch):
     result = drafted(ptx, launch.problem.shape)
-    own = {each.name for each in result.fields if each.basis == UNREAD or each.value == "alpha"}
+    own = {each.name for each in result.fields if UNREAD in each.basis or each.value == "alpha"}
     pairs = enumerate(zip(result.launch.params, launch.params, strict=True))
     params = tuple(ours if f"param{index}" in own else theirs for index, (ours, theirs) in pairs)
     problem = replace(launch.problem, alpha=result.launch.problem.alpha)
@@ -99,6 +99,7 @@ NAIVE = "entry=naive block=8,8 param7=bias"
             ("sum + beta * old", "", False),
             ("alpha * sum + old", "", False),
             ("alpha * sum", "", False),
+            ("sum", "", False),
             ("alpha * (sum + beta * old)", "", False),
             ("beta * sum + alpha * old", "param3=beta", True),
             ("alpha * sum", "param6=0", True),
@@ -110,6 +111,15 @@ def test_a_kernel_that_exchanges_or_ignores_alpha_and_beta_fails(combined, setti
     ptx = nvcc("tiled.cu", "-arch=sm_80", f"-DCOMBINED={combined}")
     result = drafted(ptx, "20x24x9", f"{NAIVE} {settings}")
     assert result.trial.ok == emulate(ptx, result.launch).ok == is_right
+
+
+@needs_shared
+@pytest.mark.sweep
+def test_a_lone_float_that_is_never_read_is_alpha_only_if_the_user_says_so():
+    ptx, launch = triton("sm80_f16")
+    plain = drafted(ptx, launch.problem.shape)
+    assert plain.trial.ok and "param6" in {each.name for each in plain.fields if each.assumed}
+    assert not drafted(ptx, launch.problem.shape, "param6=alpha").trial.ok
 
 
 @pytest.mark.sweep
