@@ -97,7 +97,7 @@ class StandIn(LoadedKernel):
         assert stream == int(harness.stream.handle) > 0
         super().__init__(theirs[fast_accum], harness.stream)
 
-choosing.Cublas, choosing.refusal = StandIn, lambda *_: None
+choosing.Cublas, choosing.refusal_on = StandIn, lambda *_: None
 harness = Harness(probe(), 0, lambda status: None)
 answer = final(harness, ours.launch.problem, {0: ours}, ("cublas", "cublas-fast-accum"))
 pickle.dump(answer, open(sys.argv[1], "wb"))
