@@ -45,7 +45,15 @@ def judge(
         raise InputError("--fragments needs an instruction, as in --fragments 16x8x16 or --set instr=16x8x16")
     a, b, c = (_extents(name, vectors[name]) if name in vectors else None for name in "abc")
     verdict = check_fragments(
-        instr, given.dtype, a=a, b=b, c=c, b_dtype=given.b_dtype, acc=given.acc, arch=arch
+        instr,
+        given.dtype,
+        a=a,
+        b=b,
+        c=c,
+        b_dtype=given.b_dtype,
+        acc=given.acc,
+        scales=given.scales,
+        arch=arch,
     )
     o.show(verdict, print_fragments, as_json)
     return verdict.legal

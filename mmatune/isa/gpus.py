@@ -164,7 +164,9 @@ def find_gpu(name: str) -> Gpu | None:
 def parse_gpu(name: str) -> Gpu:
     if gpu := find_gpu(name):
         return gpu
-    raise InputError(f"unknown GPU {name!r}; the GPUs are {', '.join(GPUS)}")
+    chip = find_gpu(name.strip().lower().removeprefix("g"))  # a GB200 has B200s, at other clocks
+    hint = f"the nearest is {chip.name}, and " if chip else ""
+    raise InputError(f"unknown GPU {name!r}; {hint}the GPUs are {', '.join(GPUS)}")
 
 
 def gpu_like(arch: str) -> Gpu:

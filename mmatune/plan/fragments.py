@@ -5,6 +5,7 @@ from mmatune.isa.warp_tile import WarpTile
 from mmatune.plan.base import Plan, Registers
 from mmatune.plan.cached import cached_property
 
+_BESIDE_FRAGMENTS = 24  # registers for addresses and counters
 _WMMA_F16_REGISTERS = 8  # whatever the shape
 
 
@@ -58,6 +59,10 @@ class FragmentPlan(Plan):
             return 2 * 2 * sum(self.repeats)
         factors = self.repeats[1] * self.weight_scales.factors if self.weight_scales else 0
         return 2 * sum(self.part) * self.config.instr[2] * self.input_bits // (32 * WARP) + factors
+
+    @property
+    def registers_needed(self) -> int:
+        return self.accumulator_registers + self.fragment_registers + _BESIDE_FRAGMENTS
 
     @cached_property
     def registers(self) -> Registers:

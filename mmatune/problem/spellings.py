@@ -36,7 +36,8 @@ def _ours(text: str) -> str:
 def parse_type(text: str) -> str:
     """The PTX name of a type."""
     if (name := _ours(text)) not in TYPES:
-        raise InputError(f"unknown type {text!r}; the types are {', '.join(TYPES)}")
+        scaled = ", ".join(_WITH_SCALES)
+        raise InputError(f"unknown type {text!r}; the types are {', '.join(TYPES)}, and for inputs {scaled}")
     return name
 
 

@@ -49,6 +49,9 @@ def nearest_legal(
     able, space = list(able_families(problem, gpu.arch)), Space(problem, gpu, pins)
     if limits is not NO_LIMITS:
         able = [family for family in able if _is_legal(problem, gpu, {"family": family}, limits)] or able
+    for region in space.candidates:
+        if (ours := region.search.restated(pins)) != pins and region.kind.family in able:
+            return nearest_legal(problem, gpu, {**ours, "family": region.kind.family}, limits)
     meant = (space.regions[0] if space.regions else space.meant()).kind.family
     kept: dict[str, object] = {"family": meant if meant in able else able[0]}
     pins = {**pins, **kept}

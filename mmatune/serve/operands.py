@@ -163,16 +163,24 @@ class Operand:
             )
 
     def _tiled_like(self, given: Form) -> Form:
-        """Libraries give tiled scales many shapes. The untiled one is refused, or such scales would pass for them."""
-        spec, shape = self.spec, given.shape
-        is_untiled = spec.nbytes and shape[-2:] == spec.logical_shape[1:]
-        if is_untiled or prod(shape) != spec.nbytes:
-            advice = "; if these are tiled already, flatten them" * (prod(shape) == spec.nbytes)
+        """Libraries give tiled scales many shapes. The untiled one is refused in any order, or such scales would pass.
+
+        So is a view that is not contiguous, since a copy of it would have lost the tiling.
+        """
+        spec, shape, dense = self.spec, given.shape, _dense(given.element, given.shape)
+        untiled = spec.logical_shape[1:]
+        is_untiled = any(
+            sorted(each[-2:]) == sorted(untiled) for each in (shape, [n for n in shape if n != 1])
+        )
+        if prod(shape) != spec.nbytes or (spec.nbytes and (is_untiled or _steps(given) != _steps(dense))):
+            advice = "; if these are tiled already, flatten them as they lie in memory" * (
+                prod(shape) == spec.nbytes
+            )
             raise InputError(
                 f"{self.name} has the shape {shape}, and the kernel takes {spec.nbytes} scales, tiled as for cuBLAS "
                 f"in atoms of {ATOM_ROWS} x {ATOM_SCALES}{advice}"
             )
-        return _dense(given.element, shape)
+        return dense
 
     def _other_way(self, given: Form) -> str:
         """The options with which a kernel would take these strides, if any would."""

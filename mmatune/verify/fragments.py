@@ -64,13 +64,14 @@ def check_fragments(
     c: Sequence[int] | None = None,
     b_dtype: str | None = None,
     acc: str | None = None,
+    scales: str = "none",
     arch: str = "sm_90a",
 ) -> FragmentVerdict:
     """Judge an instruction of shape (M, N, K). Operands that are left out take the shapes that MLIR wants."""
     shape, arch = _extents(instr, "the instruction"), parse_arch(arch)
     if len(shape) != 3:
         raise InputError(f"the instruction is {joined(shape)}; it must be MxNxK")
-    op = parse_problem(joined(shape), dtype, b_dtype=b_dtype, acc=acc)
+    op = parse_problem(joined(shape), dtype, b_dtype=b_dtype, acc=acc, scales=scales)
     given = {name: _extents(v, name) for name, v in zip("ABC", (a, b, c), strict=True) if v is not None}
     wanted = _wanted(op)
     vectors = wanted | given
@@ -88,7 +89,7 @@ def check_fragments(
         mlir_broken=mlir_broken,
         ptx_broken=by_ptx,
         disagreement=_disagreement(op, arch, by_mlir, by_ptx),
-        emulated=is_emulated(arch, "mma", (op.m, op.n, op.k), op.a),
+        emulated=not by_ptx and is_emulated(arch, "mma", (op.m, op.n, op.k), op.a),
     )
 
 
@@ -142,14 +143,18 @@ def _operand_faults(op: Problem, vectors: dict[str, Extents], wanted: dict[str, 
 
 
 def _types(op: Problem) -> str:
-    return f"{op.a} x {op.b} into {op.acc}"
+    return f"{op.a} x {op.b} into {op.acc}" + (f" with {op.scales} scales" if op.scale_format else "")
 
 
 def _ptx_faults(op: Problem, arch: str) -> Iterator[Rejection]:
-    shape, here = (op.m, op.n, op.k), shapes(arch, "mma", op.a, op.b, op.acc)
+    def shapes_on(arch: str) -> Sequence[Extents]:
+        family, scales = ("tma_mma", op.scales) if op.scale_format else ("mma", "none")
+        return shapes(arch, family, op.a, op.b, op.acc, scales)
+
+    shape, here = (op.m, op.n, op.k), shapes_on(arch)
     if shape in here:
         return
-    if elsewhere := [each for each in ARCHS if shape in shapes(each, "mma", op.a, op.b, op.acc)]:
+    if elsewhere := [each for each in ARCHS if shape in shapes_on(each)]:
         yield Rejection(
             "architecture", f"{op.shape} for {_types(op)} needs {' or '.join(elsewhere)}, not {arch}"
         )

@@ -139,3 +139,21 @@ def test_the_last_tile_of_inputs_and_scales_of_gigabytes(settings, shape, dtype,
     result = emulate(generate(plan), plan.launch(plan.units), strict=True, ctas=[(plan.units - 1, 0, 0)])
     assert result.ok, (result.faults, result.comparison)
     assert np.isfinite(float(result.output[-1, -1])) and result.output[-1, -1] != 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "dtype", "problem"),
+    [
+        ("tile=128x256x64 warps=2x4", "bf16", {}),
+        (
+            "instr=16x8x32 tile=128x128x128 warps=4x2 promote_k=128",
+            "e4m3",
+            {"scales": "block", "groups": 4, "gather": 2},
+        ),
+    ],
+)
+@pytest.mark.sweep
+def test_consumers_take_registers_from_the_producer(changes, dtype, problem):
+    plan = blackwell("rtx5090", f"{changes} store_from=registers", dtype, **problem)
+    assert check(plan) == [] and "setmaxnreg.inc" in generate(plan)
+    assert_assembles_and_is_right(plan)

@@ -129,3 +129,8 @@ def test_an_empty_space_says_why_and_what_is_nearest(settings, rule, repair):
     nearest = nearest_legal(PROBLEM, GPU, parse_pins([settings]))
     assert check(space_for().plan(nearest)) == []
     assert {knob: getattr(nearest, knob) for knob in parse_pins([repair])} == parse_pins([repair])
+
+
+def test_a_pairs_tile_is_restated_as_one_ctas():
+    nearest = nearest_legal(PROBLEM, GPUS["b200"], parse_pins(["tile=256x256x64 stages=6"]))
+    assert (nearest.instr, nearest.tile, nearest.stages) == ((256, 256, 16), (128, 256, 64), 6)

@@ -83,7 +83,9 @@ def test_block_scaled_operands_come_in_pytorchs_types_or_as_bytes():
     [
         (("scale_a", "float8_e4m3fn", (128, 8), (8, 1)), "tiled already, flatten"),
         (("scale_b", "float8_e4m3fn", (200, 8), (8, 1)), "takes 2048 scales, tiled"),
-        (("scale_b", "uint8", (256, 8), (1, 256)), "strides"),
+        (("scale_b", "uint8", (256, 8), (1, 256)), "as they lie in memory"),
+        (("scale_a", "uint8", (8, 128), (128, 1)), "takes 1024 scales, tiled"),
+        (("scale_a", "uint8", (128, 8, 1), (8, 1, 1)), "takes 1024 scales, tiled"),
         (("scale_a", "float8_e8m0fnu", (1024,), (1,)), "float8_e4m3fn or uint8"),
         (("a", "uint8", (128, 128), (128, 1)), r"takes \(128, 64\)"),
     ],

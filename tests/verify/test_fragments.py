@@ -66,6 +66,13 @@ def test_mlir_accepts_what_ptx_does_not(instr, dtype, given, rule):
     assert verdict.disagreement.startswith("MLIR's nvgpu.mma.sync accepts")
 
 
+@pytest.mark.parametrize(("arch", "rules"), [("sm_120a", []), ("sm_100a", ["architecture"])])
+def test_ptx_has_block_scaled_instructions_on_one_architecture(arch, rules):
+    for instr, dtype, scales in (((16, 8, 64), "nvfp4", "none"), ((16, 8, 32), "e4m3", "mx")):
+        verdict = check_fragments(instr, dtype, scales=scales, arch=arch)
+        assert [each.rule for each in verdict.ptx_broken] == rules
+
+
 @pytest.mark.parametrize(
     "change",
     [{"instr": (16, 8)}, {"a": (0, 2)}, {"b": ()}, {"c": "2x2"}, {"dtype": "f17"}, {"arch": "sm_75"}],

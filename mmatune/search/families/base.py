@@ -49,6 +49,10 @@ class FamilySearch(ABC):
         """For a rule's name, knobs whose leaving their defaults can make pins legal that break it."""
         return {"promotion": [("unroll", 6), ("unroll", 8)]}
 
+    def restated(self, pins: Pins) -> Pins:
+        """Pins that follow another library's convention, in ours."""
+        return pins
+
     @abstractmethod
     def landscape(self, *, small: bool) -> Values:
         """A few values of the axes that matter most, for a grid that is timed in full."""

@@ -1,7 +1,7 @@
 """The search of tcgen05 kernels. One instruction covers a tile, so its M and N are all of the geometry."""
 
 from mmatune.config import Pins
-from mmatune.isa.families.tcgen05 import LANES
+from mmatune.isa.families.tcgen05 import LANES, PAIR_M
 from mmatune.search.axis import Axis
 from mmatune.search.families.base import Effort, FamilySearch, Values
 
@@ -32,6 +32,13 @@ class Tcgen05Search(FamilySearch):
             [{"cluster": cluster} for cluster in ((2, 1), (1, 2), (2, 2))],
             [{"stream_k": True}, {"ctas_per_sm": 2}, {"accumulators": 4}],
         ]
+
+    def restated(self, pins: Pins) -> Pins:
+        """CUTLASS and Triton name a pair's tile, and we name a CTA's."""
+        if "tile" not in pins or pins["tile"][0] != PAIR_M:
+            return pins
+        _, n, k = pins["tile"]
+        return {**pins, "instr": (PAIR_M, n, self.kind.depth), "tile": (LANES, n, k)}
 
     def landscape(self, *, small: bool) -> Values:
         values: Values = {"warps": [(4, 2)], "spare_stages": [0, 2]}

@@ -4,15 +4,14 @@ from mmatune.isa.gpus import MAX_THREADS
 from mmatune.plan import FragmentPlan
 from mmatune.verify.rules.rule import rule, rules_in
 
-_BESIDE_FRAGMENTS = 24  # registers for addresses and counters
 _MOST_INSTRUCTIONS = 2048  # in the loop's body; ptxas takes many seconds over more
 
 
 @rule(FragmentPlan, "instr", "warps", "tile_mn")
 def register_budget(plan: FragmentPlan) -> str | None:
     """Accumulators and fragments that fit a thread's registers."""
-    held, fragments, limit = plan.accumulator_registers, plan.fragment_registers, plan.registers.entry
-    needed = held + fragments + _BESIDE_FRAGMENTS
+    held, fragments, limit = plan.accumulator_registers, plan.fragment_registers, plan.registers.consumer
+    needed = plan.registers_needed
     if needed <= limit or plan.threads > MAX_THREADS:
         return None
     totals = ", promotion's included" if plan.total_registers else ""

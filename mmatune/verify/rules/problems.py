@@ -85,7 +85,8 @@ def types(plan: Plan) -> str | None:
             )
         return f"no instruction accumulates {p.a} in {p.acc}; the accumulator is {' or '.join(sums)}"
     if p.scale_format and not able_families(p, arch):
-        return f"{plan.gpu.name} is {arch}, and has no {p.a} with {p.scales} scales; these cards do: {cards_with(p)}"
+        lack = "has no" if arch_version(arch) < 100 else "no kernel for that takes"
+        return f"{plan.gpu.name} is {arch}, and {lack} {p.a} with {p.scales} scales; these cards do: {cards_with(p)}"
     if not able_families(p, arch) and instructions(arch):
         return f"{plan.gpu.name} is {arch}, and {p.a} needs sm_89 or later: {cards_with(p)}"
     if (

@@ -1,5 +1,7 @@
 """Kernels that are right only in one order of CTAs, warps or lanes, or with one elected lane."""
 
+import re
+
 import pytest
 
 from mmatune.codegen import generate
@@ -112,6 +114,17 @@ def test_relying_on_the_elected_lane_is_a_liberty(reliance):
     lenient, strict = (dot(body, ELECT, 1, 3, strict=each) for each in (False, True))
     assert lenient.ok and [(w.kind, w.line) for w in lenient.warnings] == [("elected-lane", line)]
     assert not strict.ok and [(f.kind, f.line) for f in strict.faults] == [("elected-lane", line)]
+
+
+def test_an_elected_lane_cannot_commit_what_lane_0_issued():
+    plan = plan_for("family=tcgen05 instr=64x16x16 tile=64x16x64 warps=4x1 stages=2", "64x16x64", gpu="b200")
+    before, rest = generate(plan).split("tcgen05.mma", 1)
+    before = re.sub(r"(.*)elect\.sync _\|(\S+), \w+;", r"\1setp.eq.u32 \2, %laneid, 0;", before, flags=re.S)
+    # With no further tile, nothing reads again which lane is lane 0.
+    elected = r"{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff; @chosen \2 }"
+    rest = re.sub(r"(.*)@\S+ (tcgen05\.commit[^;]*;).*?bra \$unit_\d+;", rf"\1{elected}", rest, flags=re.S)
+    run = emulate(f"{before}tcgen05.mma{rest}", plan.launch(), strict=True)
+    assert [fault.kind for fault in run.faults] == ["elected-lane"]
 
 
 def test_any_lane_may_be_elected_to_do_a_job():

@@ -170,7 +170,9 @@ def _tells_lanes_apart(program: Program, operation: Operation) -> bool:
         return program.junk[mask] is not None or bool((program.values[mask] != 2**WARP - 1).any())
     if opcode.startswith(_FOR_ALL_LANES_ALIKE):
         return False
-    return bool(operation.quorum) or opcode.startswith("activemask") or "wait_" in opcode
+    return (
+        bool(operation.quorum) or opcode.startswith(("activemask", "cp.async.mbarrier")) or "wait_" in opcode
+    )
 
 
 def _telling_registers(program: Program, pc: int, leader: int) -> set[int] | None:
@@ -186,6 +188,8 @@ def _leader_matters(warpgroup: Warpgroup, teams: list[Lanes], registers: set[int
     if registers is None:
         return True
     states: list[Array] = [warpgroup.clocks.own, warpgroup.clocks.fenced, warpgroup.cluster_arrivals]
+    if memory := warpgroup.cta.tensor_memory:  # a commit covers only what its own thread has issued
+        states.append(np.isin(warpgroup.clocks.thread, list(memory.shadow.queued)) * (LANE + 1))
     states += [warpgroup.values[slot] for slot in registers]
     states += [junk for slot in registers if (junk := warpgroup.junk[slot]) is not None]
     return any((state[team.index] != state[team.index[0]]).any() for team in teams for state in states)
