@@ -17,7 +17,7 @@ from mmatune.verify.emulator_check import check_in_emulator, small_launch
 from mmatune.verify.rules import check
 from tests.kernels import plan_for
 
-CASES = cases()
+CASES = cases(cards=CARDS)
 KINDS = sorted({(case.row.family, case.row.a, case.row.acc) for case in CASES})
 each_kind = pytest.mark.parametrize("kind", KINDS, ids="-".join)
 
