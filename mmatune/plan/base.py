@@ -59,6 +59,11 @@ class Registers:
         each = REGISTERS_PER_SM // (_PARTITIONS * ceil_div(warps, _PARTITIONS) * WARP) // 8 * 8
         return cls(*[min(each, MAX_REGISTERS)] * 3)
 
+    @staticmethod
+    def left_for_each(consumers: int, entry: int, producer: int) -> int:
+        """Of warpgroups. The pool is what the CTA enters with, not the whole register file: 504 for three."""
+        return (entry * (consumers + 1) - producer) // consumers // 8 * 8
+
     @property
     def moved(self) -> bool:
         return self.consumer != self.entry

@@ -16,7 +16,7 @@ from mmatune.plan.scales import StagedScales
 from mmatune.plan.sources import Input
 from mmatune.plan.staging import Staging, slab_bytes, stage_output
 from mmatune.problem import SCALE_BLOCK
-from mmatune.problem.microscales import ATOM_ROWS, ATOM_SCALES
+from mmatune.problem.microscales import ATOM_ROWS
 
 BARRIER_BYTES = 8
 GATHER_WARPS = 2
@@ -79,7 +79,7 @@ class TmaPlan(Plan):
         if not (scale_format := self.problem.scale_format):
             return ()
         atoms, offset = (
-            ceil_div(self.config.tile[2], ATOM_SCALES * scale_format.size),
+            ceil_div(self.config.tile[2], scale_format.atom_k),
             self.a.nbytes + self.b.nbytes,
         )
         names: tuple[Mapped, Mapped] = ("scale_b", "scale_a") if self.config.swap else ("scale_a", "scale_b")

@@ -28,6 +28,10 @@ class ScaleFormat:
     size: int
     element_types: tuple[str, ...]
 
+    @property
+    def atom_k(self) -> int:
+        return ATOM_SCALES * self.size
+
 
 SCALE_FORMATS = {
     each.name: each

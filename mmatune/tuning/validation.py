@@ -19,7 +19,6 @@ from mmatune.plan.base import bare_plan
 from mmatune.plan.sources import CHUNK
 from mmatune.problem import Problem
 from mmatune.problem.checks import MAX_STRIDE_BYTES
-from mmatune.problem.microscales import ATOM_SCALES
 from mmatune.records import Workload, WorkloadShape
 from mmatune.tuning.request import LOOSEST_DEFAULT, SearchRequest, no_kernel
 from mmatune.verify.accuracy import INPUTS, MAX_K, data_for
@@ -107,7 +106,7 @@ def _kind(p: Problem) -> object:
         not p.beta,
         not p.gather,
         not p.m_min,
-        p.scale_format and p.scale_layout == "row" and p.k % (ATOM_SCALES * p.scale_format.size),
+        p.scale_format and p.scale_layout == "row" and p.k % p.scale_format.atom_k,
     )
 
 

@@ -13,7 +13,6 @@ from mmatune.launch import Launch
 from mmatune.plan import Plan
 from mmatune.plan.sources import CHUNK
 from mmatune.problem import SCALE_BLOCK, Problem
-from mmatune.problem.microscales import ATOM_SCALES
 from mmatune.problem.routing import BALANCED, groups_of
 from mmatune.problem.weights import PACKED_BYTES
 from mmatune.verify.accuracy import Summation
@@ -161,7 +160,7 @@ def aligned_alike(problem: Problem, m: int, n: int, k: int) -> Problem:
     if problem.epilogue.gating:
         chunks["N"] = max(chunks["N"], _alignment_of_n(problem))
     if problem.scale_format and problem.scale_layout == "row":
-        chunks["K"] = ATOM_SCALES * problem.scale_format.size
+        chunks["K"] = problem.scale_format.atom_k
     if chunks["M"] == 1:
         m = max(m - 3, 1)
     extents = [

@@ -73,7 +73,7 @@ def read_config(
         plain: Options = {"weights": None}
         if not serving.own_type:
             has_weights = any(
-                scheme and scheme.widened().weights for each in assignment.values() for scheme in each
+                scheme and scheme.weights_alone for each in assignment.values() for scheme in each
             )
             is_scaled = assignment and not defaults.get("weights")
             plain = {
@@ -217,7 +217,7 @@ def _operands(linear: Linear, scheme: Scheme | None) -> Options:
     options: dict[str, Any] = {"bias": True} if linear.bias else {}
     if linear.batch > 1:
         options["batch"] = linear.batch
-    if linear.b_layout and not (scheme and scheme.widened().weights):
+    if linear.b_layout and not (scheme and scheme.weights_alone):
         options["b_layout"] = linear.b_layout
     return options
 

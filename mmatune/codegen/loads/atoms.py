@@ -22,7 +22,7 @@ class AtomLoader:
         assert ring.plan.problem.scale_format
         self._ptx, self._plan, self._ring, self._lane = ptx, ring.plan, ring, lane
         self._cursor = Cursor(ring, producer=True)
-        self._atom_k = ATOM_SCALES * ring.plan.problem.scale_format.size
+        self._atom_k = ring.plan.problem.scale_format.atom_k
         self._atoms = ptx.parameter("k").ceil_div(self._atom_k)
         self._is_tiled = ring.plan.problem.scale_layout == "tiled"
 

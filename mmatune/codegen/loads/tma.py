@@ -11,7 +11,7 @@ from mmatune.codegen.threads import Cta
 from mmatune.isa.smem import OperandTile
 from mmatune.plan import TmaPlan
 from mmatune.plan.sources import Input
-from mmatune.problem.microscales import ATOM_ROWS, ATOM_SCALES
+from mmatune.problem.microscales import ATOM_ROWS
 
 _UNROLLED_SLABS = 2  # ptxas keeps every unrolled copy's operands live, and the producer has few registers
 
@@ -105,7 +105,7 @@ class Loader:
         for staged, row in zip(self._plan.microscales, (tile.row, tile.column), strict=False):
             if not scale_format or not staged.by_tma:
                 continue
-            nought, atom = ptx.variable(0), k // (ATOM_SCALES * scale_format.size)
+            nought, atom = ptx.variable(0), k // (scale_format.atom_k)
             at = [nought, nought, atom, row // ATOM_ROWS, *filter(None, [tile.batch])]
             self._maps[staged.name].load(Address(stage, staged.offset), at, signal, None)
 

@@ -54,7 +54,7 @@ class TmaMmaPlan(FragmentPlan, TmaPlan):
             return even
         entry = Registers.of_warps((self.consumers + WARPGROUP_WARPS) * ctas).entry
         producer = _COPYING_REGISTERS if self.copying_warps else _LOADING_REGISTERS
-        consumer = min((entry * (groups + 1) - producer) // groups, MAX_REGISTERS) // 8 * 8
+        consumer = min(Registers.left_for_each(groups, entry, producer), MAX_REGISTERS // 8 * 8)
         return Registers(entry, producer, consumer) if consumer > even.entry else even
 
 

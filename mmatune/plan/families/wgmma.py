@@ -33,10 +33,9 @@ class WgmmaPlan(TmaPlan):
         return REGISTERS_PER_SM // (self.threads * self.config.ctas_per_sm) // 8 * 8
 
     def _consumer_registers(self, producer: int) -> int:
-        """The pool is what the CTA enters with, not the whole register file: 504 for three warpgroups."""
         if self._entry_registers > MAX_REGISTERS:
             return MAX_REGISTERS
-        return (self._entry_registers * (self.consumers + 1) - producer) // self.consumers // 8 * 8
+        return Registers.left_for_each(self.consumers, self._entry_registers, producer)
 
     @cached_property
     def registers(self) -> Registers:

@@ -12,6 +12,7 @@ from mmatune.problem import Problem
 from mmatune.search.model.work import SCHEDULERS, Number, readings
 
 SIGNAL_TRIPS = 2  # the fence after a split's writes, and its atomic
+OUTER_PROMOTION = 20  # instructions that leave the loop and enter it again, beside the adds
 _STREAM_K_INSTRUCTIONS = 50  # more in its scheduler
 _SECOND_CTA_INSTRUCTIONS = 100  # of set-up
 _PIECES_INSTRUCTIONS = 1.5  # more for each element of an output that is not aligned

@@ -4,7 +4,6 @@ from mmatune.arithmetic import joined
 from mmatune.isa.gpus import MAX_CLUSTER, MAX_THREADS
 from mmatune.isa.smem import ATOM_ROWS
 from mmatune.plan import TmaPlan
-from mmatune.problem import microscales
 from mmatune.verify.rules.rule import Level, rule, rules_in
 
 
@@ -79,7 +78,7 @@ def shared_memory(plan: TmaPlan) -> str | None:
 def scale_atoms(plan: TmaPlan) -> str | None:
     """With mx or nv scales, a tile K of whole atoms, which have four scales."""
     scale_format, tile_k = plan.problem.scale_format, plan.config.tile[2]
-    if not scale_format or tile_k % (depth := microscales.ATOM_SCALES * scale_format.size) == 0:
+    if not scale_format or tile_k % (depth := scale_format.atom_k) == 0:
         return None
     return (
         f"an atom of {scale_format.name} scales covers {depth} of K, which does not divide tile K = {tile_k}"

@@ -37,8 +37,8 @@ def read_quantisation(
         assignment = with_grouped_experts(assignment, model)
     schemes = [scheme for each in assignment.values() for scheme in each if scheme]
     if assignment and scales != "none":
-        if schemes and all(scheme.widened().weights for scheme in schemes):
-            weights, kind = schemes[0].widened().weights, "fp4" if schemes[0].dtype else "16-bit"
+        if schemes and all(scheme.weights_alone for scheme in schemes):
+            weights, kind = schemes[0].weights_alone, "fp4" if schemes[0].dtype else "16-bit"
             raise InputError(
                 f"--scales is for fp8 activations, and the file has {weights} weights under {kind} ones; "
                 "give --dtype too, to replace its quantisation"
@@ -72,9 +72,7 @@ def integer_bits(path: Path, file: Mapping[str, Any]) -> int:
 
 def require_whole_blocks(model: Model, assignment: Assignment) -> None:
     if cuts := _cuts(model, assignment):
-        has_weights = any(
-            scheme and scheme.widened().weights for each in assignment.values() for scheme in each
-        )
+        has_weights = any(scheme and scheme.weights_alone for each in assignment.values() for scheme in each)
         others = "--weights with a smaller --group-size" if has_weights else "other --scales"
         ep = f", --ep {model.tp} to keep each expert whole" if "expert_" in cuts else ""
         raise InputError(f"{cuts}; choose a --tp that leaves them whole{ep}, or {others}")

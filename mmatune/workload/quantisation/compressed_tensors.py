@@ -65,7 +65,7 @@ _SCALES = {
 
 def read_compressed_tensors(section: Section) -> Quantisation:
     groups = read_groups(section)
-    has_weights = any(group.scheme.widened().weights for group in groups)
+    has_weights = any(group.scheme.weights_alone for group in groups)
     if has_weights or any(group.scheme.dtype for group in groups):
         section.require("format", *(_WEIGHT_FORMATS if has_weights else _FORMATS))
         section.require("quantization_status", "compressed", "frozen")

@@ -40,6 +40,11 @@ class Scheme:
     def refused(self, why: str) -> "Scheme":
         return replace(self, refusal=why)
 
+    @property
+    def weights_alone(self) -> str | None:
+        """The weights' format under 16-bit activations, if they can run so."""
+        return f"{self.scales}fp4" if self.dtype == "e2m1" else self.weights
+
     def in_both_operands(self) -> "Scheme":
         """From that of fp4 weights, under activations of the same format."""
         if self.refusal or not self.weights:
@@ -51,7 +56,7 @@ class Scheme:
         """With no block-scaled instruction, fp4 weights meet 16-bit activations."""
         if self.dtype != "e2m1":
             return self
-        weights = f"{self.scales}fp4"
+        weights = self.weights_alone
         note = (
             f"{why}the checkpoint's activations are {weights} too; "
             "here they stay 16-bit, and only the weights are quantised"

@@ -3,7 +3,7 @@
 from mmatune.arithmetic import ceil_div
 from mmatune.plan import TmaMmaPlan
 from mmatune.search.model import skeleton, tma
-from mmatune.search.model.families.warp import OUTER_PROMOTION, fragment_loads, promotion_instructions
+from mmatune.search.model.families.warp import fragment_loads, promotion_instructions
 from mmatune.search.model.work import SCHEDULERS, Work
 from mmatune.verify.sass import MainLoop
 
@@ -25,7 +25,7 @@ def describe(plan: TmaMmaPlan, sass: MainLoop | None = None) -> Work:
     beside = min(ceil_div(plan.clusters, gpu.sm_count), config.ctas_per_sm)
     per_scheduler = ceil_div(plan.team * beside, SCHEDULERS) / beside
     runs = tile_k / config.promote_k if config.promote_k else 0.0
-    promoting = promotion_instructions(plan) + min(runs, 1) * OUTER_PROMOTION if runs else 0.0
+    promoting = promotion_instructions(plan) + min(runs, 1) * skeleton.OUTER_PROMOTION if runs else 0.0
     instructions = step_instructions(plan) + promoting
     fields = tma.fields(plan, instructions * config.unroll)
     fields["store_instructions"] *= skeleton.queueing(plan.team)

@@ -19,7 +19,7 @@ from mmatune.verify.sass import MainLoop
 
 # Instructions that ptxas makes of each operation. A test holds their sum to the SASS.
 _STEP, _BACK_EDGE, _COPY, _SIZED_COPY, _SLICE = 22, 4, 3.5, 3, 2
-OUTER_PROMOTION, _SCALE_COPY = 20, 12
+_SCALE_COPY = 12
 _LDMATRIX_BYTES = 512
 _STORE, _WMMA_STORE = 1.5, 3.0  # for each sum, which in wmma passes through shared memory twice
 
@@ -130,7 +130,7 @@ def describe(plan: WarpPlan, sass: MainLoop | None = None) -> Work:
     promoting = promotion_instructions(plan) if config.promote_k else 0.0
     outer = tile_k / config.promote_k if config.promote_k and config.promote_k > plan.body_k else 0.0
     outer_adds = promoting if outer else 0.0
-    instructions = counted + outer_adds + outer * OUTER_PROMOTION
+    instructions = counted + outer_adds + outer * skeleton.OUTER_PROMOTION
     if problem.acc == "f64" and config.promote_k:  # the adds take their turn in the same units
         tensor_clocks *= 1 + 2 / config.promote_k
 

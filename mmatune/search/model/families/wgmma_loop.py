@@ -10,7 +10,7 @@ from mmatune.arithmetic import ceil_div
 from mmatune.plan import WgmmaPlan
 from mmatune.plan.families.wgmma_order import Loop
 from mmatune.plan.weights import unpack_instructions
-from mmatune.search.model.skeleton import add_instructions, sums_per_thread
+from mmatune.search.model.skeleton import OUTER_PROMOTION, add_instructions, sums_per_thread
 from mmatune.verify.sass import MainLoop
 
 # Instructions that ptxas makes of each operation. A test holds their sum to the SASS.
@@ -20,7 +20,6 @@ _FRAGMENT = 1  # an ldmatrix and its address, less the descriptor that it replac
 _FRAGMENT_WEIGHTS = 8  # that a thread holds
 _BACK_EDGE = 7
 _CURSOR = 4  # those of an acquire that move on to the next slot, which ptxas puts behind the wgmmas
-_OUTER_PROMOTION = 20  # leaving the loop and entering it again, beside the adds
 _FRAGMENT_WAIT = 16  # shared memory's latency, as instructions of a warp
 
 
@@ -60,7 +59,7 @@ def step_counts(plan: WgmmaPlan, sass: MainLoop | None = None) -> StepCounts:
     delays = body.stalled_blocks * block + body.stalled_loads * _FRAGMENT_WAIT
     # A promotion outside the body drains it.
     outer = config.tile[2] / config.promote_k if config.promote_k and not loop.promotes else 0.0
-    outer_instructions = outer * (sums_per_thread(plan) * add_instructions(plan) + _OUTER_PROMOTION)
+    outer_instructions = outer * (sums_per_thread(plan) * add_instructions(plan) + OUTER_PROMOTION)
     return StepCounts(
         instructions=code / steps + outer_instructions + (0 if sass else _scale_instructions(plan)),
         stalled=stalled / steps + delays / loop.steps + outer_instructions,
